@@ -1,0 +1,31 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+VENV ?= .venv
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/kernels/*)
+
+.PHONY: run test lint compare
+
+run: $(VENV)/installed
+	$(VENV)/bin/warmline chat $(MODEL)
+
+test: $(VENV)/installed-dev
+	$(VENV)/bin/pytest
+
+lint: $(VENV)/installed-dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+compare: $(VENV)/installed
+	$(VENV)/bin/python benchmarks/compare.py $(ARGS)
+
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: $(BUILD_INPUTS) | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --editable .
+	touch $@
+
+$(VENV)/installed-dev: $(BUILD_INPUTS) | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --editable '.[dev]'
+	touch $@ $(VENV)/installed

@@ -1,0 +1,80 @@
+// What stages work on, and with.
+#pragma once
+
+#include <algorithm>
+#include <climits>
+#include <memory>
+#include <stdexcept>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "pool.h"
+
+namespace warmline {
+
+inline void require(bool condition, const char* problem) {
+  if (!condition) throw std::invalid_argument(problem);
+}
+
+// Rows of memory that Python allocated. A vector is one row; an absent one has no data.
+template <class T>
+struct View {
+  T* data = nullptr;
+  int rows = 0, width = 0;
+  size_t stride = 0;
+  std::shared_ptr<void> owner;
+
+  T* operator[](size_t row) const { return data + row * stride; }
+};
+
+// The rows of one round.
+struct Batch {
+  // Consecutive rows of one sequence.
+  struct Span {
+    int first_row, rows;
+    const int32_t* blocks;
+  };
+  struct Row {
+    int token, position;
+    int source;  // after the last attention: the row of the whole batch that this one continues
+  };
+  std::vector<Row> rows;
+  std::vector<Span> spans;
+};
+
+// What a batch must stay within for its stages to stay within their memory.
+struct Limits {
+  int rows = INT_MAX, sources = INT_MAX, tokens = INT_MAX, positions = INT_MAX, blocks = INT_MAX;
+  int scratch_floats = 0;  // needed by each thread
+
+  template <class... Views>
+  void fit_rows(const Views&... views) {
+    ((rows = views.data ? std::min(rows, views.rows) : rows), ...);
+  }
+  void need_scratch(int floats) { scratch_floats = std::max(scratch_floats, floats); }
+};
+
+class Context {
+ public:
+  Context(const Kernels& kernels, int threads) : kernels(kernels), pool(threads) {}
+
+  void reserve_scratch(int floats) {
+    lines_per_thread_ = std::max<size_t>(lines_per_thread_, ceil_div(floats, kLanes));
+    scratch_.resize(lines_per_thread_ * pool.size());
+  }
+  float* scratch(int thread) {
+    return reinterpret_cast<float*>(scratch_.data() + thread * lines_per_thread_);
+  }
+
+  const Kernels& kernels;
+  Pool pool;
+
+ private:
+  struct alignas(64) Line {
+    float lanes[kLanes];
+  };
+  std::vector<Line> scratch_;
+  size_t lines_per_thread_ = 0;
+};
+
+}  // namespace warmline

@@ -1,0 +1,97 @@
+// Kernels that read one row and write one row.
+#pragma once
+
+namespace warmline {
+namespace {
+
+void add(const float* a, const float* b, int n, float* y) {
+  for (int i = 0; i < n; i += kLanes) store(y + i, load(a + i, n - i) + load(b + i, n - i), n - i);
+}
+
+void norm(const float* x, const float* weight, const float* bias, bool centre, float epsilon, int n,
+          float* y) {
+  Floats mean = splat(0.f), squares = splat(0.f);
+  if (centre) {
+    for (int i = 0; i < n; i += kLanes) mean = mean + load(x + i, n - i);
+    mean = splat(sum_of(mean) / n);
+  }
+  for (int i = 0; i < n; i += kLanes) {
+    const Floats v = keep_first(load(x + i, n - i) - mean, n - i, 0);
+    squares = fma(v, v, squares);
+  }
+  const Floats factor = splat(1 / std::sqrt(sum_of(squares) / n + epsilon));
+  for (int i = 0; i < n; i += kLanes) {
+    const Floats v = (load(x + i, n - i) - mean) * factor * load(weight + i, n - i);
+    store(y + i, bias ? v + load(bias + i, n - i) : v, n - i);
+  }
+}
+
+INLINE Floats times_sigmoid(Floats x, Floats of) {
+  return x / (splat(1.f) + exp2(min(splat(126.f), of * splat(-kLog2E))));
+}
+
+// By Abramowitz and Stegun's formula 7.1.26 for erf, which is within 1.5e-7.
+INLINE Floats gelu(Floats x) {
+  const Floats z = abs(x) * splat(.70710678f);
+  const Floats t = splat(1.f) / fma(z, splat(.3275911f), splat(1.f));
+  Floats series = splat(1.061405429f);
+  UNROLL for (float c : {-1.453152027f, 1.421413741f, -.284496736f, .254829592f}) series =
+      fma(series, t, splat(c));
+  const Floats tail = series * t * exp2(z * z * splat(-kLog2E)) * splat(.5f);
+  return x * if_less(x, splat(0.f), tail, splat(1.f) - tail);
+}
+
+void activate(Activation kind, const float* x, const float* times, int n, float* y) {
+  const auto apply = [&](auto f) {
+    for (int i = 0; i < n; i += kLanes) {
+      const Floats v = f(load(x + i, n - i));
+      store(y + i, times ? v * load(times + i, n - i) : v, n - i);
+    }
+  };
+  switch (kind) {
+    case Activation::silu:
+      return apply([](Floats v) { return times_sigmoid(v, v); });
+    case Activation::gelu:
+      return apply([](Floats v) { return gelu(v); });
+    case Activation::gelu_tanh:  // (1 + tanh u) / 2 is sigmoid(2u)
+      return apply([](Floats v) {
+        return times_sigmoid(v, v * fma(v * v, splat(.0713548163f), splat(1.59576912f)));
+      });
+    case Activation::relu:
+      return apply([](Floats v) { return max(splat(0.f), v); });
+  }
+}
+
+void rope(const float* x, const float* angles, int half, float* y) {
+  for (int i = 0; i < half; i += kLanes) {
+    const int n = half - i;
+    const Floats a = load(x + i, n), b = load(x + half + i, n);
+    const Floats cosine = load(angles + i, n), sine = load(angles + half + i, n);
+    store(y + i, a * cosine - b * sine, n);
+    store(y + half + i, b * cosine + a * sine, n);
+  }
+}
+
+float peak(const float* x, int n) {
+  Floats top = splat(x[0]), faults = splat(0.f);
+  for (int i = 0; i < n; i += kLanes) {
+    const Floats v = keep_first(load(x + i, n - i), n - i, x[0]);
+    top = max(top, v);
+    faults = track_faults(faults, v);
+  }
+  return max_of(top) + sum_of(faults);
+}
+
+float exponentiate(const float* x, float peak, float factor, int n, float* y) {
+  Floats total = splat(0.f);
+  for (int i = 0; i < n; i += kLanes) {
+    const Floats exponent = (load(x + i, n - i) - splat(peak)) * splat(factor * kLog2E);
+    const Floats v = exp2(keep_first(exponent, n - i, -INFINITY));
+    total = total + v;
+    store(y + i, v, n - i);
+  }
+  return sum_of(total);
+}
+
+}  // namespace
+}  // namespace warmline

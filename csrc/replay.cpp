@@ -1,0 +1,143 @@
+#include "replay.h"
+
+#include <chrono>
+
+namespace warmline {
+namespace {
+
+Limits limits_of(const std::vector<Stage>& stages) {
+  Limits limits;
+  for (const Stage& stage : stages) limits = combine(limits, stage.limits);
+  return limits;
+}
+
+bool all_below(const std::vector<int32_t>& ids, int end) {
+  return std::all_of(ids.begin(), ids.end(), [=](int32_t id) { return id >= 0 && id < end; });
+}
+
+// Kernels trust their arguments, so all that reaches them is checked here.
+void check(const std::vector<Sequence>& sequences, const Limits& limits) {
+  int64_t rows = 0;
+  for (const Sequence& s : sequences) {
+    require(0 <= s.start && s.start < s.end && size_t(s.end) <= s.tokens.size() && s.limit >= 0,
+            "a sequence's pending positions are not among its tokens");
+    const int64_t positions = int64_t(s.end) + std::max(s.limit - 1, 0);
+    require(positions <= limits.positions, "a sequence passes the model's last position");
+    require(positions <= int64_t(s.blocks.size()) * kBlockTokens, "a sequence has too few blocks");
+    require(all_below(s.blocks, limits.blocks), "a block is outside the cache");
+    require(all_below(s.tokens, limits.tokens) &&
+                all_below(s.sampling.stop_tokens, limits.tokens) &&
+                all_below(s.sampling.bias_tokens, limits.tokens),
+            "a token is outside the vocabulary");
+    require(s.sampling.biases.size() == s.sampling.bias_tokens.size(), "a bias has no token");
+    rows += s.end - s.start;
+  }
+  require(rows <= limits.rows, "a step has more rows than the buffers");
+}
+
+}  // namespace
+
+Graph::Graph(std::vector<Stage> body, std::vector<Stage> tail, Input logits)
+    : body(body),
+      tail(tail),
+      logits(logits),
+      body_limits(limits_of(body)),
+      tail_limits(limits_of(tail)) {
+  tail_limits.fit_rows(logits);
+  require(logits.rows > 0 && logits.width > 0 && tail_limits.rows > 0, "there are no logits");
+  require(logits.width <= body_limits.tokens, "a sampled token would have no embedding");
+  require(tail_limits.tokens == INT_MAX && tail_limits.positions == INT_MAX &&
+              tail_limits.blocks == INT_MAX,
+          "embeddings and attention belong in the body");
+  body_limits.tokens = logits.width;
+  body_limits.rows = std::min({body_limits.rows, body_limits.sources, tail_limits.sources});
+  body_limits.need_scratch(
+      std::max(tail_limits.scratch_floats, Sampler::scratch_floats(logits.width)));
+}
+
+void Replay::run(const Graph& graph, std::vector<Sequence>& sequences, int rounds, double seconds) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
+  check(sequences, graph.body_limits);
+  context.reserve_scratch(graph.body_limits.scratch_floats);
+  for (Sequence& s : sequences) s.tokens.reserve(s.tokens.size() + std::clamp(rounds, 0, s.limit));
+
+  for (int round = 0; round < rounds; round++) {
+    gather_rows(sequences);
+    if (batch_.rows.empty()) break;
+    gather_wanted(sequences, graph.logits.width);
+    for (const Stage& stage : graph.body) stage.run(context, batch_);
+    for (size_t done = 0, most = graph.tail_limits.rows; done < wanted_.size(); done += most)
+      read_logits(graph, std::span(wanted_).subspan(done, std::min(most, wanted_.size() - done)));
+    advance(sequences);
+    if (interrupted_.exchange(false) || std::chrono::steady_clock::now() >= deadline) break;
+  }
+}
+
+void Replay::apply(const Stage& stage, std::vector<Sequence>& sequences) {
+  Limits limits = stage.limits;
+  limits.rows = std::min(limits.rows, limits.sources);
+  check(sequences, limits);
+  context.reserve_scratch(limits.scratch_floats);
+  gather_rows(sequences);
+  if (!batch_.rows.empty()) stage.run(context, batch_);
+}
+
+void Replay::gather_rows(std::vector<Sequence>& sequences) {
+  batch_.rows.clear();
+  batch_.spans.clear();
+  for (const Sequence& s : sequences) {
+    if (s.start == s.end) continue;
+    batch_.spans.push_back({int(batch_.rows.size()), s.end - s.start, s.blocks.data()});
+    for (int position = s.start; position < s.end; position++)
+      batch_.rows.push_back({s.tokens[position], position, int(batch_.rows.size())});
+  }
+}
+
+void Replay::gather_wanted(std::vector<Sequence>& sequences, int vocabulary) {
+  wanted_.clear();
+  int row = 0;
+  for (Sequence& s : sequences)
+    for (int position = s.start; position < s.end; position++, row++) {
+      const bool last = size_t(position) + 1 == s.tokens.size();
+      const bool scored = s.prompt_logprobs >= 0 && position >= s.scored_from &&
+                          position + 1 < s.sampling.prompt_length;
+      if (last ? s.limit == 0 : !scored) continue;
+      const int count = std::min(last ? s.logprobs : s.prompt_logprobs, vocabulary);
+      std::vector<Score>& scores = last ? s.scores : s.prompt_scores;
+      wanted_.push_back({&s, row, count < 0 ? -1 : int(scores.size()), last});
+      if (count >= 0)
+        scores.push_back({0, std::vector<int32_t>(count + 1), std::vector<float>(count + 1)});
+    }
+}
+
+void Replay::read_logits(const Graph& graph, std::span<Wanted> wanted) {
+  selected_.rows.clear();
+  for (const Wanted& w : wanted) selected_.rows.push_back(batch_.rows[w.row]);
+  for (const Stage& stage : graph.tail) stage.run(context, selected_);
+
+  context.pool.run(int(wanted.size()), [&](int i, int thread) {
+    Wanted& w = wanted[i];
+    Sequence& s = *w.sequence;
+    Sampler sampler(context.kernels, graph.logits[i], graph.logits.width, context.scratch(thread));
+    if (!sampler.is_finite()) return;
+    w.token =
+        w.samples ? sampler.sample(s.sampling, s.tokens) : s.tokens[selected_.rows[i].position + 1];
+    if (w.score >= 0) sampler.score(w.token, (w.samples ? s.scores : s.prompt_scores)[w.score]);
+  });
+}
+
+// Feeds each sample back as its sequence's next row. The other sequences drop out.
+void Replay::advance(std::vector<Sequence>& sequences) {
+  for (Sequence& s : sequences) s.start = s.end;
+  for (const Wanted& w : wanted_) {
+    Sequence& s = *w.sequence;
+    s.failed |= w.token < 0;
+    if (s.failed || !w.samples) continue;
+    s.tokens.push_back(w.token);
+    s.sampled++;
+    const std::vector<int32_t>& stops = s.sampling.stop_tokens;
+    if (--s.limit > 0 && std::find(stops.begin(), stops.end(), w.token) == stops.end()) s.end++;
+  }
+}
+
+}  // namespace warmline

@@ -1,0 +1,102 @@
+#include "row_ops.h"
+
+#include <cmath>
+
+namespace warmline::row_ops {
+namespace {
+
+using Row = Batch::Row;
+
+template <class... Views>
+Limits rows_of(const Views&... views) {
+  Limits limits;
+  limits.fit_rows(views...);
+  return limits;
+}
+
+template <class... Views>
+void require_width(int width, const Views&... views) {
+  require(width > 0 && ((views.width == width) && ...), "an op's arrays differ in width");
+}
+
+}  // namespace
+
+RowOp embed(Weights table, bool by_position, Output y) {
+  require_width(table.matrix.inputs, y);
+  require(table.matrix.format != Format::int8, "an embedding is stored as floats");
+  Limits limits = rows_of(y);
+  (by_position ? limits.positions : limits.tokens) = table.matrix.outputs;
+  return {limits, [=](const Kernels& kernels, const Row& row, int i, float*) {
+            kernels.lookup(table.matrix, by_position ? row.position : row.token, y[i]);
+          }};
+}
+
+RowOp angles(Input frequencies, float factor, Output y) {
+  const int half = frequencies.width;
+  require_width(2 * half, y);
+  return {rows_of(y), [=](const Kernels&, const Row& row, int i, float*) {
+            for (int j = 0; j < half; j++) {
+              // Rounded to a float, as it was in training.
+              const double angle = float(row.position) * frequencies.data[j];
+              y[i][j] = float(std::cos(angle)) * factor;
+              y[i][half + j] = float(std::sin(angle)) * factor;
+            }
+          }};
+}
+
+RowOp rope(Input x, Input angles, Output y) {
+  const int head_size = angles.width;
+  require_width(x.width, y);
+  require(head_size > 0 && head_size % 2 == 0 && x.width % head_size == 0,
+          "angles don't fit heads");
+  return {rows_of(x, angles, y), [=](const Kernels& kernels, const Row&, int i, float*) {
+            for (int head = 0; head < x.width; head += head_size)
+              kernels.rope(x[i] + head, angles[i], head_size / 2, y[i] + head);
+          }};
+}
+
+RowOp add(Input a, Input b, Output y) {
+  require_width(a.width, b, y);
+  return {rows_of(a, b, y), [=](const Kernels& kernels, const Row&, int i, float*) {
+            kernels.add(a[i], b[i], y.width, y[i]);
+          }};
+}
+
+RowOp norm(Input x, Input weight, Input bias, bool centre, float epsilon, Output y) {
+  require_width(x.width, weight, bias.data ? bias : x, y);
+  return {rows_of(x, y), [=](const Kernels& kernels, const Row&, int i, float*) {
+            kernels.norm(x[i], weight.data, bias.data, centre, epsilon, y.width, y[i]);
+          }};
+}
+
+RowOp activate(Activation kind, Input x, Input times, Output y) {
+  require_width(x.width, times.data ? times : x, y);
+  return {rows_of(x, times, y), [=](const Kernels& kernels, const Row&, int i, float*) {
+            kernels.activate(kind, x[i], times[i], y.width, y[i]);
+          }};
+}
+
+RowOp quantize(Input x, Input offsets, Input factors, View<uint8_t> y) {
+  require_width(x.width, offsets, factors);
+  require_width(quantized_row_bytes(x.width), y);
+  const int padded = padded_width(x.width);
+  Limits limits = rows_of(x, y);
+  limits.need_scratch(padded + padded / 4);
+  return {limits, [=](const Kernels& kernels, const Row&, int i, float* scratch) {
+            auto* integers = reinterpret_cast<int8_t*>(scratch + padded);
+            const float scale =
+                kernels.quantize(x[i], offsets.data, factors.data, x.width, scratch, integers);
+            kernels.arrange(integers, padded, scale, y[i]);
+          }};
+}
+
+RowOp select(Input x, Output y) {
+  require_width(x.width, y);
+  Limits limits = rows_of(y);
+  limits.sources = x.rows;
+  return {limits, [=](const Kernels&, const Row& row, int i, float*) {
+            std::copy_n(x[row.source], y.width, y[i]);
+          }};
+}
+
+}  // namespace warmline::row_ops

@@ -1,0 +1,32 @@
+// Ops in which a row depends on that row alone, so that a run of them needs no barrier.
+#pragma once
+
+#include <functional>
+
+#include "weights.h"
+
+namespace warmline {
+
+struct RowOp {
+  Limits limits;
+  std::function<void(const Kernels&, const Batch::Row&, int index, float* scratch)> run;
+};
+
+using Input = View<const float>;
+using Output = View<float>;
+
+namespace row_ops {
+
+RowOp embed(Weights table, bool by_position, Output y);
+// The cosines, then the sines, of the position times each frequency, all times `factor`.
+RowOp angles(Input frequencies, float factor, Output y);
+RowOp rope(Input x, Input angles, Output y);
+RowOp add(Input a, Input b, Output y);
+RowOp norm(Input x, Input weight, Input bias, bool centre, float epsilon, Output y);
+RowOp activate(Activation, Input x, Input times, Output y);
+RowOp quantize(Input x, Input offsets, Input factors, View<uint8_t> y);
+// Copies each row's source.
+RowOp select(Input x, Output y);
+
+}  // namespace row_ops
+}  // namespace warmline

@@ -1,0 +1,56 @@
+// From one row of logits to a token and its log probabilities.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "kernels/kernels.h"
+
+namespace warmline {
+
+struct Sampling {
+  float temperature, top_p, min_p;  // a temperature of 0 is greedy
+  int top_k;                        // 0 keeps every token
+  uint64_t seed;
+  float repetition_penalty, presence_penalty, frequency_penalty;
+  int prompt_length;
+  int min_length;  // no stop token is sampled at a position below this
+  std::vector<int32_t> stop_tokens, bias_tokens;
+  std::vector<float> biases;
+};
+
+// The model's own log probabilities: entry 0 is the token that came next, then the likeliest.
+struct Score {
+  int rank = 0;  // of entry 0, from 1
+  std::vector<int32_t> tokens;
+  std::vector<float> logprobs;
+};
+
+class Sampler {
+ public:
+  static constexpr int scratch_floats(int vocabulary) { return 3 * vocabulary; }
+
+  Sampler(const Kernels& kernels, const float* logits, int vocabulary, float* scratch);
+
+  // The other methods need this to hold.
+  bool is_finite() const { return peak_ == peak_; }
+  // The token that follows `history`.
+  int32_t sample(const Sampling&, std::span<const int32_t> history);
+  // Fills the entries that `score` has room for.
+  void score(int32_t token, Score& score);
+
+ private:
+  const float* adjust(const Sampling&, std::span<const int32_t> history);
+  std::span<int32_t> shortlist(const Sampling&, const float* logits, float total);
+  void sort_first(std::span<int32_t> tokens, size_t count, const float* logits) const;
+
+  const Kernels& kernels_;
+  const float* logits_;
+  int vocabulary_;
+  float peak_;
+  float *adjusted_, *weights_;
+  int32_t* tokens_;
+};
+
+}  // namespace warmline

@@ -1,0 +1,35 @@
+// A stage is work that the pool shares out, with a barrier after it.
+#pragma once
+
+#include "row_ops.h"
+
+namespace warmline {
+
+struct Stage {
+  Limits limits;
+  std::function<void(Context&, const Batch&)> run;
+};
+
+// Reads `x` if its weights are floats, and `quantized` if they are int8.
+struct Linear {
+  Linear(Weights weights, Input x, View<const uint8_t> quantized, Output y);
+
+  Weights weights;
+  Input x;
+  View<const uint8_t> quantized;
+  Output y;
+};
+
+Limits combine(Limits a, const Limits& b);
+
+namespace stages {
+
+Stage rows(std::vector<RowOp> ops);
+// None of them may write what another reads.
+Stage linears(std::vector<Linear> linears);
+// Stores the batch's keys and values in `cache`, a row a block, then attends over what is stored.
+Stage attention(Input queries, Input keys, Input values, int head_size, float scale,
+                View<uint8_t> cache, bool float32_cache, Output y);
+
+}  // namespace stages
+}  // namespace warmline

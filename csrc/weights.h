@@ -1,0 +1,21 @@
+// A packed matrix with the memory that it points to, and the packing of int8 ones.
+#pragma once
+
+#include "context.h"
+
+namespace warmline {
+
+struct Weights {
+  // `panels` has one row a panel, and `scales` one entry for each of their outputs.
+  Weights(Format format, int inputs, int outputs, View<const uint8_t> panels,
+          View<const float> scales, View<const float> bias);
+
+  Matrix matrix;
+  std::shared_ptr<void> owners[3];
+};
+
+// Quantises rows * factors into panels and scales. The rows fill whole panels.
+void pack_int8(Context&, View<const float> rows, View<const float> factors, View<uint8_t> panels,
+               View<float> scales);
+
+}  // namespace warmline
