@@ -1,0 +1,1 @@
+"""The CPU backend: a program lowered once, and replayed by C++ kernels."""

@@ -1,0 +1,113 @@
+"""Reads a checkpoint into the arrays that the kernels use.
+
+An int8 linear computes W x as (W s) ((x - mean) / s) + W mean, with both brackets rotated and
+rounded. The rounding error is least when s is the fourth root of each channel's variance over the
+mean square of its column of W.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmline.backends.native import _native
+from warmline.backends.native._native import PANEL
+from warmline.backends.native.arena import Array
+from warmline.backends.native.formats import PackedWeights, WeightLayout, balance_key, scales_key
+from warmline.errors import LoadError
+from warmline.program.ops import Module, Norm, Value
+from warmline.weights.checkpoint import Checkpoint
+
+CHUNK_VALUES = 2**21  # read at a time, which bounds the memory that packing needs
+
+
+class Moments(NamedTuple):
+    """Of each channel of a linear's input."""
+
+    mean: NDArray[np.float32]
+    variance: NDArray[np.float32]
+
+
+def pack(
+    layout: WeightLayout,
+    memory: Array,
+    moments: Mapping[Value, Moments],
+    replay: _native.Replay,
+    watch: Callable[[list[Module]], Iterable[Module]] = iter,
+) -> PackedWeights:
+    """Fills `memory`, which must be zeros. An input without moments is left unbalanced."""
+    packed = PackedWeights(layout, layout.arrays.views(memory))
+    checkpoint = layout.checkpoint
+    int8 = [module for module in layout.modules if layout.plan[module.name] == "int8"]
+    balanced: set[Value] = set()
+    for module in watch(layout.modules):
+        bias = packed.bias(module)
+        if module.bias and bias is not None:
+            bias[:] = checkpoint.read(module.bias)
+        if isinstance(module, Norm):
+            packed.weight(module)[:] = checkpoint.read(module.weight)
+        elif layout.plan[module.name] != "int8":
+            _pack_floats(module, packed)
+        else:
+            (x,) = module.inputs
+            if x not in balanced:
+                balanced.add(x)
+                readers = [other for other in int8 if other.inputs == module.inputs]
+                packed.arrays[balance_key(x)][:] = _balance(readers, moments.get(x), checkpoint)
+            _pack_int8(module, packed, replay)
+    return packed
+
+
+def _pack_floats(module: Module, packed: PackedWeights) -> None:
+    dtype = packed.layout.plan[module.name]
+    panels = packed.weight(module).view(dtype).reshape(-1, module.weight.shape[1], PANEL)
+    for start, rows in _chunks(module, packed.layout.checkpoint):
+        if dtype == "float16" and np.abs(rows).max() > np.finfo(np.float16).max:
+            raise LoadError(
+                f"{module.name} has weights too large for float16; add it to keep_in_fp32"
+            )
+        grouped = rows.astype(dtype).reshape(-1, PANEL, rows.shape[1])
+        panels[start // PANEL :][: len(grouped)] = grouped.transpose(0, 2, 1)
+
+
+def _pack_int8(module: Module, packed: PackedWeights, replay: _native.Replay) -> None:
+    mean, factors = packed.arrays[balance_key(module.inputs[0])]
+    panels, scales = packed.weight(module), packed.arrays[scales_key(module)]
+    bias = packed.bias(module)
+    assert bias is not None
+    for start, rows in _chunks(module, packed.layout.checkpoint):
+        end = start + len(rows)
+        replay.pack_int8(
+            rows, 1 / factors, panels[start // PANEL : end // PANEL], scales[start:end]
+        )
+        bias[start:end] += (rows * mean).sum(axis=1)[: len(bias) - start]
+
+
+def _balance(readers: list[Module], moments: Moments | None, checkpoint: Checkpoint) -> Array:
+    width = readers[0].inputs[0].width
+    if moments is None:
+        return np.stack([np.zeros(width), np.ones(width)])
+    columns = np.zeros(width)
+    for module in readers:
+        for _, rows in _chunks(module, checkpoint):
+            columns += np.square(rows).sum(axis=0)
+    # Square roots, unlike powers, are rounded the same way by every library.
+    return np.stack(
+        [moments.mean, np.sqrt(np.sqrt(_relative(columns) / _relative(moments.variance)))]
+    )
+
+
+def _relative(squares: Array) -> Array:
+    """To their median, with a floor, so that a silent channel is not scaled without bound."""
+    typical = float(np.median(squares))
+    return np.maximum(squares / typical, 1e-4) if typical > 0 else np.ones(len(squares))
+
+
+def _chunks(module: Module, checkpoint: Checkpoint) -> Iterator[tuple[int, Array]]:
+    """A matrix's rows in whole panels, the last filled up with zeros, and where each run starts."""
+    outputs, inputs = module.weight.shape
+    height = max(1, CHUNK_VALUES // inputs // PANEL) * PANEL
+    for start in range(0, outputs, height):
+        rows = checkpoint.read(module.weight, slice(start, start + height))
+        yield start, np.pad(rows, ((0, -len(rows) % PANEL), (0, 0))) if len(rows) % PANEL else rows

@@ -1,0 +1,89 @@
+"""Rewrites a program into the order that the kernels run, and gives each value a buffer."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import count
+
+from warmline.backends.native import _native
+from warmline.backends.native.arena import Array, Layout, allocate
+from warmline.program.ops import Attention, Linear, Op, Program, Value
+from warmline.weights.precision import PrecisionPlan
+
+
+@dataclass(frozen=True)
+class Quantize(Op):
+    """Prepares a value for the int8 linears that read it, which take this as a second input."""
+
+
+@dataclass(frozen=True)
+class Select(Op):
+    """Copies the wanted rows of a value from the body's buffer to the tail's."""
+
+
+class Section:
+    """Ops, with buffers of `rows` rows that are reused once their last reader has run."""
+
+    def __init__(self, ops: list[Op], rows: int, kept: Iterable[Value] = ()) -> None:
+        self.ops = ops
+        self.layout: Layout[int] = Layout()
+        self._slot_of: dict[int, int] = {}
+
+        last_read = {value.source: index for index, op in enumerate(ops) for value in op.inputs}
+        last_read |= {value.source: len(ops) for value in kept}
+        widths = {op.output.source: op.output.width for op in ops}
+        unused: defaultdict[int, list[int]] = defaultdict(list)
+        for index, op in enumerate(ops):
+            width = op.output.width
+            slot = unused[width].pop() if unused[width] else index
+            self._slot_of[op.output.source] = slot
+            # An odd number of cache lines keeps a column's rows out of each other's cache sets.
+            self.layout.add(slot, (rows, (width + -width % 16) | 16))
+            for source in dict.fromkeys(value.source for value in op.inputs):
+                if last_read[source] == index:
+                    unused[widths[source]].append(self._slot_of[source])
+
+    def allocate(self) -> "Buffers":
+        slots = self.layout.views(allocate(self.layout.size))
+        return Buffers({source: slots[slot] for source, slot in self._slot_of.items()})
+
+
+@dataclass(frozen=True)
+class Buffers:
+    by_source: dict[int, Array]
+
+    def __getitem__(self, value: Value) -> Array:
+        return self.by_source[value.source][:, value.offset : value.offset + value.width]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    body: Section  # runs on every row
+    tail: Section  # what follows the last attention, which only rows that want logits need
+
+
+def make_schedule(program: Program, plan: PrecisionPlan, rows: int, tail_rows: int) -> Schedule:
+    cut = 1 + max(index for index, op in enumerate(program.ops) if isinstance(op, Attention))
+    body, tail = program.ops[:cut], program.ops[cut:]
+    read_later = {value.source for op in tail for value in op.inputs}
+    carried = [op.output for op in body if op.output.source in read_later]
+    selects = [Select((), value) for value in carried]
+    sources = count(len(program.ops))
+    return Schedule(
+        Section([*_quantize_inputs(body, plan, sources)], rows, kept=carried),
+        Section([*selects, *_quantize_inputs(tail, plan, sources)], tail_rows),
+    )
+
+
+def _quantize_inputs(
+    ops: Iterable[Op], plan: PrecisionPlan, sources: Iterator[int]
+) -> Iterator[Op]:
+    quantized: dict[Value, Value] = {}
+    for op in ops:
+        if isinstance(op, Linear) and plan[op.name] == "int8":
+            (x,) = op.inputs
+            if x not in quantized:
+                quantized[x] = Value(next(sources), _native.quantized_row_bytes(x.width) // 4)
+                yield Quantize((x,), quantized[x])
+            op = replace(op, inputs=(x, quantized[x]))
+        yield op

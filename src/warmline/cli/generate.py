@@ -1,0 +1,88 @@
+"""`warmline generate`."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from warmline.cli.flags import AsJson, Model, with_options, with_sampling
+from warmline.cli.input_files import Job, read_jobs
+from warmline.engine.request import Request
+from warmline.errors import InputError
+from warmline.options import Options
+from warmline.outputs import RequestOutput
+from warmline.progress import track
+from warmline.sampling_params import SamplingParams
+from warmline.service import Service
+
+
+@with_options
+@with_sampling
+def generate(
+    model: Model,
+    prompts: Annotated[list[str] | None, typer.Argument(help="Text to continue.")] = None,
+    prompt: Annotated[list[str] | None, typer.Option("--prompt", "-p", help="The same.")] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option("--file", "-f", help="A prompt a line: text or .jsonl; - for standard input."),
+    ] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Send text as a user's message.")] = False,
+    as_json: AsJson = False,
+    *,
+    options: Options,
+    sampling: SamplingParams,
+) -> None:
+    """Continue prompts. A file, or several prompts, give JSON Lines in the same order."""
+    texts = [*(prompts or ()), *(prompt or ())]
+    jobs = [Job(f"prompt {number}", sampling, text) for number, text in enumerate(texts, 1)]
+    jobs += read_jobs(file, sampling) if file else []
+    if not jobs:
+        raise InputError("give a prompt, or a file of prompts with --file")
+    is_streamed = not (as_json or file or len(jobs) > 1)
+
+    with closing(Service(model, options)) as service:
+        requests = [_request(service, job, chat, is_streamed) for job in jobs]
+        with closing(service.run(requests)) as outputs:
+            if is_streamed:
+                for output in outputs:
+                    print(output.outputs[0].text, end="\n" if output.finished else "", flush=True)
+                return
+            finished = track(outputs, "Generating", len(jobs))
+            for output, job in zip(_as_soon_as_in_order(requests, finished), jobs, strict=True):
+                print(json.dumps(_record(job, output), ensure_ascii=False), flush=True)
+
+
+def _request(service: Service, job: Job, chat: bool, is_streamed: bool) -> Request:
+    messages = job.messages
+    if chat and isinstance(job.prompt, str):
+        messages = [{"role": "user", "content": job.prompt}]
+    try:
+        prompt = job.prompt if messages is None else service.chat_prompt(messages)
+        return service.request(prompt, job.params, is_streamed)
+    except InputError as error:
+        raise InputError(f"{job.where}: {error}") from error
+
+
+def _as_soon_as_in_order(
+    requests: list[Request], outputs: Iterable[RequestOutput]
+) -> Iterator[RequestOutput]:
+    """So that an interrupted run keeps what it finished."""
+    early: dict[str, RequestOutput] = {}
+    position = 0
+    for output in outputs:
+        early[output.request_id] = output
+        while position < len(requests) and requests[position].id in early:
+            yield early.pop(requests[position].id)
+            position += 1
+
+
+def _record(job: Job, output: RequestOutput) -> dict[str, object]:
+    whole = asdict(output)
+    record = {"id": job.id} | {
+        name: whole[name] for name in ("prompt", "prompt_logprobs", "outputs")
+    }
+    return {name: value for name, value in record.items() if value is not None}

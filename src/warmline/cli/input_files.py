@@ -1,0 +1,82 @@
+"""Reads the text and prompt files that users name."""
+
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from warmline.errors import InputError
+from warmline.sampling_params import SamplingParams
+
+_SOURCES = ("prompt", "prompt_token_ids", "messages")
+_SETTINGS = tuple(field.name for field in fields(SamplingParams))
+
+
+@dataclass(frozen=True)
+class Job:
+    where: str  # for error messages
+    params: SamplingParams
+    prompt: Any = None
+    messages: Any = None
+    id: Any = None
+
+
+def read_text(file: Path) -> str:
+    """`-` is standard input."""
+    source = sys.stdin.fileno() if str(file) == "-" else file
+    try:
+        with open(source, encoding="utf-8-sig") as opened:  # noqa: PTH123
+            text = opened.read()
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"{file} can't be read as UTF-8 text: {error}") from error
+    if "\0" in text:
+        raise InputError(f"{file} has NUL characters; save it as UTF-8 text")
+    return text
+
+
+def read_jobs(file: Path, params: SamplingParams) -> list[Job]:
+    """One job for each line that is not blank. Lines are JSON if the file's name says so."""
+    is_json = file.suffix.lower() in (".jsonl", ".ndjson", ".json")
+    lines = list(_lines(file))
+    if not lines:
+        raise InputError(f"{file} has no prompts")
+    if not is_json and not all(map(_looks_like_job, (line for _, line in lines))):
+        return [Job(where, params, prompt=line) for where, line in lines]
+    if not is_json and file.suffix:
+        raise InputError(f"{file} holds JSON Lines; give it a name that ends in .jsonl")
+    jobs = []
+    for where, line in lines:
+        try:
+            jobs.append(_read_job(where, json.loads(line), params))
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from error
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{where} is not one JSON value: {error}") from error
+    return jobs
+
+
+def _lines(file: Path) -> Iterator[tuple[str, str]]:
+    # Not splitlines, which also cuts at separators that a prompt may contain.
+    for number, line in enumerate(read_text(file).split("\n"), 1):
+        if line.strip():
+            yield f"{file}, line {number}", line
+
+
+def _looks_like_job(line: str) -> bool:
+    return line.lstrip().startswith("{") and any(f'"{name}"' in line for name in _SOURCES)
+
+
+def _read_job(where: str, record: Any, params: SamplingParams) -> Job:
+    if isinstance(record, str):
+        return Job(where, params, prompt=record)
+    if not isinstance(record, dict) or sum(record.get(name) is not None for name in _SOURCES) != 1:
+        raise InputError(f"expected a string, or an object with one of {', '.join(_SOURCES)}")
+    if unknown := [name for name in record if name not in ("id", *_SOURCES, *_SETTINGS)]:
+        raise InputError(f"{unknown[0]!r} is neither `id` nor a field of SamplingParams")
+    settings = {name: record[name] for name in _SETTINGS if record.get(name) is not None}
+    if isinstance(biases := settings.get("logit_bias"), dict):  # JSON's keys are strings
+        settings["logit_bias"] = {int(k) if k.isdecimal() else k: v for k, v in biases.items()}
+    prompt = record.get("prompt_token_ids") if record.get("prompt") is None else record["prompt"]
+    return Job(where, replace(params, **settings), prompt, record.get("messages"), record.get("id"))

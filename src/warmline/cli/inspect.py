@@ -1,0 +1,49 @@
+"""`warmline inspect`."""
+
+import json
+import re
+from collections import Counter
+
+from warmline.backends.memory import MARGIN, size_text
+from warmline.cli.flags import AsJson, Model, with_options
+from warmline.loading import Blueprint
+from warmline.options import Options
+
+
+@with_options
+def inspect(model: Model, as_json: AsJson = False, *, options: Options) -> None:
+    """Show the precision plan, the memory plan and the instruction set, without loading."""
+    blueprint = Blueprint(model, options)
+    plan, memory = blueprint.plan, blueprint.plan.memory
+    summary = {
+        "model": model,
+        "architecture": blueprint.config.get("model_type"),
+        "instruction_set": plan.instruction_set,
+        "threads": plan.threads,
+        "max_model_len": blueprint.facts.context_length,
+        "cache_dtype": "float32" if plan.is_float32_cache else "int16",
+        "cache_tokens": memory.cache_tokens,
+    }
+    sizes = {
+        "weights": memory.weights,
+        "cache": memory.cache,
+        "scratch": memory.scratch,
+        "margin": MARGIN,
+        "total": memory.total,
+        "free": memory.free,
+    }
+    if as_json:
+        print(json.dumps(summary | {"memory": sizes, "precision": dict(blueprint.precision)}))
+    else:
+        for name, value in summary.items():
+            print(f"{name.replace('_', ' '):<17}{value}")
+        print("\nMemory plan")
+        for name, size in sizes.items():
+            print(f"  {name:<9}{size_text(size):>10}")
+        print("\nPrecision plan")
+        kinds = Counter(
+            (re.sub(r"\.\d+\.", ".*.", name), dtype) for name, dtype in blueprint.precision.items()
+        )
+        for (pattern, dtype), count in kinds.items():
+            print(f"  {dtype:<9}{count:>4}  {pattern}")
+    memory.check()

@@ -1,0 +1,25 @@
+"""Gathers the commands, and turns expected failures into one line and an exit code."""
+
+import sys
+
+import typer
+
+from warmline.cli import bench, chat, generate, inspect, quality
+from warmline.errors import EngineError, InputError
+
+app = typer.Typer(
+    help="Run Hugging Face language models, fast, on the CPU.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (chat.chat, generate.generate, inspect.inspect, bench.bench, quality.quality):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app()
+    except (InputError, EngineError, OSError) as error:
+        print(f"warmline: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

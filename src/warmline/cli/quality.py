@@ -1,0 +1,53 @@
+"""`warmline quality`."""
+
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from warmline.cli.flags import AsJson, Model, with_options
+from warmline.cli.input_files import read_text
+from warmline.errors import InputError
+from warmline.loading import Blueprint
+from warmline.measure.quality import STEP_ROWS, compare, cut_into_chunks
+from warmline.options import Options
+
+
+@with_options
+def quality(
+    model: Model,
+    file: Annotated[
+        Path, typer.Argument(help="UTF-8 text like your users'; - for standard input.")
+    ],
+    chunk_tokens: Annotated[int, typer.Option(min=4, help="Tokens that are read together.")] = 512,
+    max_chunks: Annotated[int | None, typer.Option(min=1, help="Stop after this many.")] = None,
+    as_json: AsJson = False,
+    *,
+    options: Options,
+) -> None:
+    """Compare the chosen precision with float32 on your text."""
+    text = read_text(file)
+    options = replace(options, max_num_batched_tokens=STEP_ROWS)
+    chosen = Blueprint(model, options)
+    tokens = chosen.tokenizer.encode(text)
+    chosen.facts.check_tokens(str(file), tokens)
+    length = min(chunk_tokens, chosen.facts.context_length)
+    chunks = cut_into_chunks(tokens, length)[:max_chunks]
+    if not chunks:
+        raise InputError(f"{file} is too short to score")
+
+    backend = chosen.load_backend()
+    exact = replace(options, dtype="float32", precision=None, kv_cache_memory_bytes=None)
+    reference = Blueprint(model, exact).load_backend()
+    result = compare(backend, reference, chunks, chosen.facts.vocabulary)
+    if as_json:
+        print(json.dumps(asdict(result)))
+        return
+    print(f"Against float32, over {result.tokens:,} tokens (the second half of each chunk)")
+    print(f"  KL divergence        {result.kl_divergence:.5f}")
+    print(f"  top-token agreement  {result.top_token_agreement:.1%}")
+    print(
+        f"  perplexity           {result.perplexity:.3f} (float32: {result.float32_perplexity:.3f})"
+    )

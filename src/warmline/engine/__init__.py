@@ -1,0 +1,1 @@
+"""The loop and its state. No tensors, and no HTTP."""

@@ -1,0 +1,124 @@
+"""The only loop, and the only writer of the scheduler's state: plan, run, commit, emit."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable
+from queue import SimpleQueue
+
+from warmline.engine.request import Choice, Listener, Request
+from warmline.engine.scheduler import Plan, Scheduler
+from warmline.engine.sequence import Sequence
+from warmline.engine.step import Backend, Outcome
+from warmline.errors import EngineError, InputError
+
+logger = logging.getLogger("warmline")
+
+
+class Engine:
+    """Runs on a thread of its own. Other threads reach it through `submit`, `abort` and `close`."""
+
+    def __init__(self, backend: Backend, scheduler: Scheduler) -> None:
+        self.backend = backend
+        self.scheduler = scheduler
+        self._listeners: dict[Request, Listener] = {}
+        self._choices: dict[Sequence, Choice] = {}  # the unfinished ones
+        self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._closing = threading.RLock()  # so that no request arrives after the last look
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name="warmline-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, requests: list[Request], listener: Listener) -> None:
+        with self._closing:
+            if self._closed:
+                raise InputError("this model has been closed")
+            self._send(lambda: self._add(requests, listener))
+
+    def abort(self, requests: list[Request]) -> None:
+        """Their listener hears no more. Requests that have ended are passed over."""
+        self._send(lambda: self._drop(requests))
+
+    def close(self) -> None:
+        with self._closing:
+            self._closed = True
+            self._send(None)
+        if threading.current_thread() is not self._thread:  # where garbage collection may call this
+            self._thread.join()
+
+    def _send(self, command: Callable[[], None] | None) -> None:
+        self._inbox.put(command)
+        self.backend.interrupt()
+
+    def _run(self) -> None:
+        while True:
+            while not (self._choices and self._inbox.empty()):
+                command = self._inbox.get()
+                if command is None:
+                    self._fail(self._listeners, EngineError("the model was closed in mid-request"))
+                    return
+                command()
+            self._step()
+
+    def _step(self) -> None:
+        at_risk: Iterable[Request] = self._listeners
+        try:
+            plan = self.scheduler.plan()
+            at_risk = dict.fromkeys(self._choices[sequence].request for sequence in plan.rows)
+            started = time.monotonic()
+            self.backend.submit(plan.step)
+            outcomes = self.backend.result()
+            self.scheduler.observe(plan, time.monotonic() - started)
+            self._commit(plan, outcomes, started)
+            for request in at_risk:
+                self._emit(request)
+        except Exception as cause:
+            logger.exception("a step failed")
+            error = EngineError(f"a step failed: {cause!r}")
+            error.__cause__ = cause
+            self._fail(at_risk, error)
+
+    def _commit(self, plan: Plan, outcomes: list[Outcome], started: float) -> None:
+        for (sequence, rows), outcome in zip(plan.rows.items(), outcomes, strict=True):
+            choice = self._choices.get(sequence)
+            if choice is None:  # another choice of its request has just failed
+                continue
+            if outcome.failed:
+                self._fail([choice.request], EngineError("the model's logits were not finite"))
+                continue
+            metrics = choice.request.metrics
+            metrics.first_scheduled_time = metrics.first_scheduled_time or started
+            if outcome.tokens:
+                metrics.first_token_time = metrics.first_token_time or time.monotonic()
+            self.scheduler.commit(sequence, rows, choice.accept(rows, outcome))
+            if choice.finish_reason:
+                self._retire(sequence)
+
+    def _emit(self, request: Request) -> None:
+        if request in self._listeners and (output := request.take_output()):
+            self._listeners[request](output)
+            if output.finished:
+                del self._listeners[request]
+
+    def _add(self, requests: list[Request], listener: Listener) -> None:
+        for request in requests:
+            self._listeners[request] = listener
+            for choice in request.choices:
+                self._choices[choice.sequence] = choice
+                self.scheduler.add(choice.sequence)
+
+    def _fail(self, requests: Iterable[Request], error: Exception) -> None:
+        listeners = {r: self._listeners[r] for r in requests if r in self._listeners}
+        self._drop(listeners)
+        for listener in listeners.values():
+            listener(error)
+
+    def _drop(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            self._listeners.pop(request, None)
+            for choice in request.choices:
+                self._retire(choice.sequence)
+
+    def _retire(self, sequence: Sequence) -> None:
+        if self._choices.pop(sequence, None):
+            self.scheduler.remove(sequence)

@@ -1,0 +1,215 @@
+"""A prompt and its replies: decides where each ends, and turns their tokens into outputs."""
+
+import secrets
+import time
+import uuid
+from array import array
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass
+
+from warmline.engine.sequence import Sequence
+from warmline.engine.step import Outcome, Score, Settings
+from warmline.errors import ContextLengthError, InputError
+from warmline.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+from warmline.sampling_params import SamplingParams
+from warmline.text.detokenizer import Detokenizer
+from warmline.text.tokenizer import Tokenizer
+
+# Called on the engine's thread. An exception is the request's last word.
+Listener = Callable[[RequestOutput | Exception], None]
+
+GREEDY_BELOW = 1e-5  # a temperature whose inverse would overflow the logits
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What requests need to know of the model."""
+
+    tokenizer: Tokenizer
+    vocabulary: int
+    context_length: int
+    eos_tokens: frozenset[int]
+    defaults: SamplingParams
+
+    def check_prompt(self, tokens: list[int], room: int) -> None:
+        if not tokens:
+            raise InputError("the prompt is empty")
+        if len(tokens) + room > self.context_length:
+            raise ContextLengthError(
+                f"the prompt has {len(tokens):,} tokens, but the context holds only "
+                f"{self.context_length:,}, reply included; shorten it, or raise max_model_len or "
+                "kv_cache_memory_bytes"
+            )
+        self.check_tokens("the prompt", tokens)
+
+    def check_tokens(self, where: str, tokens: list[int]) -> None:
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self.vocabulary:
+                raise InputError(
+                    f"{where} has the token id {token}, "
+                    f"outside the vocabulary of {self.vocabulary:,}"
+                )
+
+
+class Request:
+    def __init__(
+        self,
+        model: ModelFacts,
+        prompt: str | None,
+        tokens: list[int],
+        params: SamplingParams,
+        *,
+        root_key: bytes,
+        is_streamed: bool,
+    ) -> None:
+        params = params.filled_from(model.defaults)
+        model.check_prompt(tokens, room=0 if params.max_tokens == 0 else 1)
+        model.check_tokens("stop_token_ids", list(params.stop_token_ids or ()))
+        model.check_tokens("logit_bias", list(params.logit_bias or ()))
+
+        self.id = uuid.uuid4().hex
+        self.prompt, self.prompt_tokens, self.params = prompt, tokens, params
+        self.is_streamed = is_streamed
+        self.metrics = RequestMetrics(time.monotonic())
+        self._tokenizer = model.tokenizer
+        self._prompt_scores: list[Score] | None = None if params.prompt_logprobs is None else []
+
+        eos_tokens = () if params.ignore_eos else model.eos_tokens
+        room = model.context_length if params.max_tokens is None else params.max_tokens
+        seed = secrets.randbits(64) if params.seed is None else int(params.seed)
+        self.choices = [
+            Choice(
+                self,
+                index,
+                Sequence(
+                    tokens=array("i", tokens),
+                    max_length=min(model.context_length, len(tokens) + room),
+                    settings=_settings(params, index, seed, len(tokens), model.vocabulary),
+                    root_key=root_key,
+                    stop_tokens=(*eos_tokens, *(params.stop_token_ids or ())),
+                    logit_bias=dict(params.logit_bias or {}),
+                    is_streamed=is_streamed,
+                ),
+                Detokenizer(model.tokenizer, params.stop_strings, params.skip_special_tokens),
+            )
+            for index in range(params.n)
+        ]
+
+    @property
+    def finished(self) -> bool:
+        return all(choice.finish_reason for choice in self.choices)
+
+    def add_prompt_scores(self, scores: list[Score]) -> None:
+        if self._prompt_scores is not None:
+            self._prompt_scores += scores
+
+    def take_output(self) -> RequestOutput | None:
+        """All that is new since the last output, if it is time for another."""
+        finished = self.finished
+        is_read = self._prompt_scores is None or self.choices[0].has_news
+        if not (finished or (self.is_streamed and is_read)):
+            return None
+        outputs = [choice.take_output() for choice in self.choices if choice.has_news]
+        if not outputs:
+            return None
+        scores, self._prompt_scores = self._prompt_scores, None
+        self.metrics.num_preemptions = sum(c.sequence.preemptions for c in self.choices)
+        if finished:
+            self.metrics.finished_time = time.monotonic()
+        return RequestOutput(
+            request_id=self.id,
+            finished=finished,
+            prompt=self.prompt,
+            prompt_token_ids=self.prompt_tokens,
+            prompt_logprobs=None if scores is None else [None, *map(self.logprobs_of, scores)],
+            num_cached_tokens=self.choices[0].sequence.cached_tokens,
+            metrics=copy(self.metrics),
+            outputs=outputs,
+        )
+
+    def logprobs_of(self, score: Score) -> dict[int, Logprob]:
+        ranks = (score.rank, *range(1, len(score.tokens)))
+        entries = zip(score.tokens.tolist(), score.logprobs.tolist(), ranks, strict=True)
+        text = self._tokenizer.token_text
+        return {token: Logprob(logprob, rank, text(token)) for token, logprob, rank in entries}
+
+
+class Choice:
+    """One of a request's `n` replies."""
+
+    def __init__(self, request: Request, index: int, sequence: Sequence, text: Detokenizer) -> None:
+        self.request, self.index, self.sequence = request, index, sequence
+        self.finish_reason: str | None = None
+        self.has_news = False
+        self._stop_reason: int | str | None = None
+        self._text = text
+        self._tokens: list[int] = []
+        self._scores: list[Score] = []
+        self._cumulative_logprob = 0.0
+
+    def accept(self, rows: int, outcome: Outcome) -> list[int]:
+        """Takes the sampled tokens up to where the reply ends, and returns those."""
+        sequence = self.sequence
+        sequence.scored += len(outcome.prompt_scores)
+        self.request.add_prompt_scores(outcome.prompt_scores)
+
+        kept: list[int] = []
+        for token in outcome.tokens:
+            kept.append(token)
+            length = len(sequence.tokens) + len(kept)
+            if token in sequence.stop_tokens:
+                is_callers = token in (self.request.params.stop_token_ids or ())
+                self.finish_reason, self._stop_reason = "stop", token if is_callers else None
+                break
+            if stop := self._text.push(token, may_stop=length > sequence.settings.min_length):
+                self.finish_reason, self._stop_reason = "stop", stop
+                break
+        is_full = len(sequence.tokens) + len(kept) == sequence.max_length
+        if is_full and rows == sequence.pending:
+            self.finish_reason = self.finish_reason or "length"
+
+        self._tokens += kept
+        for score in outcome.scores[: len(kept)]:
+            self._scores.append(score)
+            self._cumulative_logprob += float(score.logprobs[0])
+        self.has_news |= bool(kept or self.finish_reason)
+        return kept
+
+    def take_output(self) -> CompletionOutput:
+        is_scored = self.request.params.logprobs is not None
+        output = CompletionOutput(
+            index=self.index,
+            text=self._text.take(final=self.finish_reason is not None),
+            token_ids=self._tokens,
+            logprobs=[*map(self.request.logprobs_of, self._scores)] if is_scored else None,
+            cumulative_logprob=self._cumulative_logprob if is_scored else None,
+            finish_reason=self.finish_reason,
+            stop_reason=self._stop_reason,
+        )
+        self._tokens, self._scores, self.has_news = [], [], False
+        return output
+
+
+def _settings(
+    params: SamplingParams, index: int, seed: int, prompt_length: int, vocabulary: int
+) -> Settings:
+    def count(logprobs: int | None) -> int:
+        return -1 if logprobs is None else vocabulary if logprobs == -1 else logprobs
+
+    temperature = 1.0 if params.temperature is None else params.temperature
+    return Settings(
+        # A large odd stride keeps the choices of nearby seeds apart.
+        seed=(seed + index * 0xD1B54A32D192ED03) % 2**64,
+        temperature=temperature if temperature >= GREEDY_BELOW else 0,
+        top_p=params.top_p or 1,
+        min_p=params.min_p or 0,
+        top_k=max(0, params.top_k or 0),
+        repetition_penalty=params.repetition_penalty or 1,
+        presence_penalty=params.presence_penalty,
+        frequency_penalty=params.frequency_penalty,
+        prompt_length=prompt_length,
+        min_length=prompt_length + (params.min_tokens or 0),
+        logprobs=count(params.logprobs),
+        prompt_logprobs=count(params.prompt_logprobs) if index == 0 else -1,
+    )

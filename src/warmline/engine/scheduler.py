@@ -1,0 +1,156 @@
+"""Decides what each step computes.
+
+There are no phases: a step spends a budget of rows closing the gap between each sequence's
+`computed` cursor and its length, so pieces of prompts and decoding rows share a batch.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+
+from warmline.engine.blocks import BlockPool
+from warmline.engine.sequence import Sequence
+from warmline.engine.step import BLOCK_TOKENS, Step
+from warmline.options import Options
+
+# Adaptive steps run rounds for this long: soon enough to look like a stream, and long enough that
+# the time between steps is lost in it.
+ROUNDS_SECONDS = 0.05
+MAX_ADAPTIVE_ROUNDS = 32
+# How long prompts may hold up a stream, unless that means fewer rows than kernels run well on.
+PAUSE_SECONDS = 0.25
+MIN_PROMPT_ROWS = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    rows: dict[Sequence, int]  # in the order of the step's entries
+    step: Step
+
+
+class Scheduler:
+    def __init__(self, pool: BlockPool, options: Options) -> None:
+        self.pool = pool
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # oldest first
+        self._options = options
+        self._seconds_a_row = math.inf
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        self._release(sequence)
+
+    def plan(self) -> Plan:
+        """Needs a sequence to be waiting or running."""
+        if self._make_room():
+            self._admit()
+        rows = self._share_rows()
+        # A first token is sent at once, and the rest of a prompt is not kept waiting.
+        rounds = self._options.num_scheduler_steps or MAX_ADAPTIVE_ROUNDS
+        if not all(sequence.is_decoding and sequence in rows for sequence in self.running):
+            rounds = 1
+        entries = [s.entry(count, self._reserve_ahead(s, rounds)) for s, count in rows.items()]
+        seconds = math.inf if self._options.num_scheduler_steps else ROUNDS_SECONDS
+        return Plan(rows, Step.of(entries, rounds, seconds))
+
+    def commit(self, sequence: Sequence, rows: int, tokens: list[int]) -> None:
+        """Records computed rows, and those of the tokens sampled after them that were kept."""
+        full_before = sequence.computed // BLOCK_TOKENS
+        sequence.tokens.extend(tokens)
+        sequence.computed += rows + max(0, len(tokens) - 1)
+        if self._options.enable_prefix_caching:
+            for index in range(full_before, sequence.computed // BLOCK_TOKENS):
+                self.pool.publish(sequence.blocks[index], sequence.key(index))
+
+    def observe(self, plan: Plan, seconds: float) -> None:
+        rows = sum(plan.rows.values())
+        if rows >= MIN_PROMPT_ROWS and plan.step.rounds == 1:
+            self._seconds_a_row = seconds / rows
+
+    def _make_room(self) -> bool:
+        """Gives running sequences blocks for their tokens. False if the newest had to give way."""
+        undisturbed = True
+        for sequence in self.running:  # which loses only entries that are still ahead
+            while not self._grow(sequence, len(sequence.tokens)):
+                undisturbed = False
+                newest = self.running.pop()
+                newest.preemptions += 1
+                self._release(newest)
+                self.waiting.appendleft(newest)
+                if newest is sequence:
+                    break
+        return undisturbed or not self.running
+
+    def _admit(self) -> None:
+        """First come, first served, and only with room for the whole prompt."""
+        while self.waiting and len(self.running) < self._options.max_num_seqs:
+            sequence = self.waiting[0]
+            cached_before = sequence.cached_tokens
+            self._reuse_blocks(sequence)
+            if not self._grow(sequence, len(sequence.tokens)):
+                sequence.cached_tokens = cached_before
+                self._release(sequence)
+                return
+            self.running.append(self.waiting.popleft())
+
+    def _share_rows(self) -> dict[Sequence, int]:
+        """Decoding rows first, then the shortest prompts, with a share kept for the oldest."""
+        budget = self._options.max_num_batched_tokens
+        rows = dict.fromkeys([s for s in self.running if s.is_decoding][:budget], 1)
+        if any(sequence.is_streamed for sequence in rows):
+            paced = max(len(rows) + MIN_PROMPT_ROWS, int(PAUSE_SECONDS / self._seconds_a_row))
+            budget = min(budget, paced)
+        budget -= len(rows)
+
+        readers = [sequence for sequence in self.running if not sequence.is_decoding]
+        for sequence in readers:
+            self._reuse_blocks(sequence)
+        kept = budget // 4
+        underway: set[bytes] = set()
+        for sequence in sorted(readers, key=lambda sequence: sequence.pending):
+            if sequence is readers[0]:
+                kept = 0
+            key = sequence.next_reusable_key if self._options.enable_prefix_caching else None
+            if key in underway or budget <= kept:
+                continue  # in the first case, it will find that block in the cache next step
+            if key:
+                underway.add(key)
+            rows[sequence] = min(sequence.pending, budget - kept)
+            budget -= rows[sequence]
+        return rows
+
+    def _reuse_blocks(self, sequence: Sequence) -> None:
+        """Moves the cursor over blocks that the cache already holds."""
+        while (key := sequence.next_reusable_key) and (block := self.pool.share(key)) is not None:
+            index = sequence.computed // BLOCK_TOKENS
+            if index < len(sequence.blocks):
+                self.pool.release([sequence.blocks[index]])
+                sequence.blocks[index] = block
+            else:
+                sequence.blocks.append(block)
+            end = (index + 1) * BLOCK_TOKENS
+            if not sequence.preemptions:
+                sequence.cached_tokens += end - sequence.computed
+            sequence.computed = end
+
+    def _reserve_ahead(self, sequence: Sequence, rounds: int) -> int:
+        """How many tokens it may sample. Later rounds use only blocks that are to spare."""
+        length = len(sequence.tokens)
+        limit = min(rounds, sequence.max_length - length)
+        self._grow(sequence, length + limit - 1)
+        return min(limit, len(sequence.blocks) * BLOCK_TOKENS - length + 1)
+
+    def _grow(self, sequence: Sequence, positions: int) -> bool:
+        missing = math.ceil(positions / BLOCK_TOKENS) - len(sequence.blocks)
+        if missing > self.pool.available:
+            return False
+        sequence.blocks.extend(self.pool.allocate() for _ in range(missing))
+        return True
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        del sequence.blocks[:]
+        sequence.computed = 0

@@ -1,0 +1,68 @@
+"""A growing list of tokens, and how much of it the cache holds."""
+
+from array import array
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from hashlib import sha256
+
+from warmline.engine.step import BLOCK_TOKENS, Entry, Settings
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """`blocks` hold valid state for exactly `tokens[:computed]`."""
+
+    tokens: "array[int]"
+    max_length: int
+    settings: Settings
+    root_key: bytes = b""  # all but the tokens that shapes its blocks
+    stop_tokens: tuple[int, ...] = ()
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    is_streamed: bool = False  # someone is waiting on each token
+
+    computed: int = 0
+    blocks: "array[int]" = field(default_factory=lambda: array("i"))
+    scored: int = 0  # prompt positions whose next token has its score
+    cached_tokens: int = 0  # of the prompt, that never had to be computed
+    preemptions: int = 0
+    _keys: list[bytes] = field(default_factory=list)
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.pending == 1 and len(self.tokens) > self.settings.prompt_length
+
+    @property
+    def next_reusable_key(self) -> bytes | None:
+        """Of the block at the cursor, unless some of its positions must give logits."""
+        settings = self.settings
+        is_scoring = settings.prompt_logprobs >= 0 and self.scored < settings.prompt_length - 1
+        needed_from = self.scored if is_scoring else len(self.tokens) - 1
+        index = self.computed // BLOCK_TOKENS
+        return self.key(index) if (index + 1) * BLOCK_TOKENS <= needed_from else None
+
+    def key(self, index: int) -> bytes:
+        """Names a full block by all that comes before and in it."""
+        while len(self._keys) <= index:
+            start = len(self._keys) * BLOCK_TOKENS
+            parent = self._keys[-1] if self._keys else self.root_key
+            tokens = self.tokens[start : start + BLOCK_TOKENS]
+            self._keys.append(sha256(parent + tokens.tobytes()).digest())
+        return self._keys[index]
+
+    def entry(self, rows: int, limit: int) -> Entry:
+        return Entry(
+            tokens=self.tokens,
+            blocks=self.blocks,
+            start=self.computed,
+            end=self.computed + rows,
+            limit=limit,
+            scored_from=self.scored,
+            settings=self.settings,
+            stop_tokens=self.stop_tokens,
+            bias_tokens=tuple(self.logit_bias),
+            biases=tuple(self.logit_bias.values()),
+        )

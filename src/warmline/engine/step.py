@@ -1,0 +1,138 @@
+"""One call to a backend, and its result."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+BLOCK_TOKENS = 16
+
+
+class Settings(NamedTuple):
+    """A sequence's sampling settings. The defaults are greedy."""
+
+    seed: int = 0
+    temperature: float = 0.0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    top_k: int = 0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    prompt_length: int = 0
+    min_length: int = 0  # no stop token is sampled at a position below this
+    logprobs: int = -1  # likeliest tokens to report beside each sample; -1 for no scores
+    prompt_logprobs: int = -1
+
+
+_SETTINGS = np.dtype(
+    [
+        (name, np.uint64 if name == "seed" else np.float32 if kind is float else np.int32)
+        for name, kind in Settings.__annotations__.items()
+    ]
+)
+
+
+class Entry(NamedTuple):
+    """One sequence's part in a step.
+
+    The first round computes positions `start` to `end`. If that reaches the last token, it samples
+    the next, and each later round computes that sample, until `limit` or a stop token.
+    """
+
+    tokens: "array[int]"  # all of them, which penalties and prompt scores need
+    blocks: "array[int]"
+    start: int
+    end: int
+    limit: int = 0
+    scored_from: int = 0  # the first position whose next prompt token has no score yet
+    settings: Settings = Settings()
+    stop_tokens: Sequence[int] = ()
+    bias_tokens: Sequence[int] = ()
+    biases: Sequence[float] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Ragged:
+    """Lists of different lengths, end to end."""
+
+    values: NDArray[Any]
+    lengths: NDArray[np.int32]
+
+    @classmethod
+    def of(cls, lists: Sequence[Sequence[Any]], typecode: str = "i") -> Self:
+        values = array(typecode)
+        for items in lists:
+            values.extend(items)
+        return cls(np.asarray(values), np.array([len(items) for items in lists], np.int32))
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """The entries' fields as flat arrays."""
+
+    tokens: Ragged
+    blocks: Ragged
+    starts: NDArray[np.int32]
+    ends: NDArray[np.int32]
+    limits: NDArray[np.int32]
+    scored_from: NDArray[np.int32]
+    settings: NDArray[np.void]
+    stop_tokens: Ragged
+    bias_tokens: Ragged
+    biases: Ragged
+    rounds: int
+    seconds: float  # no round starts after this long
+
+    @classmethod
+    def of(cls, entries: Sequence[Entry], rounds: int = 1, seconds: float = 0) -> Self:
+        return cls(
+            tokens=Ragged.of([entry.tokens for entry in entries]),
+            blocks=Ragged.of([entry.blocks for entry in entries]),
+            starts=np.array([entry.start for entry in entries], np.int32),
+            ends=np.array([entry.end for entry in entries], np.int32),
+            limits=np.array([entry.limit for entry in entries], np.int32),
+            scored_from=np.array([entry.scored_from for entry in entries], np.int32),
+            settings=np.array([entry.settings for entry in entries], _SETTINGS),
+            stop_tokens=Ragged.of([entry.stop_tokens for entry in entries]),
+            bias_tokens=Ragged.of([entry.bias_tokens for entry in entries]),
+            biases=Ragged.of([entry.biases for entry in entries], "f"),
+            rounds=rounds,
+            seconds=seconds,
+        )
+
+
+class Score(NamedTuple):
+    """The model's log probabilities at a position: of the next token, then of the likeliest."""
+
+    rank: int  # of the next token, from 1
+    tokens: NDArray[np.int32]
+    logprobs: NDArray[np.float32]
+
+
+class Outcome(NamedTuple):
+    """What a step did for one entry."""
+
+    tokens: list[int]
+    prompt_scores: list[Score]
+    scores: list[Score]  # one a token, if they were asked for
+    failed: bool  # its logits were not finite
+
+
+class Backend(Protocol):
+    """Holds weights and cache memory. Knows nothing of requests."""
+
+    @property
+    def fingerprint(self) -> bytes:
+        """Covers all but the tokens that shapes the contents of a block."""
+
+    def submit(self, step: Step) -> None: ...
+
+    def result(self) -> list[Outcome]:
+        """Waits for the submitted step."""
+
+    def interrupt(self) -> None:
+        """Ends the running step after its current round. Any thread may call this."""

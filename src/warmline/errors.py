@@ -1,0 +1,41 @@
+"""What Warmline raises."""
+
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+class InputError(ValueError):
+    """A caller's mistake. The message names the cause."""
+
+
+class LoadError(InputError):
+    """A model that can't be loaded as asked."""
+
+
+class ContextLengthError(InputError):
+    """A prompt that leaves no room in the context."""
+
+
+class EngineError(RuntimeError):
+    """A valid request that the engine could not finish."""
+
+
+def check_integer(name: str, value: object, least: int, most: int = 2**31 - 1) -> None:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= most
+    ):
+        raise InputError(f"{name} must be an integer from {least:,} to {most:,}, not {value!r:.80}")
+
+
+def check_number(name: str, value: object, least: float, most: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or value != value:
+        raise InputError(f"{name} must be a number, not {value!r:.80}")
+    if value < least or not value <= most:
+        raise InputError(f"{name} must be from {least:g} to {most:g}, not {value!r:.80}")
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in list(choices):
+        raise InputError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r:.80}")

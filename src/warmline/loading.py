@@ -1,0 +1,114 @@
+"""From a model's name to a running engine, with every check made before memory is spent."""
+
+import logging
+from array import array
+from collections.abc import Mapping
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from warmline.backends.native.backend import NativeBackend, NativePlan
+from warmline.engine.blocks import BlockPool
+from warmline.engine.loop import Engine
+from warmline.engine.request import ModelFacts
+from warmline.engine.scheduler import Scheduler
+from warmline.engine.step import Entry, Settings, Step
+from warmline.errors import InputError, LoadError
+from warmline.models import family_of
+from warmline.models.family import Config
+from warmline.options import Options
+from warmline.sampling_params import SamplingParams
+from warmline.text.calibration_text import calibration_samples
+from warmline.text.chat_template import ChatTemplate, read_templates
+from warmline.text.tokenizer import Tokenizer, special_tokens
+from warmline.weights.checkpoint import (
+    QUANTIZED_ADVICE,
+    Checkpoint,
+    RandomCheckpoint,
+    SafetensorsCheckpoint,
+)
+from warmline.weights.folder import find_model, read_json
+from warmline.weights.precision import plan_precision
+
+logger = logging.getLogger("warmline")
+
+
+class Blueprint:
+    """A model's files, read and checked, and its plans. Holds no weights."""
+
+    def __init__(self, model: str | Path, options: Options) -> None:
+        self.name, self.options = str(model), options
+        is_dummy = options.load_format == "dummy"
+        self.folder = find_model(model, options.revision, with_weights=not is_dummy)
+        self.config = Config(read_json(self.folder / "config.json"), options.max_model_len)
+        if self.config.get("quantization_config") or self.config.get("quantization"):
+            raise LoadError(f"{model} has a quantization_config: {QUANTIZED_ADVICE}")
+        family = family_of(self.config)
+        self.program = family.trace(self.config)
+        self.checkpoint: Checkpoint = (
+            RandomCheckpoint()
+            if is_dummy
+            else SafetensorsCheckpoint(self.folder, self.program.tensors, family.base_prefix)
+        )
+        self.precision = plan_precision(self.program, self.checkpoint, options, family.keep_in_fp32)
+        self.plan = NativePlan(self.program, self.checkpoint, self.precision, options)
+
+        tokenizer_config = {
+            name: value
+            for file in ("special_tokens_map.json", "chat_template.json", "tokenizer_config.json")
+            for name, value in read_json(self.folder / file).items()
+            if value is not None
+        }
+        special = special_tokens(tokenizer_config)
+        templates = read_templates(self.folder, tokenizer_config.get("chat_template"))
+        self.tokenizer = Tokenizer(self.folder / "tokenizer.json", special)
+        self.template = ChatTemplate(templates, special)
+        self.facts = self._facts(read_json(self.folder / "generation_config.json"))
+
+    def _facts(self, generation: Mapping[str, Any]) -> ModelFacts:
+        vocabulary = self.program.logits.width
+        special = self.tokenizer.special
+        ends: list[Any] = [self.tokenizer.id_of(special.get(f"{n}_token")) for n in ("eos", "eot")]
+        for listed in (generation.get("eos_token_id"), self.config.get("eos_token_id")):
+            ends += listed if isinstance(listed, list) else [listed]
+        try:
+            defaults = SamplingParams.from_generation_config(generation)
+        except InputError as error:
+            raise LoadError(f"in {self.folder / 'generation_config.json'}, {error}") from error
+        return ModelFacts(
+            tokenizer=self.tokenizer,
+            vocabulary=vocabulary,
+            context_length=min(self.program.context_length, self.plan.memory.cache_tokens),
+            eos_tokens=frozenset(t for t in ends if isinstance(t, int) and 0 <= t < vocabulary),
+            defaults=defaults,
+        )
+
+    def load_backend(self) -> NativeBackend:
+        self.plan.memory.check()
+        # Warnings, since they must be seen by a program that has not set logging up.
+        if self.options.dtype == "auto":
+            logger.warning("dtype auto chose int8 weights for %s", self.name)
+        if self.facts.context_length < self.program.context_length:
+            logger.warning(
+                "the cache limits a sequence to %d tokens, of this model's %d",
+                self.facts.context_length,
+                self.program.context_length,
+            )
+        positions = min([1024, *(t.shape[0] for t in self.program.position_tables)])
+        samples = calibration_samples(
+            self.tokenizer, self.template, self.facts.vocabulary, positions
+        )
+        stem = self.options.cache_dir / "weights" / sha256(bytes(self.folder)).hexdigest()[:16]
+        backend = NativeBackend(self.plan, samples, stem)
+        self._warm_up(backend)
+        return backend
+
+    def start(self) -> Engine:
+        scheduler = Scheduler(BlockPool(self.plan.memory.blocks), self.options)
+        return Engine(self.load_backend(), scheduler)
+
+    def _warm_up(self, backend: NativeBackend) -> None:
+        """One real step, so that the first request pays for no page faults or thread starts."""
+        settings = Settings(temperature=1, logprobs=1)
+        backend.submit(Step.of([Entry(array("i", [0]), array("i", [0]), 0, 1, 1, 0, settings)]))
+        backend.result()

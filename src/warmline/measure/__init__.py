@@ -1,0 +1,1 @@
+"""Measurements of speed and accuracy, behind `warmline bench` and `warmline quality`."""

@@ -1,0 +1,72 @@
+"""The options of loading a model: `LLM`'s keywords, and the flags of every command."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import platformdirs
+
+from warmline.errors import InputError, check_choice, check_integer
+
+DTYPES = ("int8", "bfloat16", "float16", "float32")
+
+T = TypeVar("T")
+
+
+def _option(default: T, help: str) -> T:
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    dtype: str = _option("auto", "Weights: auto (int8), int8, bfloat16, float16 or float32.")
+    keep_in_fp32: Sequence[str] = _option((), "A pattern of modules to keep in float32.")
+    precision: Mapping[str, str] | None = _option(None, "PATTERN=DTYPE, for some modules.")
+    kv_cache_dtype: str = _option("auto", "auto (16 bits; float32 when dtype is) or float32.")
+    device: str = _option("auto", "auto or cpu.")
+    threads: int | None = _option(None, "By default, the cores that this process may use.")
+    max_model_len: int | None = _option(None, "Most tokens in a prompt and its reply together.")
+    max_num_seqs: int = _option(64, "Most sequences that run at once.")
+    max_num_batched_tokens: int = _option(512, "Most tokens computed in one step.")
+    kv_cache_memory_bytes: int | None = _option(None, "By default, a quarter of free memory.")
+    enable_prefix_caching: bool = _option(True, "Reuse what earlier requests computed.")
+    num_scheduler_steps: int | None = _option(None, "Rounds in a step; adaptive by default.")
+    state_dir: str | Path | None = _option(None, "Where packed weights are kept.")
+    load_format: str = _option("auto", "auto, or dummy: random weights, for benchmarks.")
+    revision: str | None = _option(None, "A hub model's branch, tag or commit.")
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
+        known = [option.name for option in fields(cls)]
+        if unknown := [name for name in keywords if name not in known]:
+            raise InputError(f"unknown option {unknown[0]!r}; the options are {', '.join(known)}")
+        return cls(**{name: value for name, value in keywords.items() if value is not None})
+
+    def __post_init__(self) -> None:
+        check_choice("dtype", self.dtype, ("auto", *DTYPES))
+        check_choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", "float32"))
+        check_choice("device", self.device, ("auto", "cpu"))
+        check_choice("load_format", self.load_format, ("auto", "dummy"))
+        check_choice("enable_prefix_caching", self.enable_prefix_caching, (True, False))
+        for name, most in {
+            "threads": 1024,
+            "max_model_len": 2**24,
+            "max_num_seqs": 2**16,
+            "max_num_batched_tokens": 2**20,
+            "kv_cache_memory_bytes": 2**50,
+            "num_scheduler_steps": 2**16,
+        }.items():
+            if getattr(self, name) is not None:
+                check_integer(name, getattr(self, name), 1, most)
+        if isinstance(self.keep_in_fp32, str):
+            object.__setattr__(self, "keep_in_fp32", [self.keep_in_fp32])
+        if not isinstance(self.precision or {}, Mapping):
+            raise InputError("precision must map module patterns to dtypes")
+        for pattern, dtype in (self.precision or {}).items():
+            check_choice(f"precision[{pattern!r}]", dtype, DTYPES)
+
+    @property
+    def cache_dir(self) -> Path:
+        """For files that can be rebuilt."""
+        return Path(self.state_dir or platformdirs.user_cache_path("warmline")).expanduser()

@@ -1,0 +1,1 @@
+"""A model as a list of coarse ops, with no backend in mind."""

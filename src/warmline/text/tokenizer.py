@@ -1,0 +1,99 @@
+"""The checkpoint's tokenizer, and the bytes that each token stands for."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers.models import BPE
+
+from warmline.errors import InputError, LoadError
+
+# Byte-level vocabularies spell a printable byte as itself, and the rest as letters from U+0100 up.
+_PRINTABLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte
+    for index, byte in enumerate(byte for byte in range(256) if byte not in _PRINTABLE)
+}
+_FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
+
+
+def special_tokens(tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
+    """From names such as `bos_token` to their text."""
+    named = {
+        name: token.get("content") if isinstance(token, dict) else token
+        for name, token in tokenizer_config.items()
+        if name.endswith("_token")
+    }
+    return {name: token for name, token in named.items() if isinstance(token, str)}
+
+
+class Tokenizer:
+    """With no tokenizer.json, a model takes and gives token ids only."""
+
+    def __init__(self, file: Path, special: Mapping[str, str]) -> None:
+        self.is_present = file.exists()
+        self._file = file
+        self._inner = _load(file) if self.is_present else tokenizers.Tokenizer(BPE())
+        # A tokenizer saved after training may carry these.
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        self._added = self._inner.get_added_tokens_decoder()
+        self.special_ids = frozenset(id for id, token in self._added.items() if token.special)
+        self.special = special
+        self.bos_id = self.id_of(special.get("bos_token"))
+        decoder = self._inner.decoder
+        self._decoders = decoder.__getstate__().decode() if decoder else ""
+        self._bytes: dict[int, bytes] = {}
+
+    def id_of(self, token: str | None) -> int | None:
+        id: int | None = self._inner.token_to_id(token) if token else None
+        return id
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        if not self.is_present:
+            raise InputError(
+                f"{self._file} is missing, so this model takes only token ids; "
+                "transformers' AutoTokenizer writes that file with save_pretrained"
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the text is not valid Unicode: {error}") from error
+        # The batch call releases the GIL, so a long text does not stall the engine.
+        (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        doubled = ids[:2] == [self.bos_id] * 2 and encoding.special_tokens_mask[:2] == [1, 0]
+        return ids[1:] if doubled else ids
+
+    def token_bytes(self, id: int) -> bytes:
+        """As in the middle of a text. Empty for an id that only pads the vocabulary."""
+        if id not in self._bytes:
+            self._bytes[id] = self._spell(id)
+        return self._bytes[id]
+
+    def token_text(self, id: int) -> str:
+        return self.token_bytes(id).decode(errors="replace")
+
+    def _spell(self, id: int) -> bytes:
+        token: str | None = self._inner.id_to_token(id)
+        if token is None:
+            return b""
+        if '"ByteLevel"' in self._decoders:
+            if id in self._added or not all(letter in _BYTE_OF_LETTER for letter in token):
+                return token.encode()
+            return bytes(_BYTE_OF_LETTER[letter] for letter in token)
+        if '"ByteFallback"' in self._decoders and (byte := _FALLBACK_BYTE.fullmatch(token)):
+            return bytes.fromhex(byte[1])
+        # Decoders trim the space before a text's first word, so put another token first.
+        decoder = self._inner.decoder
+        text: str = decoder.decode(["a", token])[1:] if decoder else f" {token}"
+        return text.encode()
+
+
+def _load(file: Path) -> Any:
+    try:
+        return tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig"))
+    except Exception as error:  # the library raises no narrower type
+        raise LoadError(f"{file} can't be read ({error}); download or copy it again") from error

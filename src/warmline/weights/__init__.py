@@ -1,0 +1,1 @@
+"""Checkpoints, and the precision that each module is held in."""

@@ -1,0 +1,59 @@
+"""Resolves `dtype`, `keep_in_fp32` and `precision` into one dtype for each module."""
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from types import MappingProxyType
+
+from warmline.errors import LoadError
+from warmline.options import Options
+from warmline.program.ops import Embed, Linear, Module, Program
+from warmline.weights.checkpoint import Checkpoint
+
+PrecisionPlan = Mapping[str, str]
+
+
+def plan_precision(
+    program: Program, checkpoint: Checkpoint, options: Options, family_fp32: Sequence[str]
+) -> PrecisionPlan:
+    """Later rules win: `dtype`, the family's float32 list, `precision` in order, `keep_in_fp32`."""
+    modules = program.modules
+    dtype = "int8" if options.dtype == "auto" else options.dtype
+    plan = {module.name: _nearest(dtype, module, checkpoint) for module in modules}
+    for module in modules:
+        if any(matches(pattern, module.name) for pattern in family_fp32):
+            plan[module.name] = "float32"
+
+    rules = [*(options.precision or {}).items(), *((p, "float32") for p in options.keep_in_fp32)]
+    for pattern, dtype in rules:
+        matched = [module for module in modules if matches(str(pattern), module.name)]
+        if not matched:
+            raise LoadError(
+                f"the pattern {pattern!r} matches no module; a pattern is whole dotted parts of "
+                f"a name such as {modules[len(modules) // 2].name}"
+            )
+        chosen = {module.name: _nearest(dtype, module, checkpoint) for module in matched}
+        if dtype not in chosen.values():
+            raise LoadError(
+                f"no module that matches {pattern!r} can be {dtype}: "
+                "norms are always float32, and embeddings are never quantised"
+            )
+        plan |= chosen
+    return MappingProxyType(plan)
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether the pattern's dotted parts are a run of the name's. A part may have wildcards."""
+    wanted, parts = pattern.split("."), name.split(".")
+    return any(
+        all(map(fnmatchcase, parts[start:], wanted))
+        for start in range(len(parts) - len(wanted) + 1)
+    )
+
+
+def _nearest(dtype: str, module: Module, checkpoint: Checkpoint) -> str:
+    """Only linears are read in full for each token, so only they gain speed from quantising."""
+    if isinstance(module, Linear):
+        return dtype
+    if isinstance(module, Embed):
+        return checkpoint.dtype(module.weight) if dtype == "int8" else dtype
+    return "float32"

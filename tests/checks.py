@@ -1,0 +1,74 @@
+"""Ways to read and compare results, shared by the tests."""
+
+import time
+
+import numpy as np
+import torch
+import transformers
+
+from warmline import SamplingParams
+from warmline.loading import Blueprint
+from warmline.options import Options
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def greedy(max_tokens, **settings):
+    return SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True, **settings)
+
+
+def bits(result):
+    """All of a result that the exactness promise covers."""
+    return result.prompt_logprobs, result.outputs
+
+
+def table(logprobs):
+    """Positions by tokens, from results that report the whole vocabulary."""
+    return np.array([[row[token].logprob for token in range(len(row))] for row in logprobs])
+
+
+def reference_model(model):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+
+
+def largest_error(result, reference):
+    """Over every log probability that a result reports, in its prompt and its reply."""
+    (reply,) = result.outputs
+    with torch.no_grad():
+        tokens = torch.tensor([result.prompt_token_ids + reply.token_ids[:-1]])
+        expected = reference(tokens).logits[0].log_softmax(-1).numpy()
+    return max(
+        abs(entry.logprob - row[token])
+        for row, entries in zip(expected, result.prompt_logprobs[1:] + reply.logprobs, strict=True)
+        for token, entry in entries.items()
+    )
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def assert_idle(llm):
+    """No sequence is left, and no block has leaked."""
+    scheduler = llm._service.engine.scheduler
+    wait_until(lambda: not scheduler.running and not scheduler.waiting)
+    wait_until(lambda: scheduler.pool.available == scheduler.pool.size)
+
+
+def record_steps(llm):
+    """A list that gains each step that the backend is given."""
+    backend, steps = llm._service.engine.backend, []
+    submit = backend.submit
+    backend.submit = lambda step: (steps.append(step), submit(step))
+    return steps
+
+
+def rows_in(steps):
+    return sum(int((step.ends - step.starts).sum()) for step in steps)
+
+
+def cache_bytes(model, blocks, **options):
+    return blocks * Blueprint(model, Options(**options)).plan.memory.block

@@ -1,0 +1,46 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+import tiny
+from checks import SMOLLM
+from warmline import LLM
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_user_folders(tmp_path_factory):
+    """Keeps what Warmline stores out of the real ones. Downloaded models stay shared."""
+    os.environ["HF_HOME"] = constants.HF_HOME
+    for name in ("XDG_CACHE_HOME", "XDG_DATA_HOME"):
+        os.environ[name] = str(tmp_path_factory.mktemp("user"))
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return tiny.save_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    return tiny.save_gpt2(tmp_path_factory.mktemp("gpt2"))
+
+
+@pytest.fixture
+def folder(llama, tmp_path):
+    """A copy of the tiny Llama, to damage."""
+    return Path(shutil.copytree(llama, tmp_path / "model"))
+
+
+@pytest.fixture
+def llm(llama, tmp_path):
+    with LLM(llama, state_dir=tmp_path / "state") as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    with LLM(SMOLLM) as llm:
+        yield llm

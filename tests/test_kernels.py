@@ -1,0 +1,84 @@
+"""The int8 product against NumPy's integers, on inputs made to strain AVX2's 16-bit sums."""
+
+from array import array
+
+import numpy as np
+import pytest
+from scipy.linalg import hadamard
+
+from warmline.backends.native import _native
+from warmline.backends.native._native import Format, Linear, RowOp, Stage, Weights
+from warmline.engine.step import Entry, Step
+
+WIDTH = 512
+
+
+def step_of(rows):
+    return Step.of([Entry(array("i", [0] * rows), array("i", [0] * rows), 0, rows)])
+
+
+def pack(replay, rows):
+    """Returns the panels and scales, and the integers that they hold."""
+    panels = np.zeros((len(rows) // 16, WIDTH * 16), np.uint8)
+    scales = np.zeros(len(rows), np.float32)
+    replay.pack_int8(rows, np.ones(WIDTH, np.float32), panels, scales)
+    integers = panels.reshape(-1, WIDTH // 4, 16, 4).transpose(0, 2, 1, 3).reshape(-1, WIDTH)
+    return panels, scales, integers.astype(np.int64) - 128
+
+
+def straining_rows(random):
+    """Rows whose rotations are flat, in pairs, in spikes or random, with each sign."""
+    index = np.arange(WIDTH)
+    shapes = [np.ones(WIDTH), index % 16 < 2, index % 16 < 4, index % 4 < 2, index % 16 == 0]
+    shapes += [(-1.0) ** index * (index % 16 < 2), np.zeros(WIDTH)]
+    shapes += [random.normal(size=WIDTH) ** power for power in (1, 1, 1, 1, 1, 2, 3, 3, 5)]
+    rotated = np.array(shapes, np.float64)
+    return (np.concatenate([rotated, -rotated]) @ hadamard(WIDTH)).astype(np.float32)
+
+
+@pytest.mark.parametrize("isa", _native.instruction_sets())
+@pytest.mark.parametrize("rows", [1, 2, 3, 5, 7, 13, 32])
+def test_int8_sums_are_exact(isa, rows):
+    replay = _native.Replay(isa, 2)
+    matrix = straining_rows(np.random.default_rng(rows))
+    panels, scales, integers = pack(replay, matrix)
+    quantized = np.zeros((rows, _native.quantized_row_bytes(WIDTH)), np.uint8)
+    x, y = matrix[:rows], np.zeros((rows, len(matrix)), np.float32)
+    zeros, ones = np.zeros(WIDTH, np.float32), np.ones(WIDTH, np.float32)
+    weights = Weights(Format.int8, WIDTH, len(matrix), panels, scales, None)
+
+    replay.apply(Stage.rows([RowOp.quantize(x, zeros, ones, quantized)]), step_of(rows))
+    replay.apply(Stage.linears([Linear(weights, x, quantized, y)]), step_of(rows))
+
+    # Activations are rounded as weights are, and only a weight's scale is divided by the width.
+    sums = (integers[:rows] @ integers.T).astype(np.float32)
+    assert np.array_equal(y, sums * (scales[:rows, None] * WIDTH) * scales)
+    sizes = np.linalg.norm(matrix, axis=1)
+    assert (np.abs(y - x @ matrix.T) <= 0.02 * np.outer(sizes[:rows], sizes) + 1e-9).all()
+
+
+def test_arrays_and_steps_that_do_not_fit_are_refused():
+    small, wide = np.zeros((2, 8), np.float32), np.zeros((2, 9), np.float32)
+    with pytest.raises(ValueError, match="width"):
+        RowOp.add(small, wide, small)
+    with pytest.raises(ValueError, match="more rows"):
+        _native.Replay("portable", 1).apply(
+            Stage.rows([RowOp.add(small, small, small)]), step_of(3)
+        )
+
+
+@pytest.mark.parametrize(
+    ("tokens", "blocks", "end", "limit"),
+    [
+        ([9999], [0], 1, 1),
+        ([-1], [0], 1, 1),
+        ([1], [10**9], 1, 1),
+        ([1], [0], 2, 1),
+        ([1], [0], 1, 18),
+    ],
+)
+def test_a_step_cannot_reach_outside_the_backends_memory(llm, tokens, blocks, end, limit):
+    backend = llm._service.engine.backend
+    backend.submit(Step.of([Entry(array("i", tokens), array("i", blocks), 0, end, limit)]))
+    with pytest.raises(ValueError, match=r"outside|too few|not among"):
+        backend.result()
