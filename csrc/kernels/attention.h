@@ -4,6 +4,8 @@
 // they are merged in order, so a query's result does not depend on the queries beside it.
 #pragma once
 
+#include "vector_math.h"
+
 namespace warmline {
 namespace {
 

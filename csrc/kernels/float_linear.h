@@ -1,6 +1,8 @@
 // Products with float weights. Each output is one chain of fused multiply-adds, in input order.
 #pragma once
 
+#include "quantize.h"
+
 namespace warmline {
 namespace {
 

@@ -1,6 +1,8 @@
 // Floats to int8 with one scale a row, and int32 sums back to floats.
 #pragma once
 
+#include "vector_math.h"
+
 namespace warmline {
 namespace {
 

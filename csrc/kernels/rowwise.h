@@ -1,6 +1,8 @@
 // Kernels that read one row and write one row.
 #pragma once
 
+#include "vector_math.h"
+
 namespace warmline {
 namespace {
 

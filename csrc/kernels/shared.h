@@ -1,13 +1,10 @@
 // The kernels that all instruction sets share, compiled over the including file's vectors.
 #pragma once
 
-// clang-format off: each builds on those before it
 #include "attention.h"
 #include "float_linear.h"
 #include "quantize.h"
 #include "rowwise.h"
-#include "vector_math.h"
-// clang-format on
 
 namespace warmline {
 namespace {
