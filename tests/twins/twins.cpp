@@ -1,0 +1,186 @@
+// Checks that every kernel table this processor can run gives the portable table's bits.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <numeric>
+#include <random>
+
+#include "kernels.h"
+
+using namespace warmline;
+using Floats = std::vector<float>;
+using Bytes = std::vector<uint8_t>;
+
+struct Output {
+  std::string name;
+  std::vector<uint32_t> bits;
+};
+
+// One table's pass over all cases. The seed is fixed, so every table sees the same inputs.
+struct Trial {
+  const Kernels& k;
+  std::mt19937 random{1};
+  std::string shape;
+  std::vector<Output> outputs;
+
+  explicit Trial(const Kernels& kernels) : k(kernels) {
+    for (int n : {1, 7, 16, 17, 50, 100, 128, 250, 1021}) rowwise(n);
+    for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 37})
+      for (int panels = 1; panels <= 9; panels++)
+        for (Format format : {Format::int8, Format::bfloat16, Format::float16, Format::float32})
+          linear(format, rows, panels, 1 + random() % (format == Format::int8 ? 520 : 70));
+    for (int size : {10, 64, 80})
+      for (int group : {1, 3}) {
+        attention("int16", k.int16_attention, 2, size, group);
+        attention("float32", k.float32_attention, 4, size, group);
+      }
+  }
+
+  Floats noise(int n, float bound = 1) {
+    Floats x(n);
+    for (float& v : x) v = int32_t(random()) * 0x1p-31f * bound;
+    return x;
+  }
+  const float* maybe(const Floats& x) { return random() % 2 ? x.data() : nullptr; }
+
+  // Outputs are kept with their slack, so that a store past the end shows too.
+  static Floats blank(int n) { return Floats(n + kLanes, -7); }
+  void keep(const std::string& kernel, const void* data, size_t bytes) {
+    outputs.push_back({kernel + shape, std::vector<uint32_t>(bytes / 4)});
+    std::memcpy(outputs.back().bits.data(), data, bytes);
+  }
+  void keep(const std::string& kernel, const Floats& y) { keep(kernel, y.data(), 4 * y.size()); }
+  static std::string tag(const char* name, int n) {
+    return std::string(" ") + name + "=" + std::to_string(n);
+  }
+
+  void rowwise(int n) {
+    for (int bound : {1, 8, 200}) {  // the last saturates the exponentials
+      shape = tag("n", n) + tag("bound", bound);
+      Floats x = noise(2 * n, bound), a = noise(2 * n), b = noise(n), y = blank(2 * n);
+      k.add(x.data(), a.data(), n, y.data());
+      keep("add", y);
+      for (bool centre : {false, true}) {
+        k.norm(x.data(), a.data(), maybe(b), centre, 1e-5f, n, y.data());
+        keep("norm" + tag("centre", centre), y);
+      }
+      for (int kind = 0; kind <= int(Activation::relu); kind++) {
+        k.activate(Activation(kind), x.data(), maybe(a), n, y.data());
+        keep("activate" + tag("kind", kind), y);
+      }
+      k.rope(x.data(), a.data(), n, y.data());
+      keep("rope", y);
+      const float peak = k.peak(x.data(), n);
+      keep("peak", {peak});
+      y.back() = k.exponentiate(x.data(), peak, 1.3f, n, y.data());
+      keep("exponentiate", y);
+      Floats scratch(padded_width(n));
+      std::vector<int8_t> integers(padded_width(n) + kLanes);
+      keep("quantize scale",
+           {k.quantize(x.data(), maybe(b), a.data(), n, scratch.data(), integers.data())});
+      keep("quantize", integers.data(), integers.size());
+      x[random() % n] = bound == 1 ? NAN : -INFINITY;
+      keep("peak of a fault", {float(std::isnan(k.peak(x.data(), n)))});  // any NaN will do
+    }
+  }
+
+  // The AVX2 product relies on the bounds of `quantize`, so all integers come from it.
+  float quantized_noise(int n, std::vector<int8_t>& y) {
+    Floats x = noise(n), factors(n, 1), scratch(y.size());
+    // An outlier rotates to a flat row, which puts every strand at its bound.
+    if (random() % 4 == 0) x[random() % n] = 1000;
+    return k.quantize(x.data(), nullptr, factors.data(), n, scratch.data(), y.data());
+  }
+
+  void linear(Format format, int rows, int panels, int n) {
+    const int width = panels * kPanel - random() % kPanel, first = panels > 1 && random() % 4 == 0;
+    shape =
+        tag("format", int(format)) + tag("rows", rows) + tag("inputs", n) + tag("outputs", width);
+    Floats scales(panels * kPanel), bias = noise(width), y = blank(rows * (width + 3));
+    Matrix m{format, n, width, nullptr, scales.data(), maybe(bias)};
+    Bytes w(panels * m.panel_bytes());
+    m.panels = w.data();
+    Product p{m, first, panels, rows, nullptr, 0, y.data(), size_t(width + 3)};
+
+    if (format == Format::int8) {
+      const int padded = padded_width(n);
+      std::vector<int8_t> q(padded);
+      for (int o = 0; o < panels * kPanel; o++) {
+        scales[o] = quantized_noise(n, q) / rotation_width(padded);
+        uint8_t* lane = &w[o / kPanel * m.panel_bytes() + o % kPanel * 4];
+        for (int i = 0; i < padded; i++) lane[i / 4 * 4 * kPanel + i % 4] = q[i] + 128;
+      }
+      p.x_stride = quantized_row_bytes(n);
+      Bytes x(rows * p.x_stride);
+      // The layout is private to a table, so `arrange` is judged by the product.
+      for (int r = 0; r < rows; r++)
+        k.arrange(q.data(), padded, quantized_noise(n, q), &x[r * p.x_stride]);
+      p.x = x.data();
+      k.int8_linear(p);
+      return keep("int8_linear", y);
+    }
+    // Random bits reach subnormals. Clearing each exponent's top bit keeps the weights below 2.
+    for (size_t i = 0; i < w.size(); i += 4) {
+      const uint32_t bits = random() & 0xBFFFBFFF;
+      std::memcpy(&w[i], &bits, 4);
+    }
+    Floats x = noise(rows * (n + 5)), row = blank(n);
+    p.x = reinterpret_cast<const uint8_t*>(x.data());
+    p.x_stride = (n + 5) * sizeof(float);
+    k.float_linear(p);
+    keep("float_linear", y);
+    k.lookup(m, random() % width, row.data());
+    keep("lookup", row);
+  }
+
+  void attention(std::string type, const AttentionKernels& a, int bytes, int size, int group) {
+    shape = tag("head_size", size) + tag("group", group);
+    std::vector<int32_t> blocks(18);
+    std::iota(blocks.begin(), blocks.end(), 0);
+    std::shuffle(blocks.begin(), blocks.end(), random);
+    const size_t block_bytes = head_cache_bytes(size, bytes) + 64, stride = group * size + 3;
+    Bytes memory(blocks.size() * block_bytes);
+    const HeadCache cache{memory.data(), block_bytes, blocks.data(), size};
+    Floats scratch(attention_scratch_floats(size));
+    for (int position = 0; position < int(blocks.size()) * kBlockTokens; position++) {
+      const Floats head = noise(2 * size, 1 + position % 5);
+      a.store(cache, position, head.data(), head.data() + size, scratch.data());
+    }
+    keep(type + " store", memory.data(), memory.size());
+
+    for (int position : {0, 13, 63, 125, 128, 250})
+      for (int tokens : {1, 2, 3, 4, 5, 6, 16}) {
+        Floats x = noise(tokens * stride, 2), y = blank(tokens * stride);
+        const int first_row = random() % group;
+        a.attend(
+            cache,
+            {x.data(), stride, y.data(), stride, group, first_row, tokens * group, position, .2f},
+            scratch.data());
+        keep(type + " attend" + tag("position", position) + tag("tokens", tokens), y);
+      }
+  }
+};
+
+int main() {
+  const std::vector<Output> expected = Trial(kPortableKernels).outputs;
+  bool failed = false;
+  for (const Kernels* kernels : usable_kernels()) {
+    if (kernels == &kPortableKernels) continue;
+    const std::vector<Output> actual = Trial(*kernels).outputs;
+    size_t words = 0, mismatches = 0;
+    for (size_t i = 0; i < expected.size(); i++) {
+      const auto &want = expected[i].bits, &got = actual[i].bits;
+      words += want.size();
+      const auto [w, g] = std::ranges::mismatch(want, got);
+      if (w == want.end()) continue;
+      mismatches++;
+      std::printf("%s differs in %s: word %td is %08x, not %08x\n", kernels->name,
+                  expected[i].name.c_str(), w - want.begin(), *g, *w);
+    }
+    std::printf("%s: %s, %zu comparisons of %zu words, %zu mismatches\n", kernels->name,
+                mismatches ? "FAILED" : "ok", expected.size(), words, mismatches);
+    failed |= mismatches > 0;
+  }
+  return failed;
+}

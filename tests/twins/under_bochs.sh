@@ -1,0 +1,70 @@
+#!/usr/bin/env bash
+# Runs twins.cpp on an emulated processor with AVX-512 VNNI, for machines that lack one.
+#
+# Usage: [KERNEL=vmlinuz] under_bochs.sh [build folder]
+# Debian packages: g++ bochs bochs-term bochsbios vgabios isolinux syslinux-common xorriso cpio,
+# and linux-image-cloud-amd64 unless KERNEL names an x86-64 Linux image.
+set -euo pipefail
+
+here=$(dirname "$(realpath "$0")")
+kernels=$here/../../csrc/kernels
+kernel=$(realpath -e "${KERNEL:-$(printf '%s\n' /boot/vmlinuz-* | sort -V | tail -1)}")
+build=${1:-$(mktemp -d)}
+[[ ${1:-} ]] || trap 'rm -rf "$build"' EXIT
+mkdir -p "$build/iso"
+cd "$build"
+
+# The flags and the link order are those of a release build by CMakeLists.txt.
+compile() {
+  "${CXX:-g++}" -std=gnu++20 -O3 -DNDEBUG -fPIC -fvisibility=hidden -DWARMLINE_X86 -Wall \
+    -ffp-contract=off -fno-math-errno -fno-strict-aliasing -I"$kernels" "$@"
+}
+compile -c "$here/twins.cpp" "$kernels/usable.cpp" "$kernels/portable.cpp"
+compile -c "$kernels/avx2.cpp" -mavx2 -mfma -mf16c
+compile -c "$kernels/avx512.cpp" -mavx512f -mavx512bw -mavx512vnni -mfma \
+  -Wno-uninitialized -Wno-maybe-uninitialized
+compile -static -s twins.o usable.o portable.o avx2.o avx512.o -o twins
+
+# Linux panics when init exits, which would cut the output short: this one drains it first.
+compile -static -s -x c++ - -o init <<'END'
+#include <sys/reboot.h>
+#include <sys/wait.h>
+#include <termios.h>
+#include <unistd.h>
+int main() {
+  if (fork() == 0) return execl("/twins", "twins", nullptr);
+  wait(nullptr);
+  tcdrain(1);
+  reboot(RB_POWER_OFF);
+}
+END
+printf '%s\n' init twins | cpio --quiet -o -H newc >iso/initrd
+cp "$kernel" iso/linux
+cp /usr/lib/ISOLINUX/isolinux.bin /usr/lib/syslinux/modules/bios/ldlinux.c32 iso
+cat >iso/isolinux.cfg <<'END'
+default linux initrd=initrd console=ttyS0,115200 quiet mitigations=off cryptomgr.notests clearcpuid=xsaves,xsavec,pku,fsrm
+END
+xorriso -report_about sorry -as mkisofs -b isolinux.bin -no-emul-boot -boot-load-size 4 \
+  -boot-info-table -o boot.iso iso 2>xorriso.log
+
+cat >bochsrc <<'END'
+cpu: model=tigerlake, ips=100000000, reset_on_triple_fault=0
+megs: 256
+romimage: file=/usr/share/bochs/BIOS-bochs-latest, options=fastboot
+vgaromimage: file=/usr/share/bochs/VGABIOS-lgpl-latest
+ata0-master: type=cdrom, path=boot.iso, status=inserted
+boot: cdrom
+com1: enabled=1, mode=file, dev=serial.log
+display_library: term
+speaker: enabled=0
+sound: driver=dummy
+panic: action=fatal
+log: bochs.log
+END
+: >serial.log
+# Debian's Bochs starts in its debugger, and exits with an error even after a clean power-off.
+printf '%s\n' continue quit >commands
+TERM=vt100 timeout --foreground -s KILL "${TIMEOUT:-600}" bochs-bin -q -f bochsrc -rc commands \
+  </dev/null >bochs.out 2>&1 || true
+cat serial.log
+grep -q '^avx512_vnni: ok' serial.log || { tail bochs.out bochs.log >&2; exit 1; }
