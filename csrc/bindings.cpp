@@ -67,7 +67,9 @@ std::vector<Sequence> read_step(nb::handle step) {
   auto stop_tokens = read_ragged<int32_t>(step.attr("stop_tokens"), count);
   auto bias_tokens = read_ragged<int32_t>(step.attr("bias_tokens"), count);
   auto biases = read_ragged<float>(step.attr("biases"), count);
+  auto masks = read_ragged<uint8_t>(step.attr("masks"), count);
   for (size_t i = 0; i < count; i++) {
+    sequences[i].sampling.mask = std::move(masks[i]);
     sequences[i].tokens = std::move(tokens[i]);
     sequences[i].blocks = std::move(blocks[i]);
     sequences[i].sampling.stop_tokens = std::move(stop_tokens[i]);

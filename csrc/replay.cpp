@@ -30,6 +30,8 @@ void check(const std::vector<Sequence>& sequences, const Limits& limits) {
                 all_below(s.sampling.bias_tokens, limits.tokens),
             "a token is outside the vocabulary");
     require(s.sampling.biases.size() == s.sampling.bias_tokens.size(), "a bias has no token");
+    require(s.sampling.mask.empty() || s.sampling.mask.size() * 8 >= size_t(limits.tokens),
+            "a mask is shorter than the vocabulary");
     rows += s.end - s.start;
   }
   require(rows <= limits.rows, "a step has more rows than the buffers");
@@ -135,6 +137,7 @@ void Replay::advance(std::vector<Sequence>& sequences) {
     if (s.failed || !w.samples) continue;
     s.tokens.push_back(w.token);
     s.sampled++;
+    s.sampling.mask.clear();
     const std::vector<int32_t>& stops = s.sampling.stop_tokens;
     if (--s.limit > 0 && std::find(stops.begin(), stops.end(), w.token) == stops.end()) s.end++;
   }

@@ -76,16 +76,15 @@ RowOp activate(Activation kind, Input x, Input times, Output y) {
           }};
 }
 
-RowOp quantize(Input x, Input offsets, Input factors, View<uint8_t> y) {
-  require_width(x.width, offsets, factors);
+RowOp quantize(Input x, Input factors, View<uint8_t> y) {
+  require_width(x.width, factors);
   require_width(quantized_row_bytes(x.width), y);
   const int padded = padded_width(x.width);
   Limits limits = rows_of(x, y);
   limits.need_scratch(padded + padded / 4);
   return {limits, [=](const Kernels& kernels, const Row&, int i, float* scratch) {
             auto* integers = reinterpret_cast<int8_t*>(scratch + padded);
-            const float scale =
-                kernels.quantize(x[i], offsets.data, factors.data, x.width, scratch, integers);
+            const float scale = kernels.quantize(x[i], factors.data, x.width, scratch, integers);
             kernels.arrange(integers, padded, scale, y[i]);
           }};
 }

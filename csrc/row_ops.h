@@ -24,7 +24,7 @@ RowOp rope(Input x, Input angles, Output y);
 RowOp add(Input a, Input b, Output y);
 RowOp norm(Input x, Input weight, Input bias, bool centre, float epsilon, Output y);
 RowOp activate(Activation, Input x, Input times, Output y);
-RowOp quantize(Input x, Input offsets, Input factors, View<uint8_t> y);
+RowOp quantize(Input x, Input factors, View<uint8_t> y);
 // Copies each row's source.
 RowOp select(Input x, Output y);
 

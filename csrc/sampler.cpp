@@ -68,7 +68,7 @@ int32_t Sampler::sample(const Sampling& sampling, std::span<const int32_t> histo
 const float* Sampler::adjust(const Sampling& s, std::span<const int32_t> history) {
   const bool penalised = s.repetition_penalty != 1 || s.presence_penalty || s.frequency_penalty;
   const bool too_short = int(history.size()) < s.min_length;
-  if (!penalised && !too_short && s.bias_tokens.empty()) return logits_;
+  if (!penalised && !too_short && s.bias_tokens.empty() && s.mask.empty()) return logits_;
 
   std::copy_n(logits_, vocabulary_, adjusted_);
   const auto set = [&](int32_t token, float logit) {
@@ -91,6 +91,10 @@ const float* Sampler::adjust(const Sampling& s, std::span<const int32_t> history
   }
   if (too_short)
     for (const int32_t token : s.stop_tokens) adjusted_[token] = -2 * kLargestLogit;
+  // Below the ban on stopping, so that a grammar that allows nothing else can still end.
+  if (!s.mask.empty())
+    for (int32_t token = 0; token < vocabulary_; token++)
+      if (!(s.mask[token / 8] >> token % 8 & 1)) adjusted_[token] = -3 * kLargestLogit;
   return adjusted_;
 }
 

@@ -18,6 +18,7 @@ struct Sampling {
   int min_length;  // no stop token is sampled at a position below this
   std::vector<int32_t> stop_tokens, bias_tokens;
   std::vector<float> biases;
+  std::vector<uint8_t> mask;  // a bit for each token that may come next; empty for all
 };
 
 // The model's own log probabilities: entry 0 is the token that came next, then the likeliest.

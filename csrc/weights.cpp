@@ -31,7 +31,7 @@ void pack_int8(Context& context, View<const float> rows, View<const float> facto
     for (int lane = 0; lane < kPanel; lane++) {
       const int row = panel * kPanel + lane;
       const float scale =
-          context.kernels.quantize(rows[row], nullptr, factors.data, rows.width, scratch, integers);
+          context.kernels.quantize(rows[row], factors.data, rows.width, scratch, integers);
       // The two rotations, of weights and of activations, together multiply by their width.
       scales.data[row] = scale / rotation_width(padded);
       for (int i = 0; i < padded; i += 4) {

@@ -25,15 +25,18 @@ INLINE __m256i pinned(__m256i v) {
 INLINE __m128i load128(const void* x) { return _mm_loadu_si128(static_cast<const __m128i*>(x)); }
 INLINE __m256i load256(const void* x) { return _mm256_loadu_si256(static_cast<const __m256i*>(x)); }
 INLINE __m256 widen_bfloat16(const uint8_t* x) { return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load128(x)), 16)); }
+INLINE __m256i first_lanes(int n) { return _mm256_cmpgt_epi32(_mm256_set1_epi32(n), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)); }
 INLINE __m256i narrow(Ints v) { return _mm256_permute4x64_epi64(_mm256_packs_epi32(v.low, v.high), 0xD8); }
 
 INLINE Floats splat(float v) { return {_mm256_set1_ps(v), _mm256_set1_ps(v)}; }
 INLINE Ints splat(int32_t v) { return {_mm256_set1_epi32(v), _mm256_set1_epi32(v)}; }
 INLINE Floats load(const float* x) { return {_mm256_loadu_ps(x), _mm256_loadu_ps(x + 8)}; }
+INLINE Floats load_first(const float* x, int n) { return {_mm256_maskload_ps(x, first_lanes(n)), _mm256_maskload_ps(x + 8, first_lanes(n - 8))}; }
 INLINE Ints load_ints(const void* x) { return {load256(x), load256(static_cast<const char*>(x) + 32)}; }
 INLINE Floats load_bfloat16(const uint8_t* x) { return {widen_bfloat16(x), widen_bfloat16(x + 16)}; }
 INLINE Floats load_float16(const uint8_t* x) { return {_mm256_cvtph_ps(load128(x)), _mm256_cvtph_ps(load128(x + 16))}; }
 INLINE void store(float* y, Floats v) { _mm256_storeu_ps(y, v.low), _mm256_storeu_ps(y + 8, v.high); }
+INLINE void store_first(float* y, Floats v, int n) { _mm256_maskstore_ps(y, first_lanes(n), v.low), _mm256_maskstore_ps(y + 8, first_lanes(n - 8), v.high); }
 INLINE void store(int16_t* y, Ints v) { _mm256_storeu_si256(reinterpret_cast<__m256i*>(y), narrow(v)); }
 INLINE void store(int8_t* y, Ints v) {
   const __m256i words = narrow(v);
@@ -81,12 +84,10 @@ INLINE Floats power_of_two(Ints n) {
 //
 // vpmaddubsw multiplies bytes and adds neighbouring products, saturating at 16 bits. Widening each
 // result would halve the rate, so sums stay in 16 bits for a chunk of 16 inputs. They are exact:
-//  - A pair of activations whose sum passes 128 could saturate, so its quad is halved, and the
-//  other
+//  - A pair of activations whose sum passes 128 could saturate. Its quad is halved, and the other
 //    half is spilled to a short list that is added afterwards. About one quad in 50 spills.
-//  - A 16-bit lane collects one strand (see quantize.h). It starts at minus the weights' offset
-//  times
-//    the strand's sum, and may wrap on the way, but ends on a value that fits.
+//  - A 16-bit lane collects one strand (see quantize.h). It starts at what cancels the weights'
+//    offset, and may wrap on the way, but ends on a value that fits.
 namespace warmline {
 namespace {
 

@@ -21,10 +21,12 @@ INLINE __m256i load256(const void* x) { return _mm256_loadu_si256(static_cast<co
 INLINE Floats splat(float v) { return {_mm512_set1_ps(v)}; }
 INLINE Ints splat(int32_t v) { return {_mm512_set1_epi32(v)}; }
 INLINE Floats load(const float* x) { return {_mm512_loadu_ps(x)}; }
+INLINE Floats load_first(const float* x, int n) { return {_mm512_maskz_loadu_ps((1u << n) - 1, x)}; }
 INLINE Ints load_ints(const void* x) { return {_mm512_loadu_si512(x)}; }
 INLINE Floats load_bfloat16(const uint8_t* x) { return {_mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load256(x)), 16))}; }
 INLINE Floats load_float16(const uint8_t* x) { return {_mm512_cvtph_ps(load256(x))}; }
 INLINE void store(float* y, Floats v) { _mm512_storeu_ps(y, v.all); }
+INLINE void store_first(float* y, Floats v, int n) { _mm512_mask_storeu_ps(y, (1u << n) - 1, v.all); }
 INLINE void store(int16_t* y, Ints v) { _mm256_storeu_si256(reinterpret_cast<__m256i*>(y), _mm512_cvtsepi32_epi16(v.all)); }
 INLINE void store(int8_t* y, Ints v) { _mm_storeu_si128(reinterpret_cast<__m128i*>(y), _mm512_cvtsepi32_epi8(v.all)); }
 INLINE float first_lane(Floats v) { return _mm512_cvtss_f32(v.all); }
@@ -91,8 +93,9 @@ void int8_tile(const Product& p, int row, int panel) {
           add_quad_products(sums[r][c], weights[c], quad);
     }
   }
-  UNROLL for (int r = 0; r < Rows; r++) UNROLL for (int c = 0; c < Panels; c++)
-      store_int8_sums(p, row + r, panel + c, sums[r][c]);
+  UNROLL for (int r = 0; r < Rows; r++) {
+    UNROLL for (int c = 0; c < Panels; c++) store_int8_sums(p, row + r, panel + c, sums[r][c]);
+  }
 }
 
 void int8_linear(const Product& p) {

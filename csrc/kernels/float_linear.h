@@ -37,8 +37,9 @@ void float_tile(const Product& p, int row, int panel) {
       UNROLL for (int c = 0; c < Panels; c++) sums[r][c] = fma(input, weights[c], sums[r][c]);
     }
   }
-  UNROLL for (int r = 0; r < Rows; r++) UNROLL for (int c = 0; c < Panels; c++)
-      store_outputs(p, row + r, panel + c, sums[r][c]);
+  UNROLL for (int r = 0; r < Rows; r++) {
+    UNROLL for (int c = 0; c < Panels; c++) store_outputs(p, row + r, panel + c, sums[r][c]);
+  }
 }
 
 void float_linear(const Product& p) {

@@ -111,10 +111,9 @@ struct Kernels {
   // Turns pairs (i, i + half) of one head. `angles` is `half` cosines, then `half` sines.
   void (*rope)(const float* x, const float* angles, int half, float* y);
 
-  // Rotates (x - offsets) * factors and rounds it to padded_width(n) integers; returns their scale.
-  // Serves weights and activations alike. `offsets` may be null.
-  float (*quantize)(const float* x, const float* offsets, const float* factors, int n,
-                    float* scratch, int8_t* y);
+  // Rotates x * factors and rounds it to padded_width(n) integers; returns their scale.
+  // Serves weights and activations alike.
+  float (*quantize)(const float* x, const float* factors, int n, float* scratch, int8_t* y);
   // Lays a quantised activation row out for int8_linear.
   void (*arrange)(const int8_t* x, int padded, float scale, uint8_t* row);
   void (*int8_linear)(const Product&);

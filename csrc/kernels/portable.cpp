@@ -44,10 +44,12 @@ inline int32_t round_to_int(float v) {
 inline Floats splat(float v) LANEWISE(Floats, v)
 inline Ints splat(int32_t v) LANEWISE(Ints, v)
 inline Floats load(const float* x) { return read<Floats>(x); }
+inline Floats load_first(const float* x, int n) LANEWISE(Floats, i < n ? x[i] : 0)
 inline Ints load_ints(const void* x) { return read<Ints>(x); }
 inline Floats load_bfloat16(const uint8_t* x) LANEWISE(Floats, std::bit_cast<float>(uint32_t(read<uint16_t>(x + 2 * i)) << 16))
 inline Floats load_float16(const uint8_t* x) LANEWISE(Floats, float16_to_float(read<uint16_t>(x + 2 * i)))
 inline void store(float* y, Floats v) { std::memcpy(y, &v, sizeof v); }
+inline void store_first(float* y, Floats v, int n) { std::copy_n(v.lane, n, y); }
 inline void store(int16_t* y, Ints v) { for (int i = 0; i < kLanes; i++) y[i] = std::clamp(v.lane[i], -32768, 32767); }
 inline void store(int8_t* y, Ints v) { for (int i = 0; i < kLanes; i++) y[i] = std::clamp(v.lane[i], -128, 127); }
 inline float first_lane(Floats v) { return v.lane[0]; }

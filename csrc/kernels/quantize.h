@@ -19,14 +19,11 @@ INLINE Floats butterfly(Floats v) {
   return fma(v, load(signs), partner<Distance>(v));
 }
 
-float quantize(const float* x, const float* offsets, const float* factors, int n, float* rotated,
-               int8_t* y) {
+float quantize(const float* x, const float* factors, int n, float* rotated, int8_t* y) {
   // A Walsh-Hadamard transform, not normalised: first inside each vector, then across vectors.
   const int padded = padded_width(n), width = rotation_width(padded);
   for (int i = 0; i < n; i += kLanes) {
-    Floats v = load(x + i, n - i);
-    if (offsets) v = v - load(offsets + i, n - i);
-    v = v * load(factors + i, n - i);
+    const Floats v = load(x + i, n - i) * load(factors + i, n - i);
     store(rotated + i, butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(v)))));
   }
   for (int i = round_up(n, kLanes); i < padded; i += kLanes) store(rotated + i, splat(0.f));

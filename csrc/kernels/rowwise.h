@@ -37,8 +37,9 @@ INLINE Floats gelu(Floats x) {
   const Floats z = abs(x) * splat(.70710678f);
   const Floats t = splat(1.f) / fma(z, splat(.3275911f), splat(1.f));
   Floats series = splat(1.061405429f);
-  UNROLL for (float c : {-1.453152027f, 1.421413741f, -.284496736f, .254829592f}) series =
-      fma(series, t, splat(c));
+  UNROLL for (float c : {-1.453152027f, 1.421413741f, -.284496736f, .254829592f}) {
+    series = fma(series, t, splat(c));
+  }
   const Floats tail = series * t * exp2(z * z * splat(-kLog2E)) * splat(.5f);
   return x * if_less(x, splat(0.f), tail, splat(1.f) - tail);
 }

@@ -7,21 +7,8 @@ namespace {
 constexpr float kLog2E = 1.44269504089f;
 
 // The first n lanes, and zeros after them.
-INLINE Floats load(const float* x, int n) {
-  if (n >= kLanes) [[likely]]
-    return load(x);
-  float lanes[kLanes] = {};
-  std::memcpy(lanes, x, n * sizeof(float));
-  return load(lanes);
-}
-
-INLINE void store(float* y, Floats v, int n) {
-  if (n >= kLanes) [[likely]]
-    return store(y, v);
-  float lanes[kLanes];
-  store(lanes, v);
-  std::memcpy(y, lanes, n * sizeof(float));
-}
+INLINE Floats load(const float* x, int n) { return n >= kLanes ? load(x) : load_first(x, n); }
+INLINE void store(float* y, Floats v, int n) { n >= kLanes ? store(y, v) : store_first(y, v, n); }
 
 INLINE Floats keep_first(Floats v, int n, float rest) {
   if (n >= kLanes) [[likely]]

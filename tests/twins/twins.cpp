@@ -77,8 +77,7 @@ struct Trial {
       keep("exponentiate", y);
       Floats scratch(padded_width(n));
       std::vector<int8_t> integers(padded_width(n) + kLanes);
-      keep("quantize scale",
-           {k.quantize(x.data(), maybe(b), a.data(), n, scratch.data(), integers.data())});
+      keep("quantize scale", {k.quantize(x.data(), a.data(), n, scratch.data(), integers.data())});
       keep("quantize", integers.data(), integers.size());
       x[random() % n] = bound == 1 ? NAN : -INFINITY;
       keep("peak of a fault", {float(std::isnan(k.peak(x.data(), n)))});  // any NaN will do
@@ -90,7 +89,7 @@ struct Trial {
     Floats x = noise(n), factors(n, 1), scratch(y.size());
     // An outlier rotates to a flat row, which puts every strand at its bound.
     if (random() % 4 == 0) x[random() % n] = 1000;
-    return k.quantize(x.data(), nullptr, factors.data(), n, scratch.data(), y.data());
+    return k.quantize(x.data(), factors.data(), n, scratch.data(), y.data());
   }
 
   void linear(Format format, int rows, int panels, int n) {

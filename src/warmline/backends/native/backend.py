@@ -68,9 +68,10 @@ class NativeBackend:
         self.fingerprint = sha256(checksum + repr(arithmetic).encode()).digest()
 
         # A block's layers lie together, so a block is one run of memory and unused ones cost none.
-        self.cache = allocate(plan.memory.cache).reshape(plan.memory.blocks, plan.memory.block)
+        self._cache = allocate(plan.memory.cache).reshape(plan.memory.blocks, plan.memory.block)
+        self.block_bytes = plan.memory.block
         ends = list(accumulate(plan.layer_bytes))
-        caches = {i: self.cache[:, end - plan.layer_bytes[i] : end] for i, end in enumerate(ends)}
+        caches = {i: self._cache[:, end - plan.layer_bytes[i] : end] for i, end in enumerate(ends)}
         body, tail = plan.schedule.body.allocate(), plan.schedule.tail.allocate()
         self._graph = _native.Graph(
             Lowering(weights, body, caches, plan.is_float32_cache).stages(plan.schedule.body.ops),
@@ -78,6 +79,12 @@ class NativeBackend:
             tail[plan.program.logits],
         )
         self._submitted: list[Step] = []
+
+    def read_block(self, block: int) -> bytes:
+        return bytes(self._cache[block].data)
+
+    def write_block(self, block: int, contents: memoryview) -> None:
+        self._cache[block] = contents
 
     def submit(self, step: Step) -> None:
         self._submitted.append(step)
@@ -102,9 +109,9 @@ class NativeBackend:
             samples = []
 
         def build() -> Array:
-            moments = calibrate(plan.program, checkpoint, samples, self._replay) if samples else {}
+            energies = calibrate(plan.program, checkpoint, samples, self._replay) if samples else {}
             memory = allocate(layout.arrays.size)
-            pack(layout, memory, moments, self._replay, partial(track, description="Packing"))
+            pack(layout, memory, energies, self._replay, partial(track, description="Packing"))
             return memory
 
         if checkpoint.stamp is None:

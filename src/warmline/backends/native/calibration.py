@@ -11,10 +11,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from warmline.backends.native import _native
-from warmline.backends.native.arena import allocate
+from warmline.backends.native.arena import Array, allocate
 from warmline.backends.native.formats import WeightLayout, state_bytes
 from warmline.backends.native.lowering import Lowering
-from warmline.backends.native.packing import Moments, pack
+from warmline.backends.native.packing import pack
 from warmline.backends.native.schedule import Section
 from warmline.engine.step import BLOCK_TOKENS, Entry, Step
 from warmline.program.ops import Attention, Linear, Module, Norm, Program, Value
@@ -24,7 +24,8 @@ from warmline.weights.checkpoint import Checkpoint
 
 def calibrate(
     program: Program, checkpoint: Checkpoint, samples: Sequence[list[int]], replay: _native.Replay
-) -> dict[Value, Moments]:
+) -> dict[Value, Array]:
+    """The sum of squares of each channel. First tokens count too: their activations are huge."""
     entries, blocks = [], 0
     for tokens in samples:
         first, blocks = blocks, blocks + math.ceil(len(tokens) / BLOCK_TOKENS)
@@ -33,10 +34,10 @@ def calibrate(
     *ops, head = program.ops  # whose output, the largest by far, no linear reads
     buffers = Section(ops, sum(map(len, samples)), kept=head.inputs).allocate()
 
-    moments: dict[Value, Moments] = {}
+    energies: dict[Value, Array] = {}
     for op in track(program.ops, "Calibrating"):
-        if isinstance(op, Linear) and op.inputs[0] not in moments:
-            moments[op.inputs[0]] = measure(buffers[op.inputs[0]], samples)
+        if isinstance(op, Linear) and op.inputs[0] not in energies:
+            energies[op.inputs[0]] = np.square(buffers[op.inputs[0]]).sum(axis=0, dtype=np.float64)
         if op is head:
             break
         modules = [op] if isinstance(op, Module) else []
@@ -51,26 +52,4 @@ def calibrate(
             caches[op.layer] = np.zeros((blocks, state_bytes(op.state, is_float32=True)), np.uint8)
         (stage,) = Lowering(weights, buffers, caches, is_float32_cache=True).stages([op])
         replay.apply(stage, step)
-    return moments
-
-
-def measure(x, samples):
-    import os
-
-    x = x.astype(np.float64)
-    mode = os.environ.get("CAL", "")
-    w = np.ones(len(x))
-    first = np.cumsum([0] + [len(s) for s in samples[:-1]])
-    mean = np.zeros(x.shape[1])
-    if "m" in mode:
-        mean = np.delete(x, first, 0).mean(0)
-    d = (x - mean) ** 2
-    if "n" in mode:
-        e = d.mean(1)
-        w = np.median(e) / e
-        w[first] *= float(os.environ.get("FW", 1))
-    v = (d * w[:, None]).mean(0)
-    return Moments(
-        mean.astype(np.float32),
-        (v + float(os.environ.get("FL", 0)) * np.median(v)).astype(np.float32),
-    )
+    return energies

@@ -31,7 +31,7 @@ class WeightLayout:
 
     def _add(self, module: Module) -> None:
         dtype, key = self.plan[module.name], self.weight_key(module)
-        if module.bias or dtype == "int8":
+        if module.bias:
             self.arrays.add(bias_key(module), (module.output.width,))
         if isinstance(module, Norm):
             self.arrays.add(key, module.weight.shape)
@@ -39,7 +39,7 @@ class WeightLayout:
         outputs, inputs = module.weight.shape
         panels = math.ceil(outputs / _native.PANEL)
         if dtype == "int8":
-            self.arrays.add(balance_key(module.inputs[0]), (2, inputs))
+            self.arrays.add(balance_key(module.inputs[0]), (inputs,))
             self.arrays.add(scales_key(module), (panels * _native.PANEL,))
             inputs = _native.padded_width(inputs)
         self.arrays.add(key, (panels, inputs * _native.PANEL * np.dtype(dtype).itemsize), np.uint8)
@@ -54,7 +54,7 @@ def scales_key(module: Module) -> str:
 
 
 def balance_key(value: Value) -> str:
-    """Two rows: what is taken from each channel before quantising, and what it is then times."""
+    """What each channel of a value is multiplied by before it is quantised."""
     return f"balance of {value}"
 
 

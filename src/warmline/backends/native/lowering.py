@@ -60,8 +60,8 @@ class Lowering:
             case ops.Activate():
                 return RowOp.activate(_native.Activation[op.kind], x[0], x[1] if x[1:] else None, y)
             case Quantize():
-                offsets, factors = self.weights.arrays[balance_key(op.inputs[0])]
-                return RowOp.quantize(x[0], offsets, factors, y.view(np.uint8))
+                factors = self.weights.arrays[balance_key(op.inputs[0])]
+                return RowOp.quantize(x[0], factors, y.view(np.uint8))
             case Select() if self.selected_from:
                 return RowOp.select(self.selected_from[op.output], y)
         raise NotImplementedError(f"no native kernel for {type(op).__name__}")

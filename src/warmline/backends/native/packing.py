@@ -1,15 +1,13 @@
 """Reads a checkpoint into the arrays that the kernels use.
 
-An int8 linear computes W x as (W s) ((x - mean) / s) + W mean, with both brackets rotated and
-rounded. The rounding error is least when s is the fourth root of each channel's variance over the
-mean square of its column of W.
+An int8 linear computes W x as (W s) (x / s), with both brackets rotated and rounded. The rounding
+error is least when s is the fourth root of each channel's energy, its sum of squares, over that of
+its column of W.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from warmline.backends.native import _native
 from warmline.backends.native._native import PANEL
@@ -22,21 +20,14 @@ from warmline.weights.checkpoint import Checkpoint
 CHUNK_VALUES = 2**21  # read at a time, which bounds the memory that packing needs
 
 
-class Moments(NamedTuple):
-    """Of each channel of a linear's input."""
-
-    mean: NDArray[np.float32]
-    variance: NDArray[np.float32]
-
-
 def pack(
     layout: WeightLayout,
     memory: Array,
-    moments: Mapping[Value, Moments],
+    energies: Mapping[Value, Array],
     replay: _native.Replay,
     watch: Callable[[list[Module]], Iterable[Module]] = iter,
 ) -> PackedWeights:
-    """Fills `memory`, which must be zeros. An input without moments is left unbalanced."""
+    """Fills `memory`, which must be zeros. An input without an energy is left unbalanced."""
     packed = PackedWeights(layout, layout.arrays.views(memory))
     checkpoint = layout.checkpoint
     int8 = [module for module in layout.modules if layout.plan[module.name] == "int8"]
@@ -54,7 +45,7 @@ def pack(
             if x not in balanced:
                 balanced.add(x)
                 readers = [other for other in int8 if other.inputs == module.inputs]
-                packed.arrays[balance_key(x)][:] = _balance(readers, moments.get(x), checkpoint)
+                packed.arrays[balance_key(x)][:] = _balance(readers, energies.get(x), checkpoint)
             _pack_int8(module, packed, replay)
     return packed
 
@@ -72,30 +63,25 @@ def _pack_floats(module: Module, packed: PackedWeights) -> None:
 
 
 def _pack_int8(module: Module, packed: PackedWeights, replay: _native.Replay) -> None:
-    mean, factors = packed.arrays[balance_key(module.inputs[0])]
+    factors = 1 / packed.arrays[balance_key(module.inputs[0])]
     panels, scales = packed.weight(module), packed.arrays[scales_key(module)]
-    bias = packed.bias(module)
-    assert bias is not None
     for start, rows in _chunks(module, packed.layout.checkpoint):
         end = start + len(rows)
-        replay.pack_int8(
-            rows, 1 / factors, panels[start // PANEL : end // PANEL], scales[start:end]
-        )
-        bias[start:end] += (rows * mean).sum(axis=1)[: len(bias) - start]
+        replay.pack_int8(rows, factors, panels[start // PANEL : end // PANEL], scales[start:end])
 
 
-def _balance(readers: list[Module], moments: Moments | None, checkpoint: Checkpoint) -> Array:
-    width = readers[0].inputs[0].width
-    if moments is None:
-        return np.stack([np.zeros(width), np.ones(width)])
-    columns = np.zeros(width)
+def _balance(readers: list[Module], energy: Array | None, checkpoint: Checkpoint) -> Array:
+    """1 / s. Linears that share an input share one."""
+    columns = np.zeros(readers[0].inputs[0].width)
+    if energy is None:
+        return np.ones_like(columns)
     for module in readers:
         for _, rows in _chunks(module, checkpoint):
             columns += np.square(rows).sum(axis=0)
+    # A channel that is quiet on the sample may be loud on other text, so each gains the median.
+    energy = _relative(energy) + 1
     # Square roots, unlike powers, are rounded the same way by every library.
-    return np.stack(
-        [moments.mean, np.sqrt(np.sqrt(_relative(columns) / _relative(moments.variance)))]
-    )
+    return np.sqrt(np.sqrt(_relative(columns) / energy))
 
 
 def _relative(squares: Array) -> Array:
