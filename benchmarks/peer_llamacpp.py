@@ -10,7 +10,7 @@ from warmline.measure.speed import Load
 from workspace import TORCH, make_environment, once, run
 
 SOURCE_PACKAGE = "llama-cpp-python==0.3.38"
-PROGRAMS = ("llama-quantize", "llama-batched-bench", "llama-perplexity")
+PROGRAMS = ("llama-quantize", "llama-batched-bench", "llama-perplexity", "llama-server")
 
 
 class LlamaCpp:

@@ -27,6 +27,11 @@ def table(logprobs):
     return np.array([[row[token].logprob for token in range(len(row))] for row in logprobs])
 
 
+def divergence(exact, approximate):
+    """The mean KL between two such tables."""
+    return (np.exp(exact) * (exact - approximate)).sum(axis=1).mean()
+
+
 def reference_model(model):
     return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
 

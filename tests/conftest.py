@@ -8,6 +8,7 @@ from huggingface_hub import constants
 import tiny
 from checks import SMOLLM
 from warmline import LLM
+from warmline.options import Options
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -16,6 +17,11 @@ def private_user_folders(tmp_path_factory):
     os.environ["HF_HOME"] = constants.HF_HOME
     for name in ("XDG_CACHE_HOME", "XDG_DATA_HOME"):
         os.environ[name] = str(tmp_path_factory.mktemp("user"))
+
+
+@pytest.fixture(autouse=True)
+def cold_disk_cache(private_user_folders):
+    shutil.rmtree(Options().cache_dir / "blocks", ignore_errors=True)
 
 
 @pytest.fixture(scope="session")
@@ -42,5 +48,9 @@ def llm(llama, tmp_path):
 
 @pytest.fixture(scope="session")
 def smollm():
-    with LLM(SMOLLM) as llm:
+    with LLM(SMOLLM, disk_cache_bytes=0) as llm:
         yield llm
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=6, help="for the test of durable turns")

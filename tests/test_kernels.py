@@ -44,10 +44,10 @@ def test_int8_sums_are_exact(isa, rows):
     panels, scales, integers = pack(replay, matrix)
     quantized = np.zeros((rows, _native.quantized_row_bytes(WIDTH)), np.uint8)
     x, y = matrix[:rows], np.zeros((rows, len(matrix)), np.float32)
-    zeros, ones = np.zeros(WIDTH, np.float32), np.ones(WIDTH, np.float32)
+    ones = np.ones(WIDTH, np.float32)
     weights = Weights(Format.int8, WIDTH, len(matrix), panels, scales, None)
 
-    replay.apply(Stage.rows([RowOp.quantize(x, zeros, ones, quantized)]), step_of(rows))
+    replay.apply(Stage.rows([RowOp.quantize(x, ones, quantized)]), step_of(rows))
     replay.apply(Stage.linears([Linear(weights, x, quantized, y)]), step_of(rows))
 
     # Activations are rounded as weights are, and only a weight's scale is divided by the width.

@@ -7,11 +7,15 @@ SOURCE = Path(warmline.__file__).parent
 # A part may import only from the layers above its own.
 LAYERS = (
     {"errors", "outputs", "machine", "progress", "program"},
-    {"options", "sampling_params", "text", "models"},
-    {"engine", "weights"},
+    {"options", "sampling_params", "models"},
+    {"text", "weights"},
+    {"storage"},
+    {"engine"},
     {"backends"},
     {"loading"},
     {"service"},
+    {"chat"},
+    {"session", "server"},
     {"api"},
     {"measure", "__init__"},
     {"cli"},

@@ -22,7 +22,7 @@ def tokenizer(llama):
 
 def stream(tokenizer, tokens, stops=()):
     """The pieces that would be sent, and the stop string that ended them."""
-    text, pieces, stop = Detokenizer(tokenizer, stops, skip_special=True), [], None
+    text, pieces, stop = Detokenizer(tokenizer, stops, tokenizer.special_ids), [], None
     for token in tokens:
         if stop := text.push(token):
             break

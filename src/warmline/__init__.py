@@ -1,20 +1,35 @@
 """Warmline: a fast, exact LLM inference engine. What is listed here is the public interface."""
 
 from warmline.api import LLM, AsyncLLM
-from warmline.errors import ContextLengthError, EngineError, InputError, LoadError
+from warmline.errors import (
+    ConflictError,
+    ContextLengthError,
+    EngineError,
+    InputError,
+    LoadError,
+    NotFoundError,
+    StorageError,
+)
 from warmline.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
-from warmline.sampling_params import SamplingParams
+from warmline.sampling_params import SamplingParams, StructuredOutputsParams
+from warmline.session import AsyncSession, Session
 
 __all__ = [
     "LLM",
     "AsyncLLM",
+    "AsyncSession",
     "CompletionOutput",
+    "ConflictError",
     "ContextLengthError",
     "EngineError",
     "InputError",
     "LoadError",
     "Logprob",
+    "NotFoundError",
     "RequestMetrics",
     "RequestOutput",
     "SamplingParams",
+    "Session",
+    "StorageError",
+    "StructuredOutputsParams",
 ]

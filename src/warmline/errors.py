@@ -16,6 +16,18 @@ class ContextLengthError(InputError):
     """A prompt that leaves no room in the context."""
 
 
+class NotFoundError(InputError):
+    """A name that nothing is stored under."""
+
+
+class ConflictError(InputError):
+    """A session that already exists, or that another turn changed first."""
+
+
+class StorageError(OSError):
+    """Transcripts could not be read or written, as when the disk is full."""
+
+
 class EngineError(RuntimeError):
     """A valid request that the engine could not finish."""
 

@@ -1,4 +1,4 @@
-"""From a model's name to a running engine, with every check made before memory is spent."""
+"""From a model's name to a warm backend, with every check made before memory is spent."""
 
 import logging
 from array import array
@@ -8,10 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from warmline.backends.native.backend import NativeBackend, NativePlan
-from warmline.engine.blocks import BlockPool
-from warmline.engine.loop import Engine
 from warmline.engine.request import ModelFacts
-from warmline.engine.scheduler import Scheduler
 from warmline.engine.step import Entry, Settings, Step
 from warmline.errors import InputError, LoadError
 from warmline.models import family_of
@@ -20,6 +17,7 @@ from warmline.options import Options
 from warmline.sampling_params import SamplingParams
 from warmline.text.calibration_text import calibration_samples
 from warmline.text.chat_template import ChatTemplate, read_templates
+from warmline.text.grammar import GrammarCompiler
 from warmline.text.tokenizer import Tokenizer, special_tokens
 from warmline.weights.checkpoint import (
     QUANTIZED_ADVICE,
@@ -71,6 +69,7 @@ class Blueprint:
         ends: list[Any] = [self.tokenizer.id_of(special.get(f"{n}_token")) for n in ("eos", "eot")]
         for listed in (generation.get("eos_token_id"), self.config.get("eos_token_id")):
             ends += listed if isinstance(listed, list) else [listed]
+        eos_tokens = frozenset(t for t in ends if isinstance(t, int) and 0 <= t < vocabulary)
         try:
             defaults = SamplingParams.from_generation_config(generation)
         except InputError as error:
@@ -79,7 +78,8 @@ class Blueprint:
             tokenizer=self.tokenizer,
             vocabulary=vocabulary,
             context_length=min(self.program.context_length, self.plan.memory.cache_tokens),
-            eos_tokens=frozenset(t for t in ends if isinstance(t, int) and 0 <= t < vocabulary),
+            eos_tokens=eos_tokens,
+            grammars=GrammarCompiler(self.tokenizer, vocabulary, eos_tokens),
             defaults=defaults,
         )
 
@@ -102,10 +102,6 @@ class Blueprint:
         backend = NativeBackend(self.plan, samples, stem)
         self._warm_up(backend)
         return backend
-
-    def start(self) -> Engine:
-        scheduler = Scheduler(BlockPool(self.plan.memory.blocks), self.options)
-        return Engine(self.load_backend(), scheduler)
 
     def _warm_up(self, backend: NativeBackend) -> None:
         """One real step, so that the first request pays for no page faults or thread starts."""

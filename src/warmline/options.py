@@ -32,7 +32,8 @@ class Options:
     kv_cache_memory_bytes: int | None = _option(None, "By default, a quarter of free memory.")
     enable_prefix_caching: bool = _option(True, "Reuse what earlier requests computed.")
     num_scheduler_steps: int | None = _option(None, "Rounds in a step; adaptive by default.")
-    state_dir: str | Path | None = _option(None, "Where packed weights are kept.")
+    state_dir: str | Path | None = _option(None, "Where sessions and caches are kept.")
+    disk_cache_bytes: int = _option(10**10, "Most that the disk cache holds; 0 turns it off.")
     load_format: str = _option("auto", "auto, or dummy: random weights, for benchmarks.")
     revision: str | None = _option(None, "A hub model's branch, tag or commit.")
 
@@ -59,6 +60,7 @@ class Options:
         }.items():
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), 1, most)
+        check_integer("disk_cache_bytes", self.disk_cache_bytes, 0, 2**60)
         if isinstance(self.keep_in_fp32, str):
             object.__setattr__(self, "keep_in_fp32", [self.keep_in_fp32])
         if not isinstance(self.precision or {}, Mapping):
@@ -70,3 +72,8 @@ class Options:
     def cache_dir(self) -> Path:
         """For files that can be rebuilt."""
         return Path(self.state_dir or platformdirs.user_cache_path("warmline")).expanduser()
+
+    @property
+    def transcripts_file(self) -> Path:
+        folder = Path(self.state_dir or platformdirs.user_data_path("warmline")).expanduser()
+        return folder / "sessions.sqlite"

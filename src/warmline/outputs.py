@@ -45,3 +45,4 @@ class RequestOutput:
     num_cached_tokens: int
     metrics: RequestMetrics
     outputs: list[CompletionOutput]
+    num_dropped_messages: int = 0  # the oldest, which `truncate` kept from the model

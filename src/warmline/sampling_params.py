@@ -12,6 +12,28 @@ MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
 
 
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """What a reply must be. Give exactly one."""
+
+    json: Mapping[str, Any] | str | None = None  # a JSON schema
+    json_object: bool | None = None  # any JSON object
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # in Lark or GBNF
+
+    def __post_init__(self) -> None:
+        if sum(value is not None and value is not False for value in vars(self).values()) != 1:
+            raise InputError(f"structured_outputs needs exactly one of {', '.join(vars(self))}")
+        if not isinstance(self.regex, str | None) or not isinstance(self.grammar, str | None):
+            raise InputError("in structured_outputs, regex and grammar are strings")
+        is_list = isinstance(self.choice, list | tuple) and len(self.choice) > 0
+        if self.choice is not None and not (
+            is_list and all(isinstance(c, str) for c in self.choice)
+        ):
+            raise InputError("in structured_outputs, choice is a list of strings")
+
+
 @dataclass(kw_only=True)
 class SamplingParams:
     """A setting left at `None` comes from the model's generation_config.json, if it is there."""
@@ -33,6 +55,7 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None  # or a dict of its fields
     skip_special_tokens: bool = True
 
     def __post_init__(self) -> None:
@@ -62,6 +85,11 @@ class SamplingParams:
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise InputError(f"min_tokens {self.min_tokens} is above max_tokens {self.max_tokens}")
         self._check_collections()
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            try:
+                self.structured_outputs = StructuredOutputsParams(**self.structured_outputs)
+            except TypeError as error:
+                raise InputError(f"structured_outputs can't be read: {error}") from error
 
     def _check_collections(self) -> None:
         if not isinstance(self.stop, str | list | tuple | None):

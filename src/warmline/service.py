@@ -3,8 +3,9 @@
 import asyncio
 import operator
 import weakref
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from queue import SimpleQueue
@@ -12,14 +13,20 @@ from typing import Any
 
 import numpy as np
 
+from warmline.engine.blocks import BlockPool
+from warmline.engine.disk_tier import DiskTier
 from warmline.engine.loop import Engine
-from warmline.engine.request import Request
+from warmline.engine.request import Delivery, Request
+from warmline.engine.scheduler import Scheduler
 from warmline.errors import ContextLengthError, InputError
 from warmline.loading import Blueprint
 from warmline.options import Options
 from warmline.outputs import RequestOutput
 from warmline.sampling_params import SamplingParams
-from warmline.text.chat_template import Message
+from warmline.storage.disk_cache import DiskCache
+from warmline.storage.sessions import Sessions
+from warmline.storage.transcripts import Transcripts
+from warmline.text.grammar import Grammar
 
 # Text, token ids, or vLLM's {"prompt": ...} or {"prompt_token_ids": ...}.
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -30,11 +37,19 @@ MAX_CHARACTERS_A_TOKEN = 128
 
 
 class Service:
-    def __init__(self, model: str | Path, options: Options) -> None:
+    def __init__(self, model: str | Path, options: Options, keeps_sessions: bool = True) -> None:
         self.blueprint = Blueprint(model, options)
-        self._engine: Engine | None = self.blueprint.start()
+        backend, pool = self.blueprint.load_backend(), BlockPool(self.blueprint.plan.memory.blocks)
+        disk = DiskCache(options)
+        transcripts = Transcripts(options.transcripts_file if keeps_sessions else None)
+        self.sessions = Sessions(transcripts, disk)
+        engine = Engine(backend, Scheduler(pool, DiskTier(disk, pool, backend), options))
+        self._engine: Engine | None = engine
+        parts = ExitStack()
+        for part in (transcripts, disk, engine):
+            parts.callback(part.close)
         # Also at exit, when a thread still inside a kernel would crash the interpreter.
-        self._close_engine = weakref.finalize(self, self._engine.close)
+        self._close_parts = weakref.finalize(self, parts.close)
 
     @property
     def engine(self) -> Engine:
@@ -44,7 +59,7 @@ class Service:
 
     def close(self) -> None:
         self._engine = None
-        self._close_engine()
+        self._close_parts()
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         context_length = self.blueprint.facts.context_length
@@ -55,39 +70,27 @@ class Service:
             )
         return self.blueprint.tokenizer.encode(text, add_special_tokens)
 
-    def chat_prompt(self, messages: Sequence[Message], **template_options: Any) -> Prompt:
-        text = self.blueprint.template.render(messages, **template_options)
-        # The template writes any special tokens itself.
-        return {"prompt": text, "prompt_token_ids": self.encode(text, add_special_tokens=False)}
-
-    def request(self, prompt: Prompt, params: SamplingParams | None, is_streamed: bool) -> Request:
+    def checked(self, params: object) -> SamplingParams:
         if not isinstance(params, SamplingParams | None):
             raise InputError(f"sampling_params must be SamplingParams, not {params!r:.80}")
-        text, tokens = self._read_prompt(prompt)
-        return Request(
-            self.blueprint.facts,
-            text,
-            tokens,
-            params or SamplingParams(),
-            root_key=self.engine.backend.fingerprint,
-            is_streamed=is_streamed,
-        )
+        return (params or SamplingParams()).filled_from(self.blueprint.facts.defaults)
 
-    def requests(self, prompts: Prompt | Iterable[Prompt], params: Params) -> list[Request]:
-        """Checks them all, so that a bad one is refused before any has run."""
-        batch = _as_batch(prompts)
-        each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(batch)
-        if len(each) != len(batch):
-            raise InputError(f"there are {len(batch)} prompts but {len(each)} sampling_params")
-        requests = []
-        for index, (prompt, its_params) in enumerate(zip(batch, each, strict=True)):
-            try:
-                requests.append(self.request(prompt, its_params, is_streamed=False))
-            except InputError as error:
-                if len(batch) > 1:
-                    error.args = (f"prompt {index}: {error}",)
-                raise
-        return requests
+    def request(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None,
+        delivery: Delivery,
+        grammar: Grammar | None = None,
+    ) -> Request:
+        """`grammar` stands in for the settings' own `structured_outputs`."""
+        params = self.checked(params)
+        text, tokens = self._read_prompt(prompt)
+        grammar = grammar or Grammar.of(params.structured_outputs)
+        fingerprint = self.engine.backend.fingerprint
+        return Request(self.blueprint.facts, text, tokens, params, delivery, grammar, fingerprint)
+
+    def requests(self, prompts: Any, params: Params, delivery: Delivery) -> list[Request]:
+        return for_each(_as_batch(prompts), params, partial(self.request, delivery=delivery))
 
     def run(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
         """Outputs as they come. Leaving early, by Ctrl-C too, cancels what is unfinished."""
@@ -136,6 +139,24 @@ class Service:
             with suppress(TypeError):
                 return None, [*map(operator.index, prompt)]
         raise InputError(f"a prompt must be text or a list of token ids, not {prompt!r:.80}")
+
+
+def for_each(
+    batch: Sequence[Any], params: Params, make: Callable[[Any, Any], Request]
+) -> list[Request]:
+    """Makes every request first, so that a bad one is refused before any has run."""
+    each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(batch)
+    if len(each) != len(batch):
+        raise InputError(f"there are {len(batch)} prompts but {len(each)} sampling_params")
+    requests = []
+    for index, arguments in enumerate(zip(batch, each, strict=True)):
+        try:
+            requests.append(make(*arguments))
+        except InputError as error:
+            if len(batch) > 1:
+                error.args = (f"prompt {index}: {error}",)
+            raise
+    return requests
 
 
 def _as_batch(prompts: Any) -> list[Any]:

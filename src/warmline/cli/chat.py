@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -13,6 +14,7 @@ from warmline.options import Options
 from warmline.outputs import RequestOutput
 from warmline.sampling_params import SamplingParams
 from warmline.service import Service
+from warmline.session import Session
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -22,29 +24,35 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 def chat(
     model: Model = DEFAULT_MODEL,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    session: Annotated[
+        str | None, typer.Option(help="Keep the conversation under this id, or resume it.")
+    ] = None,
+    truncate: Annotated[
+        bool, typer.Option("--truncate", help="Drop the oldest turns when the context is full.")
+    ] = False,
     *,
     options: Options,
     sampling: SamplingParams,
 ) -> None:
-    """Talk with a model. Ctrl-C stops a reply, /clear starts again, and Ctrl-D or /exit leaves."""
-    opening = [{"role": "system", "content": system}] if system else []
-    with closing(Service(model, options)) as service:
+    """Talk with a model. Ctrl-C stops a reply, /undo takes a turn back, and Ctrl-D leaves."""
+    # A chat that is not kept leaves nothing on disk.
+    options = options if session is not None else replace(options, disk_cache_bytes=0)
+    with closing(Service(model, options, keeps_sessions=session is not None)) as service:
         if not service.blueprint.template.sources:
             raise InputError(f"{model} has no chat template; try `warmline generate`")
-        _note("Ctrl-C stops a reply, /clear starts again, and Ctrl-D or /exit leaves.")
-        messages = opening
+        conversation = Session(service, service.sessions.open(session, system, None).id)
+        _note("Ctrl-C stops a reply, /undo takes a turn back, and Ctrl-D or /exit leaves.")
+        for message in conversation.messages[-4:]:
+            _note(f"{message['role']}: {message['content']}")
         for line in _lines():
-            if line == "/clear":
-                messages = opening
-                continue
-            asked = [*messages, {"role": "user", "content": line}]
             try:
-                request = service.request(service.chat_prompt(asked), sampling, is_streamed=True)
+                if line == "/undo":
+                    conversation.rewind()
+                    continue
+                with closing(conversation.stream(line, sampling, truncate=truncate)) as outputs:
+                    _show_reply(outputs)
             except InputError as error:
                 print(f"warmline: {error}", file=sys.stderr)
-                continue
-            with closing(service.run([request])) as outputs:
-                messages = [*asked, {"role": "assistant", "content": _show_reply(outputs)}]
 
 
 def _lines() -> Iterator[str]:
@@ -57,19 +65,17 @@ def _lines() -> Iterator[str]:
                 yield line
 
 
-def _show_reply(outputs: Iterator[RequestOutput]) -> str:
-    pieces, tokens, footer = [], 0, "stopped"
+def _show_reply(outputs: Iterator[RequestOutput]) -> None:
+    tokens, footer = 0, "stopped; this turn was not kept"
     with suppress(KeyboardInterrupt):
         for output in outputs:
             (reply,) = output.outputs
-            pieces.append(reply.text)
             tokens += len(reply.token_ids)
             print(reply.text, end="", flush=True)
             if output.finished:
                 footer = _footer(output, tokens)
     print(flush=True)
     _note(footer)
-    return "".join(pieces)
 
 
 def _footer(output: RequestOutput, tokens: int) -> str:
@@ -78,6 +84,8 @@ def _footer(output: RequestOutput, tokens: int) -> str:
     if tokens > 1 and first and last:
         parts.append(f"{(tokens - 1) / (last - first):.0f} a second")
     parts.append(f"{output.num_cached_tokens} of {len(output.prompt_token_ids)} cached")
+    if output.num_dropped_messages:
+        parts.append(f"the oldest {output.num_dropped_messages} messages no longer fit")
     if output.outputs[0].finish_reason == "length":
         parts.append("cut off at the length limit")
     return ", ".join(parts)

@@ -9,9 +9,11 @@ from typing import Annotated
 
 import typer
 
+from warmline.chat.conversation import Chat
+from warmline.chat.turn import Turn
 from warmline.cli.flags import AsJson, Model, with_options, with_sampling
 from warmline.cli.input_files import Job, read_jobs
-from warmline.engine.request import Request
+from warmline.engine.request import Delivery, Request
 from warmline.errors import InputError
 from warmline.options import Options
 from warmline.outputs import RequestOutput
@@ -61,8 +63,9 @@ def _request(service: Service, job: Job, chat: bool, is_streamed: bool) -> Reque
     if chat and isinstance(job.prompt, str):
         messages = [{"role": "user", "content": job.prompt}]
     try:
-        prompt = job.prompt if messages is None else service.chat_prompt(messages)
-        return service.request(prompt, job.params, is_streamed)
+        if messages is None:
+            return service.request(job.prompt, job.params, Delivery(is_streamed=is_streamed))
+        return Turn(service, Chat(messages=messages), job.params, is_streamed=is_streamed).request
     except InputError as error:
         raise InputError(f"{job.where}: {error}") from error
 

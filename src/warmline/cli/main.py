@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from warmline.cli import bench, chat, generate, inspect, quality
+from warmline.cli import bench, chat, generate, inspect, quality, serve, sessions
 from warmline.errors import EngineError, InputError
 
 app = typer.Typer(
@@ -13,8 +13,16 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (chat.chat, generate.generate, inspect.inspect, bench.bench, quality.quality):
+for command in (
+    chat.chat,
+    generate.generate,
+    serve.serve,
+    inspect.inspect,
+    bench.bench,
+    quality.quality,
+):
     app.command()(command)
+app.add_typer(sessions.app, name="sessions")
 
 
 def main() -> None:

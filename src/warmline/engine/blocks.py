@@ -2,6 +2,12 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(eq=False, slots=True)
+class Publication:
+    block: int
 
 
 class BlockPool:
@@ -14,7 +20,7 @@ class BlockPool:
         # Blocks from here up were never handed out, so their memory is not resident.
         self._untouched = 0
         self._idle: OrderedDict[int, None] = OrderedDict()  # published and unused, oldest first
-        self._block_of: dict[bytes, int] = {}
+        self._published: dict[bytes, Publication] = {}
         self._key_of: dict[int, bytes] = {}
 
     @property
@@ -29,21 +35,26 @@ class BlockPool:
             self._untouched += 1
         else:
             block, _ = self._idle.popitem(last=False)
-            del self._block_of[self._key_of.pop(block)]
+            del self._published[self._key_of.pop(block)]
         self._users[block] = 1
         return block
 
     def share(self, key: bytes) -> int | None:
         """Takes a reference to the block published under `key`, if there is one."""
-        block = self._block_of.get(key)
-        if block is not None:
-            self._idle.pop(block, None)
-            self._users[block] = self._users.get(block, 0) + 1
+        if key not in self._published:
+            return None
+        block = self._published[key].block
+        self._idle.pop(block, None)
+        self._users[block] = self._users.get(block, 0) + 1
         return block
 
+    def find(self, key: bytes) -> Publication | None:
+        """Any thread may call this. While it gives the same object, the block has not changed."""
+        return self._published.get(key)
+
     def publish(self, block: int, key: bytes) -> None:
-        if key not in self._block_of:
-            self._block_of[key] = block
+        if key not in self._published:
+            self._published[key] = Publication(block)
             self._key_of[block] = key
 
     def release(self, blocks: Sequence[int]) -> None:

@@ -29,6 +29,10 @@ class Engine:
         self._thread = threading.Thread(target=self._run, name="warmline-engine", daemon=True)
         self._thread.start()
 
+    @property
+    def is_running(self) -> bool:
+        return self._thread.is_alive()
+
     def submit(self, requests: list[Request], listener: Listener) -> None:
         with self._closing:
             if self._closed:
@@ -90,7 +94,12 @@ class Engine:
             metrics.first_scheduled_time = metrics.first_scheduled_time or started
             if outcome.tokens:
                 metrics.first_token_time = metrics.first_token_time or time.monotonic()
-            self.scheduler.commit(sequence, rows, choice.accept(rows, outcome))
+            try:
+                kept = choice.accept(rows, outcome)
+            except InputError as error:  # its grammar has passed a limit
+                self._fail([choice.request], error)
+                continue
+            self.scheduler.commit(sequence, rows, kept)
             if choice.finish_reason:
                 self._retire(sequence)
 

@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
+from hashlib import sha256
 
 from warmline.engine.sequence import Sequence
 from warmline.engine.step import Outcome, Score, Settings
@@ -14,6 +15,7 @@ from warmline.errors import ContextLengthError, InputError
 from warmline.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 from warmline.sampling_params import SamplingParams
 from warmline.text.detokenizer import Detokenizer
+from warmline.text.grammar import Constraint, Grammar, GrammarCompiler
 from warmline.text.tokenizer import Tokenizer
 
 # Called on the engine's thread. An exception is the request's last word.
@@ -31,6 +33,7 @@ class ModelFacts:
     context_length: int
     eos_tokens: frozenset[int]
     defaults: SamplingParams
+    grammars: GrammarCompiler
 
     def check_prompt(self, tokens: list[int], room: int) -> None:
         if not tokens:
@@ -52,6 +55,17 @@ class ModelFacts:
                 )
 
 
+@dataclass(frozen=True)
+class Delivery:
+    """What a route adds to a prompt and its sampling settings."""
+
+    is_streamed: bool = False
+    cache_salt: str | None = None  # requests share blocks only if theirs are equal
+    owner: str | None = None  # the stored conversation that it continues
+    markers: tuple[str, ...] = ()  # special tokens that stay in the text, for a parser to read
+    dropped_messages: int = 0
+
+
 class Request:
     def __init__(
         self,
@@ -59,18 +73,17 @@ class Request:
         prompt: str | None,
         tokens: list[int],
         params: SamplingParams,
-        *,
-        root_key: bytes,
-        is_streamed: bool,
+        delivery: Delivery,
+        grammar: Grammar | None,
+        fingerprint: bytes,
     ) -> None:
-        params = params.filled_from(model.defaults)
         model.check_prompt(tokens, room=0 if params.max_tokens == 0 else 1)
         model.check_tokens("stop_token_ids", list(params.stop_token_ids or ()))
         model.check_tokens("logit_bias", list(params.logit_bias or ()))
 
         self.id = uuid.uuid4().hex
         self.prompt, self.prompt_tokens, self.params = prompt, tokens, params
-        self.is_streamed = is_streamed
+        self.delivery = delivery
         self.metrics = RequestMetrics(time.monotonic())
         self._tokenizer = model.tokenizer
         self._prompt_scores: list[Score] | None = None if params.prompt_logprobs is None else []
@@ -78,6 +91,10 @@ class Request:
         eos_tokens = () if params.ignore_eos else model.eos_tokens
         room = model.context_length if params.max_tokens is None else params.max_tokens
         seed = secrets.randbits(64) if params.seed is None else int(params.seed)
+        root_key = sha256(fingerprint + ascii(delivery.cache_salt).encode()).digest()
+        constraint = model.grammars.compile(grammar) if grammar else None
+        skipped = model.tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        skipped -= {*map(model.tokenizer.id_of, delivery.markers)}
         self.choices = [
             Choice(
                 self,
@@ -89,9 +106,11 @@ class Request:
                     root_key=root_key,
                     stop_tokens=(*eos_tokens, *(params.stop_token_ids or ())),
                     logit_bias=dict(params.logit_bias or {}),
-                    is_streamed=is_streamed,
+                    is_streamed=delivery.is_streamed,
+                    owner=delivery.owner,
                 ),
-                Detokenizer(model.tokenizer, params.stop_strings, params.skip_special_tokens),
+                Detokenizer(model.tokenizer, params.stop_strings, skipped),
+                constraint.copy() if constraint else None,
             )
             for index in range(params.n)
         ]
@@ -108,7 +127,7 @@ class Request:
         """All that is new since the last output, if it is time for another."""
         finished = self.finished
         is_read = self._prompt_scores is None or self.choices[0].has_news
-        if not (finished or (self.is_streamed and is_read)):
+        if not (finished or (self.delivery.is_streamed and is_read)):
             return None
         outputs = [choice.take_output() for choice in self.choices if choice.has_news]
         if not outputs:
@@ -126,6 +145,7 @@ class Request:
             num_cached_tokens=self.choices[0].sequence.cached_tokens,
             metrics=copy(self.metrics),
             outputs=outputs,
+            num_dropped_messages=self.delivery.dropped_messages,
         )
 
     def logprobs_of(self, score: Score) -> dict[int, Logprob]:
@@ -138,12 +158,21 @@ class Request:
 class Choice:
     """One of a request's `n` replies."""
 
-    def __init__(self, request: Request, index: int, sequence: Sequence, text: Detokenizer) -> None:
+    def __init__(
+        self,
+        request: Request,
+        index: int,
+        sequence: Sequence,
+        text: Detokenizer,
+        constraint: Constraint | None,
+    ) -> None:
         self.request, self.index, self.sequence = request, index, sequence
         self.finish_reason: str | None = None
         self.has_news = False
         self._stop_reason: int | str | None = None
         self._text = text
+        self._constraint = constraint
+        sequence.mask = constraint.mask if constraint else b""
         self._tokens: list[int] = []
         self._scores: list[Score] = []
         self._cumulative_logprob = 0.0
@@ -165,6 +194,11 @@ class Choice:
             if stop := self._text.push(token, may_stop=length > sequence.settings.min_length):
                 self.finish_reason, self._stop_reason = "stop", stop
                 break
+            if self._constraint:
+                if self._constraint.advance(token):
+                    self.finish_reason = "stop"
+                    break
+                sequence.mask = self._constraint.mask
         is_full = len(sequence.tokens) + len(kept) == sequence.max_length
         if is_full and rows == sequence.pending:
             self.finish_reason = self.finish_reason or "length"

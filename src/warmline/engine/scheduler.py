@@ -5,10 +5,12 @@ There are no phases: a step spends a budget of rows closing the gap between each
 """
 
 import math
+import time
 from collections import deque
 from dataclasses import dataclass
 
 from warmline.engine.blocks import BlockPool
+from warmline.engine.disk_tier import DiskTier
 from warmline.engine.sequence import Sequence
 from warmline.engine.step import BLOCK_TOKENS, Step
 from warmline.options import Options
@@ -20,6 +22,7 @@ MAX_ADAPTIVE_ROUNDS = 32
 # How long prompts may hold up a stream, unless that means fewer rows than kernels run well on.
 PAUSE_SECONDS = 0.25
 MIN_PROMPT_ROWS = 32
+RESTORE_SECONDS = 0.1  # a step, reading blocks from disk while others are decoding
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,8 +32,9 @@ class Plan:
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, options: Options) -> None:
+    def __init__(self, pool: BlockPool, disk: DiskTier, options: Options) -> None:
         self.pool = pool
+        self._disk = disk
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self._options = options
@@ -41,6 +45,8 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
+        if self._options.enable_prefix_caching:
+            self._disk.keep(sequence.keys(), sequence.owner, is_new=False)  # marks them as used
         self._release(sequence)
 
     def plan(self) -> Plan:
@@ -50,7 +56,8 @@ class Scheduler:
         rows = self._share_rows()
         # A first token is sent at once, and the rest of a prompt is not kept waiting.
         rounds = self._options.num_scheduler_steps or MAX_ADAPTIVE_ROUNDS
-        if not all(sequence.is_decoding and sequence in rows for sequence in self.running):
+        # A grammar needs Python after each token.
+        if not all(s.is_decoding and s in rows and not s.mask for s in self.running):
             rounds = 1
         entries = [s.entry(count, self._reserve_ahead(s, rounds)) for s, count in rows.items()]
         seconds = math.inf if self._options.num_scheduler_steps else ROUNDS_SECONDS
@@ -62,8 +69,10 @@ class Scheduler:
         sequence.tokens.extend(tokens)
         sequence.computed += rows + max(0, len(tokens) - 1)
         if self._options.enable_prefix_caching:
-            for index in range(full_before, sequence.computed // BLOCK_TOKENS):
-                self.pool.publish(sequence.blocks[index], sequence.key(index))
+            filled = sequence.keys(full_before)
+            for index, key in enumerate(filled, full_before):
+                self.pool.publish(sequence.blocks[index], key)
+            self._disk.keep(filled, sequence.owner, is_new=True)
 
     def observe(self, plan: Plan, seconds: float) -> None:
         rows = sum(plan.rows.values())
@@ -106,8 +115,8 @@ class Scheduler:
         budget -= len(rows)
 
         readers = [sequence for sequence in self.running if not sequence.is_decoding]
-        for sequence in readers:
-            self._reuse_blocks(sequence)
+        deadline = time.monotonic() + RESTORE_SECONDS if rows else math.inf
+        readers = [sequence for sequence in readers if self._restore_blocks(sequence, deadline)]
         kept = budget // 4
         underway: set[bytes] = set()
         for sequence in sorted(readers, key=lambda sequence: sequence.pending):
@@ -123,7 +132,7 @@ class Scheduler:
         return rows
 
     def _reuse_blocks(self, sequence: Sequence) -> None:
-        """Moves the cursor over blocks that the cache already holds."""
+        """Moves the cursor over blocks that are in memory."""
         while (key := sequence.next_reusable_key) and (block := self.pool.share(key)) is not None:
             index = sequence.computed // BLOCK_TOKENS
             if index < len(sequence.blocks):
@@ -131,10 +140,20 @@ class Scheduler:
                 sequence.blocks[index] = block
             else:
                 sequence.blocks.append(block)
-            end = (index + 1) * BLOCK_TOKENS
-            if not sequence.preemptions:
-                sequence.cached_tokens += end - sequence.computed
-            sequence.computed = end
+            sequence.skip_block()
+
+    def _restore_blocks(self, sequence: Sequence, deadline: float) -> bool:
+        """Does the same for blocks on disk. False if time ran out, and there may be more."""
+        while True:
+            self._reuse_blocks(sequence)
+            key = sequence.next_reusable_key
+            block = sequence.blocks[sequence.computed // BLOCK_TOKENS]
+            if not (key and self._disk.restore(key, block)):
+                return True
+            self.pool.publish(block, key)
+            sequence.skip_block()
+            if time.monotonic() > deadline:
+                return False
 
     def _reserve_ahead(self, sequence: Sequence, rounds: int) -> int:
         """How many tokens it may sample. Later rounds use only blocks that are to spare."""

@@ -19,7 +19,9 @@ class Sequence:
     stop_tokens: tuple[int, ...] = ()
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     is_streamed: bool = False  # someone is waiting on each token
+    owner: str | None = None  # whose deletion takes its blocks off the disk
 
+    mask: bytes = b""  # what its grammar allows next
     computed: int = 0
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
     scored: int = 0  # prompt positions whose next token has its score
@@ -53,6 +55,16 @@ class Sequence:
             self._keys.append(sha256(parent + tokens.tobytes()).digest())
         return self._keys[index]
 
+    def keys(self, start: int = 0) -> list[bytes]:
+        """Of the computed blocks that are full, from the one at `start` on."""
+        return [self.key(index) for index in range(start, self.computed // BLOCK_TOKENS)]
+
+    def skip_block(self) -> None:
+        """Moves the cursor to the end of a block that came from the cache."""
+        skipped = BLOCK_TOKENS - self.computed % BLOCK_TOKENS
+        self.computed += skipped
+        self.cached_tokens += 0 if self.preemptions else skipped
+
     def entry(self, rows: int, limit: int) -> Entry:
         return Entry(
             tokens=self.tokens,
@@ -65,4 +77,5 @@ class Sequence:
             stop_tokens=self.stop_tokens,
             bias_tokens=tuple(self.logit_bias),
             biases=tuple(self.logit_bias.values()),
+            mask=self.mask,
         )

@@ -53,6 +53,7 @@ class Entry(NamedTuple):
     stop_tokens: Sequence[int] = ()
     bias_tokens: Sequence[int] = ()
     biases: Sequence[float] = ()
+    mask: bytes = b""  # a bit for each token that the first round may sample; empty for all
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +85,7 @@ class Step:
     stop_tokens: Ragged
     bias_tokens: Ragged
     biases: Ragged
+    masks: Ragged
     rounds: int
     seconds: float  # no round starts after this long
 
@@ -100,6 +102,7 @@ class Step:
             stop_tokens=Ragged.of([entry.stop_tokens for entry in entries]),
             bias_tokens=Ragged.of([entry.bias_tokens for entry in entries]),
             biases=Ragged.of([entry.biases for entry in entries], "f"),
+            masks=Ragged.of([array("B", entry.mask) for entry in entries], "B"),
             rounds=rounds,
             seconds=seconds,
         )
@@ -128,6 +131,15 @@ class Backend(Protocol):
     @property
     def fingerprint(self) -> bytes:
         """Covers all but the tokens that shapes the contents of a block."""
+
+    @property
+    def block_bytes(self) -> int: ...
+
+    def read_block(self, block: int) -> bytes:
+        """Any thread may call this."""
+
+    def write_block(self, block: int, contents: memoryview) -> None:
+        """Between steps."""
 
     def submit(self, step: Step) -> None: ...
 

@@ -46,13 +46,11 @@ class ChatTemplate:
         name = "tool_use" if tools and "tool_use" in self.sources else "default"
         if name not in self.sources:
             raise InputError("this model has no chat template; give it plain prompts with generate")
-        if not isinstance(messages, list | tuple) or not messages:
-            raise InputError("messages must be a list of at least one message")
         context = {
             "documents": None,
             **self._special_tokens,
             **(variables or {}),
-            "messages": [normalize_message(message) for message in messages],
+            "messages": messages,
             "tools": tools,
             "add_generation_prompt": add_generation_prompt,
             "strftime_now": (now or datetime.now()).strftime,
@@ -78,19 +76,25 @@ def read_templates(folder: Path, configured: object) -> dict[str, str]:
     return {"default": configured} if isinstance(configured, str) else {}
 
 
-def normalize_message(message: Message) -> dict[str, Any]:
+def normalize_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
     """In the form that templates expect: content as one string, and tool arguments decoded."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InputError("messages must be a list of at least one message")
+    return [*map(_normalize, messages)]
+
+
+def _normalize(message: Message) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InputError(f"a message needs a role and content, unlike {message!r:.80}")
     if "content" not in message and not message.get("tool_calls"):
         raise InputError(f"a {message['role']:.40} message has no content")
-    normal = {**message, "content": _content_text(message.get("content"))}
+    normal = {**message, "content": content_text(message.get("content"))}
     if calls := normal.pop("tool_calls", None):
         normal["tool_calls"] = _decode_arguments(calls)
     return normal
 
 
-def _content_text(content: object) -> str:
+def content_text(content: object) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if isinstance(content, list) and all(
@@ -106,11 +110,19 @@ def _decode_arguments(calls: Any) -> list[dict[str, Any]]:
         for call in calls:
             function = dict(call.get("function", call))
             if isinstance(function.get("arguments"), str):
-                function["arguments"] = json.loads(function["arguments"] or "{}")
+                function["arguments"] = _decoded(function["arguments"])
             decoded.append({**call, "function": function} if "function" in call else function)
-    except (AttributeError, TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"tool_calls must be functions with JSON arguments: {error}") from error
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"tool_calls must be a list of functions: {error}") from error
     return decoded
+
+
+def _decoded(arguments: str) -> object:
+    """A call that was cut short stays text, or its conversation could never go on."""
+    try:
+        return json.loads(arguments or "{}")
+    except (ValueError, RecursionError):
+        return arguments
 
 
 class _GenerationTag(Extension):

@@ -1,7 +1,7 @@
 """Turns a reply's tokens into text as they come, and finds stop strings in it."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from warmline.text.tokenizer import Tokenizer
 
@@ -9,11 +9,13 @@ from warmline.text.tokenizer import Tokenizer
 class Detokenizer:
     """What `take` returns is final: whole characters, and no part of a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], skip_special: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stops: Sequence[str], skipped: Collection[int]
+    ) -> None:
         self._tokenizer = tokenizer
         self._stops = tuple(stops)
         self._longest_stop = max(map(len, stops), default=1)
-        self._skipped = tokenizer.special_ids if skip_special else frozenset()
+        self._skipped = skipped
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._settled: list[str] = []
         self._recent = ""  # too short to hold a stop string, but one may begin in it

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Mapping
+from functools import cached_property
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +68,25 @@ class Tokenizer:
         ids: list[int] = encoding.ids
         doubled = ids[:2] == [self.bos_id] * 2 and encoding.special_tokens_mask[:2] == [1, 0]
         return ids[1:] if doubled else ids
+
+    def encode_fragment(self, text: str) -> list[int]:
+        """Tokens whose bytes are exactly the text's, without the space that some tokenizers add."""
+        spelled = text.encode()
+        for lead in ("", "\n"):
+            ids = self.encode(lead + text, add_special_tokens=False)
+            while ids and len(b"".join(map(self.token_bytes, ids[1:]))) >= len(spelled):
+                del ids[0]
+            if b"".join(map(self.token_bytes, ids)) == spelled:
+                break
+        return ids
+
+    def decode(self, ids: list[int]) -> str:
+        text: str = self._inner.decode(ids, skip_special_tokens=False)
+        return text
+
+    @cached_property
+    def digest(self) -> str:
+        return sha256(self._file.read_bytes()).hexdigest() if self.is_present else ""
 
     def token_bytes(self, id: int) -> bytes:
         """As in the middle of a text. Empty for an id that only pads the vocabulary."""

@@ -1,0 +1,18 @@
+"""Hermes and Qwen: <tool_call>{"name": ..., "arguments": ...}</tool_call>, once for each call."""
+
+from collections.abc import Mapping
+
+from warmline.chat.formats.format import JSON_HEAD, ToolFormat, json_call_rule
+from warmline.text.grammar import Spell
+
+
+def _grammar(tools: Mapping[str, str], parallel: bool, spell: Spell) -> str:
+    more = '("\\n" wrapped)*' if parallel else ""
+    return (
+        f"start: wrapped {more}\n"
+        f'wrapped: {spell("<tool_call>")} "\\n" call "\\n" {spell("</tool_call>")}\n'
+        + json_call_rule(tools, "arguments")
+    )
+
+
+FORMAT = ToolFormat("<tool_call>", "<tool_call>", "</tool_call>", JSON_HEAD, _grammar)

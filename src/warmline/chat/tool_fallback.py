@@ -1,0 +1,48 @@
+"""Gives tools to a model whose template has no place for them, as text in ordinary messages."""
+
+import json
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from warmline.chat.formats import hermes
+
+FORMAT = hermes.FORMAT
+
+INSTRUCTIONS = """\
+You can call functions to answer the user. These are the functions:
+<tools>{tools}</tools>
+
+To call one, reply with only a JSON list between tags, in this format:
+<tool_call>[
+{{"name": "function_name", "arguments": {{"argument": "value"}}}}
+]</tool_call>
+Its result will come between <tool_response> tags. If no function is needed, answer in \
+plain text."""
+
+
+def with_tools_as_text(
+    messages: Sequence[dict[str, Any]], tools: Sequence[Mapping[str, Any]]
+) -> list[dict[str, Any]]:
+    plain = []
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if is_result:
+            results = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in run)
+            plain.append({"role": "user", "content": "\n".join(results)})
+        else:
+            plain += map(_calls_as_text, run)
+    if not tools:
+        return plain
+    instructions = INSTRUCTIONS.format(tools=json.dumps(list(tools), ensure_ascii=False))
+    if plain[0]["role"] == "system":
+        instructions = f"{plain.pop(0)['content']}\n\n{instructions}"
+    return [{"role": "system", "content": instructions}, *plain]
+
+
+def _calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
+    if not message.get("tool_calls"):
+        return message
+    functions = [call.get("function", call) for call in message["tool_calls"]]
+    calls = [{"name": f.get("name"), "arguments": f.get("arguments", {})} for f in functions]
+    text = f"<tool_call>{json.dumps(calls, ensure_ascii=False)}</tool_call>"
+    return {"role": message["role"], "content": f"{message['content']}\n{text}".lstrip()}

@@ -1,0 +1,162 @@
+"""One exchange: a conversation becomes a request, and its outputs become replies."""
+
+from bisect import bisect_left
+from dataclasses import replace
+from datetime import datetime
+from itertools import accumulate
+
+from warmline.chat.conversation import Chat, Messages, Renderer, drop_oldest_turns
+from warmline.chat.reply import END_THINK, THINK, Delta, Reply, Thinking
+from warmline.engine.request import Delivery
+from warmline.errors import ContextLengthError, InputError
+from warmline.outputs import CompletionOutput
+from warmline.sampling_params import SamplingParams
+from warmline.service import Service
+from warmline.storage.sessions import storable
+from warmline.storage.transcripts import Mark, TokenHistory, Transcript
+from warmline.text.chat_template import normalize_messages
+from warmline.text.grammar import Grammar, Spell
+
+
+class Turn:
+    """With a transcript, the chat's messages follow its own, and its token ids are kept.
+
+    `preface` goes before them all, and is not stored.
+    """
+
+    def __init__(
+        self,
+        service: Service,
+        chat: Chat,
+        params: SamplingParams | None,
+        *,
+        is_streamed: bool = False,
+        transcript: Transcript | None = None,
+        preface: Messages | None = None,
+    ) -> None:
+        params = service.checked(params)
+        if transcript and params.n != 1:
+            raise InputError("a stored conversation takes one reply a turn, so n must be 1")
+        self._service, self._transcript = service, transcript
+        blueprint = service.blueprint
+        self._history = TokenHistory(blueprint.tokenizer.digest)
+        if transcript and transcript.history.tokenizer == self._history.tokenizer:
+            self._history = transcript.history
+        now = datetime.fromtimestamp(transcript.created) if transcript else None
+        renderer = Renderer(blueprint.template, chat, now)
+
+        self._messages = [*(transcript.messages if transcript else ()), *storable(chat.messages)]
+        self._is_continued = chat.continue_final_message
+        everything = normalize_messages([*(preface or ()), *self._messages])
+        shown = self._fit(everything, renderer, params) if chat.truncate else everything
+        text = renderer.render(shown)
+        tokens, self._marks = self._encode(text)
+
+        thinking = _thinking(text, "".join(blueprint.template.sources.values()), chat)
+        spell, tools = blueprint.facts.grammars.spell, renderer.tool_format
+        grammar = renderer.call_grammar(spell) or Grammar.of(params.structured_outputs)
+        markers = [THINK, END_THINK] if thinking != "never" else []
+        markers += [tools.opener, tools.closer, *tools.other_markers] if tools else []
+        self.request = service.request(
+            {"prompt": text, "prompt_token_ids": tokens},
+            params,
+            Delivery(
+                is_streamed=is_streamed,
+                cache_salt=chat.cache_salt,
+                owner=transcript.owner if transcript else None,
+                markers=tuple(markers),
+                dropped_messages=len(everything) - len(shown),
+            ),
+            grammar and _after_thinking(grammar, thinking, spell),
+        )
+        self.replies = [Reply(thinking, tools) for _ in range(params.n)]
+        self._texts: list[str] = []
+        self._tokens: list[int] = []
+        self._last: CompletionOutput | None = None
+
+    def read(self, output: CompletionOutput) -> list[Delta]:
+        """Give this each piece of each reply, in order."""
+        if self._transcript:
+            self._texts.append(output.text)
+            self._tokens += output.token_ids
+            self._last = output
+        return self.replies[output.index].feed(output.text, final=output.finish_reason is not None)
+
+    def reasoning_tokens(self) -> int:
+        """Of a stored turn's reply, counted by their bytes."""
+        if not self.replies[0].joined("reasoning"):
+            return 0
+        thought = "".join(self._texts).partition(END_THINK)[:2]
+        token_bytes = self._service.blueprint.tokenizer.token_bytes
+        ends = list(accumulate(len(token_bytes(token)) for token in self._tokens))
+        return min(len(ends), 1 + bisect_left(ends, len("".join(thought).encode())))
+
+    def save(self, response: dict[str, object] | None = None) -> None:
+        """Once the reply has been read. Nothing is stored without a transcript."""
+        if not (self._transcript and self._last):
+            return
+        messages, message = list(self._messages), self.replies[0].message()
+        if self._is_continued:
+            message["content"] = messages.pop()["content"] + message["content"]
+        messages.append(message)
+
+        text = f"{self.request.prompt}{''.join(self._texts)}"
+        tokens = self.request.prompt_tokens + self._tokens
+        # The template writes the end of the turn again. A stop string's tokens have no text.
+        spoken = len(tokens) - (tokens[-1] in self.request.choices[0].sequence.stop_tokens)
+        mark = Mark(len(messages), len(text), spoken, len(tokens))
+        if isinstance(self._last.stop_reason, str):
+            mark = Mark(len(messages), 0, 0, len(tokens))
+        history = TokenHistory(self._history.tokenizer, text, tokens, [*self._marks, mark])
+        self._service.sessions.transcripts.save(
+            replace(self._transcript, messages=messages, history=history, response=response)
+        )
+
+    def _encode(self, text: str) -> tuple[list[int], list[Mark]]:
+        """Keeps the ids of each earlier turn that the template still writes as it was."""
+        history = self._history
+        marks = [m for m in history.marks if text.startswith(history.text[: m.characters])]
+        last = max(marks, key=lambda mark: mark.tokens, default=Mark(0, 0, 0, 0))
+        # The template writes any special tokens itself.
+        rest = self._service.encode(text[last.characters :], add_special_tokens=False)
+        return history.token_ids[: last.tokens] + rest, marks
+
+    def _fit(self, messages: Messages, renderer: Renderer, params: SamplingParams) -> Messages:
+        context = self._service.blueprint.facts.context_length
+        room = context // 4 if params.max_tokens is None else min(params.max_tokens, context // 2)
+
+        def fits(shown: Messages) -> bool:
+            try:
+                return len(self._encode(renderer.render(shown))[0]) + room <= context
+            except ContextLengthError:
+                return False
+
+        # At about four characters a token, a cut frees a quarter of the context.
+        return messages if fits(messages) else drop_oldest_turns(messages, context, fits)
+
+
+def prompt_tokens(service: Service, chat: Chat) -> list[int]:
+    """Of a stateless chat, whether or not they fit."""
+    text = Renderer(service.blueprint.template, chat, None).render(
+        normalize_messages(chat.messages)
+    )
+    return service.encode(text, add_special_tokens=False)
+
+
+def _thinking(prompt: str, template: str, chat: Chat) -> Thinking:
+    if prompt.rstrip().endswith(THINK) and THINK in template:
+        return "begun"
+    is_over = chat.continue_final_message or prompt.rstrip().endswith(END_THINK)
+    return "maybe" if END_THINK in template and not is_over else "never"
+
+
+def _after_thinking(answer: Grammar, thinking: Thinking, spell: Spell) -> Grammar:
+    """Leaves the reasoning free."""
+    if thinking == "never":
+        return answer
+    end = spell(END_THINK)
+    # Text is matched lazily up to the marker. A special token ends it anyway.
+    rule = f"thought[lazy]: /(.|\\n)*/ {end}" if end[0] == '"' else f"thought: /(.|\\n)*/ {end}"
+    thought = "thought /\\n{1,2}/?"
+    opening = thought if thinking == "begun" else f"({spell(THINK)} {thought})?"
+    return answer.inside(f"start: {opening} @inner\n{rule}")

@@ -1,0 +1,72 @@
+"""`warmline serve`."""
+
+import socket
+import sys
+from contextlib import closing
+from typing import Annotated
+
+import typer
+
+from warmline.cli.flags import Model, with_options
+from warmline.errors import InputError
+from warmline.options import Options
+from warmline.service import Service
+
+
+@with_options
+def serve(
+    model: Model,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="WARMLINE_API_KEY", help="That clients must send.")
+    ] = None,
+    served_model_name: Annotated[
+        list[str] | None, typer.Option(help="What clients call the model; MODEL by default.")
+    ] = None,
+    allowed_origins: Annotated[
+        list[str] | None, typer.Option(help="A web origin whose pages may call this server.")
+    ] = None,
+    max_requests: Annotated[
+        int, typer.Option(min=1, help="Running and waiting together; more get a 429.")
+    ] = 256,
+    drain_seconds: Annotated[
+        int, typer.Option(min=0, help="How long requests may go on after SIGTERM.")
+    ] = 30,
+    *,
+    options: Options,
+) -> None:
+    """Serve the OpenAI and Anthropic APIs, sessions and a chat page."""
+    # Slow to import, so kept from the other commands.
+    from warmline.server.app import make_app, make_server, serve_until_signal
+    from warmline.server.guard import Access, is_loopback
+    from warmline.server.served import Served
+
+    if api_key == "":
+        raise InputError("--api-key is empty")
+    # Bound first, so that a taken port is reported before a long load.
+    with _bind(host, port) as listener, closing(Service(model, options)) as service:
+        address, port = listener.getsockname()[:2]
+        access = Access(api_key, is_loopback(address), tuple(allowed_origins or ()), max_requests)
+        if not (api_key or access.is_loopback):
+            print(
+                "With no --api-key, anyone who can connect can read every session.", file=sys.stderr
+            )
+        app = make_app(Served(service, served_model_name or [model]), access)
+        listener.listen()
+        shown = f"[{host}]" if ":" in host else host
+        print(f"Serving {model} at http://{shown}:{port}", file=sys.stderr, flush=True)
+        serve_until_signal(make_server(app, drain_seconds), listener)
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    # Naming the protocol is what makes asyncio turn Nagle's delay off.
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        raise InputError(f"can't listen on {host}, port {port}: {error.strerror}") from error
+    return listener

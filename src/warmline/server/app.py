@@ -1,0 +1,80 @@
+"""Puts the routes together, and runs them until a signal comes."""
+
+import signal
+import socket
+from pathlib import Path
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse
+from fastapi.staticfiles import StaticFiles
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
+
+from warmline.errors import EngineError, InputError, StorageError
+from warmline.server import (
+    chat_completions,
+    completions,
+    information,
+    messages,
+    responses,
+    sessions,
+)
+from warmline.server.failures import Failure
+from warmline.server.guard import Access, guarded
+from warmline.server.served import Served
+from warmline.server.wire import failure_response
+
+PAGE = Path(__file__).with_name("page")
+# Even if a model's output were taken for markup, it could load and run nothing.
+PAGE_POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'"
+
+
+def make_app(served: Served, access: Access) -> ASGIApp:
+    app = FastAPI(title="Warmline", docs_url=None, redoc_url=None)
+    app.state.served = served
+    for api in (chat_completions, completions, responses, messages, sessions, information):
+        app.include_router(api.router)
+    app.mount("/page", StaticFiles(directory=PAGE))
+    page = (PAGE / "index.html").read_bytes()
+
+    @app.get("/", include_in_schema=False)
+    async def chat_page() -> Response:
+        return HTMLResponse(page, headers={"content-security-policy": PAGE_POLICY})
+
+    async def on_error(request: Request, error: Exception) -> Response:
+        return failure_response(error, request.scope["path"])
+
+    expected = (
+        Failure,
+        InputError,
+        EngineError,
+        StorageError,
+        RequestValidationError,
+        HTTPException,
+    )
+    for kind in (*expected, Exception):
+        app.add_exception_handler(kind, on_error)
+    return guarded(app, access)
+
+
+def make_server(app: ASGIApp, drain_seconds: int) -> uvicorn.Server:
+    return uvicorn.Server(
+        uvicorn.Config(
+            app,
+            log_level="warning",
+            lifespan="off",
+            ws="none",
+            timeout_keep_alive=75,  # longer than clients keep a connection, so that they close it
+            timeout_graceful_shutdown=drain_seconds,
+        )
+    )
+
+
+def serve_until_signal(server: uvicorn.Server, listener: socket.socket) -> None:
+    """On SIGTERM or Ctrl-C, stops accepting, lets requests finish, and returns."""
+    # uvicorn raises the signal again afterwards, which would skip the caller's clean-up.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, server.handle_exit)
+    server.run([listener])

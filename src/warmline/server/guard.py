@@ -1,0 +1,132 @@
+"""What every request passes before a route sees it, and the watch for a client that hangs up."""
+
+import asyncio
+import ipaddress
+import re
+import secrets
+from dataclasses import dataclass
+
+import numpy as np
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from warmline.server.failures import Failure
+from warmline.server.wire import failure_response
+
+MAX_BODY_BYTES = 8 * 2**20
+MAX_NESTING = 64
+BODY_SECONDS = 60
+
+# These hold nothing private. The page asks for the key itself.
+_OPEN_PATHS = re.compile(r"/|/health|/page/[\w.]+")
+# Cheap, and wanted most when the server is full.
+_UNQUEUED_PATHS = re.compile(r"/(de)?tokenize|/v1/(sessions.*|(un)?load_lora_adapter)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Access:
+    api_key: str | None = None
+    is_loopback: bool = True
+    allowed_origins: tuple[str, ...] = ()
+    max_requests: int = 256  # running and waiting together
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def guarded(app: ASGIApp, access: Access) -> ASGIApp:
+    origins = access.allowed_origins
+    return CORSMiddleware(_Guard(app, access), origins, allow_methods=["*"], allow_headers=["*"])
+
+
+class _Guard:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+        self._requests = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        is_queued = scope["method"] == "POST" and not _UNQUEUED_PATHS.fullmatch(scope["path"])
+        self._requests += is_queued
+        try:
+            self._check(scope["path"], Headers(scope=scope))
+            if is_queued and self._requests > self._access.max_requests:
+                raise Failure(429, "the queue is full; try again shortly", "queue_full")
+            if (body := await _read_body(scope, receive)) is not None:
+                await self._run_until_hang_up(scope, body, receive, send)
+        except Failure as failure:
+            await failure_response(failure, scope["path"])(scope, receive, send)
+        finally:
+            self._requests -= is_queued
+
+    def _check(self, path: str, headers: Headers) -> None:
+        access, host = self._access, headers.get("host", "")
+        if access.api_key:
+            bearer = re.sub("(?i)^bearer +", "", headers.get("authorization", ""))
+            if not _OPEN_PATHS.fullmatch(path) and not any(
+                secrets.compare_digest(key.encode("latin-1"), access.api_key.encode())
+                for key in (bearer, headers.get("x-api-key", ""))
+            ):
+                raise Failure(401, "the API key is missing or wrong", "invalid_api_key")
+            return
+        # With no key, only these two keep out a web page that the user happens to have open.
+        if access.is_loopback and not is_loopback(re.sub(r":\d+$", "", host)):
+            raise Failure(
+                403, f"the host {host!r:.80} is not this machine; to use it, set --api-key"
+            )
+        origin = headers.get("origin")
+        own = (None, f"http://{host}", f"https://{host}")
+        if origin not in (*own, *access.allowed_origins) and "*" not in access.allowed_origins:
+            raise Failure(403, f"the origin {origin!r:.80} is not among --allowed-origins")
+
+    async def _run_until_hang_up(
+        self, scope: Scope, body: bytes, receive: Receive, send: Send
+    ) -> None:
+        # Every body here is JSON, whatever curl calls it.
+        MutableHeaders(scope=scope)["content-type"] = "application/json"
+        messages: asyncio.Queue[Message] = asyncio.Queue()
+        messages.put_nowait({"type": "http.request", "body": body})
+        route = asyncio.ensure_future(self._app(scope, messages.get, send))
+        hang_up = asyncio.ensure_future(receive())  # also once the response is complete
+        hang_up.add_done_callback(lambda _: route.cancel())
+        try:
+            await asyncio.wait([route])
+        finally:
+            hang_up.cancel()
+        if not route.cancelled():
+            route.result()
+
+
+async def _read_body(scope: Scope, receive: Receive) -> bytes | None:
+    """None if the client left."""
+    body, declared = bytearray(), int(Headers(scope=scope).get("content-length", 0))
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            while max(declared, len(body)) <= MAX_BODY_BYTES:
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    return None
+                body += message.get("body", b"")
+                if not message.get("more_body") and len(body) <= MAX_BODY_BYTES:
+                    _check_nesting(body)
+                    return bytes(body)
+    except TimeoutError:
+        raise Failure(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
+    raise Failure(413, f"the body is larger than {MAX_BODY_BYTES:,} bytes")
+
+
+def _check_nesting(body: bytearray) -> None:
+    if body.count(b"[") + body.count(b"{") <= MAX_NESTING:
+        return
+    unescaped = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    outside_strings = unescaped[~np.logical_xor.accumulate(unescaped == ord('"'))]
+    steps = np.zeros(256, np.int8)
+    steps[list(b"[{")], steps[list(b"]}")] = 1, -1
+    if steps[outside_strings].cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:
+        raise Failure(400, f"the body is nested more than {MAX_NESTING} deep")

@@ -1,0 +1,99 @@
+"""Routes that tell about the server and its model, in vLLM's shapes."""
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import StrictInt
+
+from warmline.chat.turn import prompt_tokens
+from warmline.server.chat_completions import ChatFields
+from warmline.server.failures import Failure
+from warmline.server.served import Served, Server
+from warmline.server.wire import Body, Json, json_response
+
+router = APIRouter()
+
+
+class TokenizeText(Body):
+    model: str | None = None
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChat(ChatFields):
+    model: str | None = None
+    return_token_strs: bool = False
+
+
+class Detokenize(Body):
+    model: str | None = None
+    tokens: list[StrictInt]
+
+
+# The first four run on the event loop, so that they answer even when every thread is busy.
+@router.get("/health")
+async def health(served: Server) -> Response:
+    if not served.service.engine.is_running:
+        raise Failure(503, "the engine has stopped")
+    return json_response({"status": "ok"})
+
+
+@router.get("/metrics")
+async def metrics(served: Server) -> Response:
+    return Response(served.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/v1/models")
+async def list_models(served: Server) -> Response:
+    return json_response({"object": "list", "data": [_card(served, name) for name in served.names]})
+
+
+@router.get("/v1/models/{name:path}")
+async def read_model(name: str, served: Server) -> Response:
+    return json_response(_card(served, served.model_name(name)))
+
+
+@router.post("/tokenize")
+def tokenize(body: TokenizeText | TokenizeChat, served: Server) -> Response:
+    served.model_name(body.model)
+    blueprint = served.service.blueprint
+    if isinstance(body, TokenizeChat):
+        tokens = prompt_tokens(served.service, body.chat())
+    else:
+        tokens = served.service.encode(body.prompt, body.add_special_tokens)
+    texts = [*map(blueprint.tokenizer.token_text, tokens)] if body.return_token_strs else None
+    length = blueprint.facts.context_length
+    return json_response(
+        {"count": len(tokens), "max_model_len": length, "tokens": tokens, "token_strs": texts}
+    )
+
+
+@router.post("/detokenize")
+def detokenize(body: Detokenize, served: Server) -> Response:
+    served.model_name(body.model)
+    served.service.blueprint.facts.check_tokens("tokens", body.tokens)
+    return json_response({"prompt": served.service.blueprint.tokenizer.decode(body.tokens)})
+
+
+@router.get("/tokenizer_info")
+def tokenizer_info(served: Server) -> Response:
+    blueprint = served.service.blueprint
+    return json_response(
+        {
+            **blueprint.tokenizer.special,
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "chat_template": blueprint.template.sources.get("default"),
+            "model_max_length": blueprint.facts.context_length,
+        }
+    )
+
+
+def _card(served: Served, name: str) -> Json:
+    return {
+        "id": name,
+        "object": "model",
+        "created": served.started,
+        "owned_by": "warmline",
+        "parent": None,
+        "max_model_len": served.service.blueprint.facts.context_length,
+    }

@@ -1,0 +1,230 @@
+"""Anthropic's /v1/messages."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, suppress
+from typing import ClassVar, Literal
+
+from fastapi import APIRouter, Response
+from pydantic import Field
+
+from warmline.chat.conversation import Chat
+from warmline.chat.reply import Part
+from warmline.chat.turn import Turn, prompt_tokens
+from warmline.outputs import CompletionOutput
+from warmline.sampling_params import SamplingParams
+from warmline.server.openai_fields import OutputFormat
+from warmline.server.served import Served, Server, Usage
+from warmline.server.wire import Body, EventStream, Json, json_response
+from warmline.text.chat_template import content_text
+
+router = APIRouter()
+
+# Claude Code starts the system prompt with this. It changes each time, and would defeat the cache.
+BILLING_HEADER = "x-anthropic-billing-header"
+
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class Block(Body):
+    type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
+    text: str = ""
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: Json = Field(default_factory=dict)
+    tool_use_id: str = ""
+    content: str | list[Json] = ""
+    is_error: bool = False
+
+
+class InputMessage(Body):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Block]
+
+    def plain(self) -> Iterator[Json]:
+        """Tool results are messages of their own, which come first."""
+        if isinstance(self.content, str):
+            yield {"role": self.role, "content": self.content}
+            return
+        texts, thoughts, calls, results = (
+            [block for block in self.content if block.type == kind]
+            for kind in ("text", "thinking", "tool_use", "tool_result")
+        )
+        for block in results:
+            content = ("Error: " if block.is_error else "") + content_text(block.content)
+            yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
+        message: Json = {"role": self.role, "content": "\n".join(block.text for block in texts)}
+        if thoughts:
+            message["reasoning_content"] = "\n".join(block.thinking for block in thoughts)
+        if calls:
+            message["tool_calls"] = [
+                {"id": b.id, "type": "function", "function": {"name": b.name, "arguments": b.input}}
+                for b in calls
+            ]
+        if texts or calls or not results:
+            yield message
+
+
+class Tool(Body):
+    name: str
+    description: str = ""
+    input_schema: Json  # which hosted tools lack, so they are refused
+
+
+class ToolChoice(Body):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class OutputConfig(Body):
+    format: OutputFormat | None = None
+
+
+class CountBody(Body):
+    unsupported: ClassVar = {"container": (), "mcp_servers": ([],)}
+
+    model: str | None = None
+    messages: list[InputMessage] = Field(min_length=1)
+    system: str | list[Json] = ""
+    tools: list[Tool] = Field(default_factory=list)
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Json = Field(default_factory=dict)
+    cache_salt: str | None = None
+
+    def chat(self) -> Chat:
+        system = content_text(self.system)
+        if system.startswith(BILLING_HEADER):
+            system = system.partition("\n")[2]
+        messages = [plain for message in self.messages for plain in message.plain()]
+        choice, is_thinking = self.tool_choice, self.thinking.get("type") != "disabled"
+        functions = [
+            {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+            for tool in self.tools
+        ]
+        return Chat(
+            messages=[{"role": "system", "content": system}, *messages] if system else messages,
+            tools=[{"type": "function", "function": function} for function in functions],
+            tool_choice=choice.type if choice.type in ("auto", "none") else "required",
+            allowed_tools=[choice.name] if choice.type == "tool" else None,
+            parallel_tool_calls=not choice.disable_parallel_tool_use,
+            continue_final_message=messages[-1]["role"] == "assistant",
+            variables={"enable_thinking": is_thinking} if self.thinking else {},
+            cache_salt=self.cache_salt,
+        )
+
+
+class MessageBody(CountBody):
+    max_tokens: int = Field(ge=0)
+    stream: bool = False
+    stop_sequences: list[str] | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None  # its earlier name
+
+    def sampling_params(self) -> SamplingParams:
+        format = self.output_config.format or self.output_format
+        return SamplingParams(
+            **self.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"}),
+            stop=self.stop_sequences,
+            structured_outputs=format.structured_outputs() if format else None,
+        )
+
+
+@router.post("/v1/messages/count_tokens")
+def count_tokens(body: CountBody, served: Server) -> Response:
+    served.model_name(body.model)
+    return json_response({"input_tokens": len(prompt_tokens(served.service, body.chat()))})
+
+
+@router.post("/v1/messages")
+async def create_message(body: MessageBody, served: Server) -> Response:
+    message = await asyncio.to_thread(_Message, served, body)
+    return EventStream(message.events()) if body.stream else json_response(await message.whole())
+
+
+class _Message:
+    def __init__(self, served: Served, body: MessageBody) -> None:
+        model = served.model_name(body.model)
+        self._turn = Turn(
+            served.service, body.chat(), body.sampling_params(), is_streamed=body.stream
+        )
+        self._served, self._usage, self._max_tokens = served, Usage(), body.max_tokens
+        id = f"msg_{self._turn.request.id}"
+        self._head: Json = {"id": id, "type": "message", "role": "assistant", "model": model}
+
+    async def whole(self) -> Json:
+        ((output, _),) = [piece async for piece in self._served.converse(self._turn, self._usage)]
+        content = [_whole_block(part, output) for part in self._turn.replies[0].parts]
+        return self._head | self._stop(output) | {"content": content, "usage": self._usage_body()}
+
+    async def events(self) -> AsyncGenerator[Json, None]:
+        index, stop = -1, None
+        async with aclosing(self._served.converse(self._turn, self._usage)) as pieces:
+            async for output, deltas in pieces:
+                if stop is None:  # only now is it known how much was cached
+                    empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
+                    message = self._head | empty | {"usage": self._usage_body()}
+                    yield {"type": "message_start", "message": message}
+                stop = self._stop(output)
+                for part, text, is_first in deltas:
+                    if is_first:
+                        if index >= 0:
+                            yield _block_event("stop", index)
+                        index += 1
+                        yield _block_event("start", index, content_block=_block(part, ""))
+                    kind, key = _DELTAS[part.kind]
+                    yield _block_event("delta", index, delta={"type": kind, key: text})
+        if index >= 0:
+            yield _block_event("stop", index)
+        yield {"type": "message_delta", "delta": stop, "usage": self._usage_body()}
+        yield {"type": "message_stop"}
+
+    def _stop(self, output: CompletionOutput) -> Json:
+        if isinstance(output.stop_reason, str):
+            return {"stop_reason": "stop_sequence", "stop_sequence": output.stop_reason}
+        reason = "tool_use" if self._turn.replies[0].calls else "end_turn"
+        if output.finish_reason == "length":
+            is_capped = self._usage.completion_tokens == self._max_tokens
+            reason = "max_tokens" if is_capped else "model_context_window_exceeded"
+        return {"stop_reason": reason, "stop_sequence": None}
+
+    def _usage_body(self) -> Json:
+        usage = self._usage
+        return {
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage.completion_tokens,
+        }
+
+
+def _block_event(stage: str, index: int, **fields: Json) -> Json:
+    return {"type": f"content_block_{stage}", "index": index, **fields}
+
+
+def _block(part: Part, text: str) -> Json:
+    if part.kind == "call":
+        return {"type": "tool_use", "id": part.id, "name": part.name, "input": {}}
+    if part.kind == "reasoning":
+        return {"type": "thinking", "thinking": text, "signature": ""}
+    return {"type": "text", "text": text}
+
+
+def _whole_block(part: Part, output: CompletionOutput) -> Json:
+    block = _block(part, part.text)
+    if part.kind != "call":
+        return block
+    with suppress(ValueError, RecursionError):
+        return block | {"input": json.loads(part.text)}
+    # `input` can't hold broken JSON. The stop reason explains a call that was cut short.
+    is_cut = output.finish_reason == "length"
+    return block if is_cut else {"type": "text", "text": f"{part.name}({part.text})"}

@@ -1,0 +1,154 @@
+"""Reads a request to OpenAI's /v1/responses into a conversation."""
+
+import logging
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from warmline.chat.conversation import Chat
+from warmline.errors import InputError
+from warmline.sampling_params import SamplingParams
+from warmline.server.failures import refuse
+from warmline.server.openai_fields import (
+    OutputFormat,
+    qualified,
+    read_tool_choice,
+    reasoning_variables,
+)
+from warmline.server.wire import Body, Json
+from warmline.text.chat_template import content_text
+
+logger = logging.getLogger("warmline")
+
+
+class Item(Body):
+    type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[Json] = ""
+    summary: list[Json] = Field(default_factory=list)
+    call_id: str = ""
+    name: str = ""
+    namespace: str | None = None
+    arguments: str = ""
+    output: str | list[Json] = ""
+
+
+class Tool(Body):
+    type: str
+    name: str = ""
+    description: str = ""
+    parameters: Json | None = None
+    tools: list["Tool"] = Field(default_factory=list)  # of a namespace
+
+
+class TextOptions(Body):
+    format: OutputFormat = OutputFormat.model_validate({"type": "text"})
+
+
+class ResponseBody(Body):
+    unsupported: ClassVar = {
+        "background": (False,),
+        "top_logprobs": (0,),
+        "context_management": ([],),
+        **dict.fromkeys(("conversation", "prompt", "moderation"), ()),
+    }
+
+    model: str | None = None
+    input: str | list[Item]
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    stream: bool = False
+    tools: list[Tool] = Field(default_factory=list)
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: Json = Field(default_factory=dict)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    metadata: Json = Field(default_factory=dict)
+    chat_template_kwargs: Json = Field(default_factory=dict)
+    cache_salt: str | None = None
+    max_output_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+
+    def sampling_params(self) -> SamplingParams:
+        return SamplingParams(
+            max_tokens=self.max_output_tokens,
+            **self.model_dump(include={"temperature", "top_p", "top_k", "seed"}),
+            structured_outputs=self.text.format.structured_outputs(),
+        )
+
+    def functions(self) -> dict[str, tuple[str | None, Tool]]:
+        """By the name that the model sees: each function, and its namespace."""
+        functions = {}
+        for outer in self.tools:
+            namespace = outer.name if outer.type == "namespace" else None
+            for tool in outer.tools if outer.type == "namespace" else [outer]:
+                if tool.type != "function":
+                    # Clients send hosted tools with every request, so refusing would lock them out.
+                    logger.warning(
+                        "skipped a tool of type %.40r: only functions run here", tool.type
+                    )
+                elif not tool.name:
+                    raise InputError("a function tool needs a name")
+                else:
+                    functions[qualified(namespace, tool.name)] = (namespace, tool)
+        return functions
+
+    def chat(self, functions: dict[str, tuple[str | None, Tool]]) -> Chat:
+        if isinstance(self.tool_choice, dict) and self.tool_choice.get("type") not in (
+            "function",
+            "allowed_tools",
+        ):
+            raise refuse("tool_choice", "only a function can be chosen")
+        described = {"description", "parameters"}
+        items = (
+            [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        )
+        return Chat(
+            messages=_messages(items),
+            tools=[
+                {
+                    "type": "function",
+                    "function": {"name": name}
+                    | tool.model_dump(include=described, exclude_unset=True),
+                }
+                for name, (_, tool) in functions.items()
+            ],
+            **read_tool_choice(self.tool_choice),
+            parallel_tool_calls=self.parallel_tool_calls,
+            variables=reasoning_variables(self.reasoning.get("effort")) | self.chat_template_kwargs,
+            truncate=self.truncation == "auto",
+            cache_salt=self.cache_salt,
+        )
+
+
+def _messages(items: list[Item]) -> list[Json]:
+    """An assistant's reasoning, text and calls are separate items, but one message."""
+    messages: list[dict[str, Any]] = []
+
+    def assistant() -> Json:
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": ""})
+        return messages[-1]
+
+    for item in items:
+        if item.type == "function_call_output":
+            output = content_text(item.output)
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
+        elif item.type == "function_call":
+            function = {"name": qualified(item.namespace, item.name), "arguments": item.arguments}
+            call = {"id": item.call_id, "type": "function", "function": function}
+            assistant().setdefault("tool_calls", []).append(call)
+        elif item.type == "reasoning":
+            assistant()["reasoning_content"] = content_text(item.content or item.summary)
+        elif item.role == "assistant":
+            assistant()["content"] += content_text(item.content)
+        elif item.role:
+            messages.append({"role": item.role, "content": content_text(item.content)})
+        else:
+            raise InputError("a message in input needs a role")
+    return messages

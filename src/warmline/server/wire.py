@@ -1,0 +1,96 @@
+"""How bodies are read and replies are sent."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, model_validator
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from warmline.server.failures import Failure, refuse
+
+KEEP_ALIVE_SECONDS = 5.0
+
+Json = dict[str, Any]
+
+
+class Body(BaseModel):
+    """Null means absent. Unknown fields pass, but not known ones that can't be honoured."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+    # Each with the values that ask for nothing.
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        for name, harmless in cls.unsupported.items():
+            if fields.get(name) not in (None, *harmless):
+                raise refuse(name)
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+def json_response(
+    body: object, status: int = 200, headers: dict[str, str] | None = None
+) -> Response:
+    # As ASCII, which can carry any string that a client sent.
+    return Response(json.dumps(body), status, headers, "application/json")
+
+
+def failure_response(error: Exception, path: str) -> Response:
+    failure = Failure.of(error)
+    headers = {"retry-after": "1"} if failure.status in (429, 503) else {}
+    return json_response(failure.body(path), failure.status, headers)
+
+
+def event(data: Json) -> str:
+    """Named after its `type`, if it has one."""
+    name = f"event: {data['type']}\n" if "type" in data else ""
+    return f"{name}data: {json.dumps(data, separators=(',', ':'))}\n\n"
+
+
+class EventStream(Response):
+    """Server-sent events. A comment keeps the connection alive while a long prompt is read."""
+
+    def __init__(
+        self,
+        events: AsyncGenerator[Json, None],
+        end: str = "",
+        failed: Callable[[Failure], Json] | None = None,
+    ) -> None:
+        super().__init__()
+        self._events, self._end, self._failed = events, end, failed
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def write(text: str, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+        async def keep_alive() -> None:
+            while True:
+                await asyncio.sleep(KEEP_ALIVE_SECONDS)
+                await write(": keep-alive\n\n")
+
+        headers = [
+            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),
+        ]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        heartbeat, last = asyncio.create_task(keep_alive()), self._end
+        try:
+            async with aclosing(self._events):
+                async for data in self._events:
+                    await write(event(data))
+        except Exception as error:
+            failure = Failure.of(error)
+            last = (
+                event(self._failed(failure) if self._failed else failure.body(scope["path"])) + last
+            )
+        finally:
+            heartbeat.cancel()
+        await write(last, more=False)

@@ -1,0 +1,127 @@
+"""Cache blocks on disk, a file each, shared by every process that uses the folder.
+
+A file is a block, then a checksum of its key and contents, so one that is damaged, half written or
+another block's is a miss. Its modification time says when it was last used. An owner's file lists
+the keys that the owner has used.
+"""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+
+from xxhash import xxh3_128
+
+KEY_BYTES = 32
+CHECKSUM_BYTES = 16
+LEFT_FREE = 256 * 10**6  # on the disk, so that the cache never crowds out a transcript
+
+
+class BlockFiles:
+    """`read` may be called from any thread, and the rest from one."""
+
+    def __init__(self, folder: Path, limit: int) -> None:
+        self._folder, self._limit = folder, limit
+        self._allowance = 0  # bytes that may be written before the folder is measured again
+
+    def read(self, key: bytes, size: int) -> memoryview | None:
+        file = self._block_file(key)
+        with suppress(OSError):
+            with file.open("rb") as opened:
+                stored = memoryview(opened.read(size + CHECKSUM_BYTES + 1))
+            if stored[size:] == _checksum(key, stored[:size]):
+                return stored[:size]
+            file.unlink()  # so that it is written again
+        return None
+
+    def touch(self, key: bytes) -> bool:
+        """Marks a block as just used. False if it is not there."""
+        try:
+            os.utime(self._block_file(key))
+        except FileNotFoundError:
+            return False
+        return True
+
+    def write(self, key: bytes, block: bytes) -> None:
+        """Does nothing if no room can be made."""
+        size = len(block) + CHECKSUM_BYTES
+        if size > self._allowance:
+            self._make_room(size)
+        if size > self._allowance:
+            return
+        self._allowance -= size
+        partial = self._folder / f"{uuid.uuid4().hex}.partial"
+        try:
+            _append(partial, [block, _checksum(key, block)])
+            partial.replace(self._block_file(key))
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def claim(self, owner: str, keys: Iterable[bytes]) -> None:
+        file = self._owner_file(owner)
+        known = _keys_in(file)
+        new = [key for key in keys if key not in known]
+        if known or new:
+            _append(file, new)  # which touches it, so that it is evicted after its blocks
+
+    def inherit(self, owner: str, heir: str) -> None:
+        self.claim(heir, _keys_in(self._owner_file(owner)))
+
+    def forget(self, owner: str) -> None:
+        """Removes the blocks that no other owner has used."""
+        file = self._owner_file(owner)
+        keys = _keys_in(file)
+        for other in self._folder.glob("*.owner"):
+            if other != file:
+                keys -= _keys_in(other)
+        for key in keys:
+            self._block_file(key).unlink(missing_ok=True)
+        file.unlink(missing_ok=True)
+
+    def _make_room(self, needed: int) -> None:
+        """Evicts the least recently used. Measuring often notices what other processes write."""
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        files = []
+        for entry in os.scandir(self._folder):
+            with suppress(FileNotFoundError):
+                stat = entry.stat()
+                files.append((stat.st_mtime_ns, stat.st_size, entry.path))
+        used = sum(size for _, size, _ in files)
+        limit = min(self._limit, used + shutil.disk_usage(self._folder).free - LEFT_FREE)
+        allowance = max(needed, limit // 16)
+        for _, size, path in sorted(files):
+            if used + allowance <= limit:
+                break
+            Path(path).unlink(missing_ok=True)
+            used -= size
+        self._allowance = min(allowance, limit - used)
+
+    def _block_file(self, key: bytes) -> Path:
+        return self._folder / f"{key.hex()}.block"
+
+    def _owner_file(self, owner: str) -> Path:
+        return self._folder / f"{sha256(owner.encode()).hexdigest()}.owner"
+
+
+def _checksum(key: bytes, block: bytes | memoryview) -> bytes:
+    checksum = xxh3_128(key)
+    checksum.update(block)
+    return checksum.digest()
+
+
+def _append(file: Path, pieces: Sequence[bytes]) -> None:
+    file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    file.touch(mode=0o600)
+    with file.open("ab") as opened:
+        opened.writelines(pieces)
+
+
+def _keys_in(file: Path) -> set[bytes]:
+    try:
+        listed = file.read_bytes()
+    except FileNotFoundError:
+        return set()
+    return {listed[at : at + KEY_BYTES] for at in range(0, len(listed), KEY_BYTES)}

@@ -1,0 +1,139 @@
+"""Constrains a reply to a grammar, through llguidance."""
+
+import json
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import llguidance
+from llguidance.gbnf_to_lark import any_to_lark
+
+from warmline.errors import InputError
+from warmline.sampling_params import StructuredOutputsParams
+from warmline.text.tokenizer import Tokenizer
+
+MAX_GRAMMAR_CHARACTERS = 256 * 1024
+
+# With free whitespace, a model can write spaces until its cap.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+# Spells a marker in Lark: as a token if the tokenizer has a special one for it, or else as text.
+Spell = Callable[[str], str]
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """In llguidance's Lark syntax. `parts` are named grammars, which it refers to as @name."""
+
+    lark: str
+    parts: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def of(cls, wanted: StructuredOutputsParams | None) -> "Grammar | None":
+        if wanted is None:
+            return None
+        _check_size(len(wanted.grammar or ""))
+
+        try:
+            if wanted.regex is not None:
+                return cls(f"start: /{llguidance.regex_to_lark(wanted.regex)}/")
+            if wanted.choice is not None:
+                return cls("start: " + " | ".join(map(quote, wanted.choice)))
+            if wanted.grammar is not None:
+                return cls(any_to_lark(wanted.grammar))
+            schema = {"type": "object"} if wanted.json is None else wanted.json
+            return cls(
+                f"start: {json_rule(json.loads(schema) if isinstance(schema, str) else schema)}"
+            )
+        except InputError:
+            raise
+        except Exception as error:  # the GBNF reader raises no narrower type
+            raise InputError(f"structured_outputs can't be read: {error}") from error
+
+    def inside(self, lark: str) -> "Grammar":
+        """A grammar that refers to this one as @inner."""
+        return Grammar(lark, (("inner", self.lark), *self.parts))
+
+
+def quote(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def json_rule(schema: Any) -> str:
+    if not isinstance(schema, dict):
+        raise InputError(f"a JSON schema must be an object, not {schema!r:.80}")
+    return f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}"
+
+
+def _check_size(characters: int) -> None:
+    if characters > MAX_GRAMMAR_CHARACTERS:
+        raise InputError(
+            f"the schema or grammar has {characters:,} characters; "
+            f"the limit is {MAX_GRAMMAR_CHARACTERS:,}"
+        )
+
+
+class Constraint:
+    """Follows one reply. After each token, it says which may come next."""
+
+    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+        self._matcher = matcher
+        self.mask = matcher.compute_bitmask()  # a bit a token, the lowest first
+        self._check()
+
+    def copy(self) -> "Constraint":
+        return Constraint(self._matcher.deep_copy())
+
+    def advance(self, token: int) -> bool:
+        """Returns whether the reply is now complete."""
+        self._matcher.consume_token(token)
+        if not self._matcher.is_stopped():
+            self.mask = self._matcher.compute_bitmask()
+        self._check()
+        return self._matcher.is_stopped()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise InputError(f"the grammar can't be followed: {self._matcher.get_error():.600}")
+
+
+class GrammarCompiler:
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos_tokens: Collection[int]) -> None:
+        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+        self._eos_tokens = sorted(eos_tokens)
+
+    def spell(self, marker: str) -> str:
+        id = self._tokenizer.id_of(marker)
+        return f"<[{id}]>" if id in self._tokenizer.special_ids else quote(marker)
+
+    def compile(self, grammar: Grammar) -> Constraint:
+        parts = [("start", grammar.lark), *grammar.parts]
+        _check_size(sum(len(lark) for _, lark in parts))
+        source = json.dumps({"grammars": [{"name": n, "lark_grammar": lark} for n, lark in parts]})
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        return Constraint(llguidance.LLMatcher(self._tokens, source, log_level=0, limits=limits))
+
+    @cached_property
+    def _tokens(self) -> llguidance.LLTokenizer:
+        if not self._eos_tokens:
+            raise InputError("structured output needs a model with an end-of-text token")
+        vocabulary = _Vocabulary(self._tokenizer, self._vocabulary, self._eos_tokens)
+        return llguidance.LLTokenizer(
+            llguidance.TokenizerWrapper(vocabulary), eos_token=self._eos_tokens
+        )
+
+
+class _Vocabulary:
+    """In the shape that llguidance reads, so that it sees the bytes that replies are made of."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int, eos_tokens: list[int]) -> None:
+        self._tokenizer = tokenizer
+        self.tokens = [tokenizer.token_bytes(id) for id in range(size)]
+        self.special_token_ids = [id for id in {*tokenizer.special_ids, *eos_tokens} if id < size]
+        self.eos_token_id = eos_tokens[0]
+
+    def __call__(self, text: str) -> list[int]:
+        return self._tokenizer.encode_fragment(text)

@@ -1,0 +1,74 @@
+"""A real server on a thread, and a model that says what a test tells it to."""
+
+import socket
+import threading
+from contextlib import closing, contextmanager
+from types import SimpleNamespace
+
+import anthropic
+import httpx
+import openai
+
+from checks import wait_until
+from warmline.options import Options
+from warmline.server.app import make_app, make_server
+from warmline.server.guard import Access
+from warmline.server.served import Served
+from warmline.service import Service
+
+MODEL = "base"
+
+
+@contextmanager
+def serving(model, access=None, **options):
+    access = access or Access()
+    with (
+        closing(Service(model, Options(**options))) as service,
+        socket.create_server(("127.0.0.1", 0)) as listener,
+    ):
+        server = make_server(make_app(Served(service, [MODEL]), access), drain_seconds=1)
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        wait_until(lambda: server.started)
+        # Strict, so that each reply is checked against the SDK's own types.
+        client = {
+            "api_key": access.api_key or "-",
+            "max_retries": 0,
+            "_strict_response_validation": True,
+        }
+        try:
+            with httpx.Client(base_url=url, timeout=60) as http:
+                yield SimpleNamespace(
+                    _service=service,
+                    url=url,
+                    http=http,
+                    openai=openai.OpenAI(base_url=f"{url}/v1", **client),
+                    anthropic=anthropic.Anthropic(base_url=url, **client),
+                )
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@contextmanager
+def saying(host, text):
+    """Makes the model reply with `text`, by biasing one token a step. Grammars still bind it."""
+    service = host._service
+    script = [*service.encode(text, add_special_tokens=False), *service.blueprint.facts.eos_tokens]
+    scheduler = service.engine.scheduler
+    plan = scheduler.plan
+
+    def scripted():
+        for sequence in (*scheduler.running, *scheduler.waiting):
+            said = len(sequence.tokens) - sequence.settings.prompt_length
+            sequence.logit_bias = {script[min(said, len(script) - 1)]: 1e4}
+        planned = plan()
+        planned.step.limits.clip(max=1, out=planned.step.limits)
+        return planned
+
+    scheduler.plan = scripted
+    try:
+        yield
+    finally:
+        del scheduler.plan

@@ -1,0 +1,371 @@
+"""The routes, through the real SDKs."""
+
+import json
+
+import anthropic
+import openai
+import pydantic
+import pytest
+
+import tiny
+from checks import greedy
+from serving import MODEL, saying, serving
+from warmline import LLM
+
+ASKED = [{"role": "user", "content": "Hello " * 10}]
+PARAMETERS = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+FUNCTION = {"name": "f", "description": "Does it.", "parameters": PARAMETERS}
+TOOLS = [{"type": "function", "function": FUNCTION}]
+ANTHROPIC_TOOLS = [{"name": "f", "description": "Does it.", "input_schema": PARAMETERS}]
+CALL = '<tool_call>{"name": "f", "arguments": {"ok": true}}</tool_call>'
+FULL_REPLY = f"<think>hm</think>So{CALL}{CALL}"
+
+
+class Answer(pydantic.BaseModel):
+    ok: bool
+
+
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory):
+    folder = tiny.save_llama(tmp_path_factory.mktemp("thinker"), max_position_embeddings=2048)
+    (folder / "chat_template.jinja").write_text(tiny.TEMPLATE + "{# </think> #}")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(thinker, tmp_path_factory):
+    with serving(thinker, state_dir=tmp_path_factory.mktemp("state")) as server:
+        yield server
+
+
+def chat(server, messages=ASKED, **fields):
+    fields = {"max_tokens": 20, "temperature": 0} | fields
+    return server.openai.chat.completions.create(model=MODEL, messages=messages, **fields)
+
+
+def prompt_of(server, **fields):
+    tokens = server.http.post("/tokenize", json=fields).json()["tokens"]
+    return server.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
+
+
+def test_chat_equals_the_python_api_streamed_or_not(server, thinker):
+    with LLM(thinker) as llm:
+        (expected,) = llm.chat(ASKED, greedy(20, logprobs=2))
+    (reply,) = expected.outputs
+    fields = {
+        "logprobs": True,
+        "top_logprobs": 2,
+        "stop": None,
+        "extra_body": {"ignore_eos": True, "x": 1},
+    }
+    whole = chat(server, **fields)
+    *chunks, last = chat(server, **fields, stream=True, stream_options={"include_usage": True})
+
+    assert whole.choices[0].message.content == reply.text
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == reply.text
+    entries = whole.choices[0].logprobs.content
+    assert [entry for chunk in chunks for entry in chunk.choices[0].logprobs.content] == entries
+    assert sum(entry.logprob for entry in entries) == reply.cumulative_logprob
+    assert {len(entry.top_logprobs) for entry in entries} == {2}
+    assert bytes(b for entry in entries for b in entry.bytes).decode(errors="replace") == reply.text
+    assert chunks[-1].choices[0].finish_reason == "length"
+    assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (
+        len(expected.prompt_token_ids),
+        20,
+    )
+    assert last.usage.prompt_tokens_details.cached_tokens > 0
+    assert (
+        chat(server, extra_body={"cache_salt": "a"}).usage.prompt_tokens_details.cached_tokens == 0
+    )
+
+
+def test_chat_choices_and_the_newer_token_cap(server):
+    result = chat(server, n=3, seed=0, temperature=1, max_completion_tokens=4)
+    assert [choice.index for choice in result.choices] == [0, 1, 2]
+    assert result.usage.completion_tokens == 12
+
+
+def test_chat_reasoning_and_tool_calls(server):
+    fields = {"model": MODEL, "messages": ASKED, "tools": TOOLS}
+    with saying(server, FULL_REPLY), server.openai.chat.completions.stream(**fields) as stream:
+        results = [stream.get_final_completion(), server.openai.chat.completions.create(**fields)]
+    for result in results:
+        message = result.choices[0].message
+        assert (message.reasoning, message.reasoning_content, message.content) == ("hm", "hm", "So")
+        assert [(c.function.name, c.function.arguments) for c in message.tool_calls] == [
+            ("f", '{"ok": true}')
+        ] * 2
+        assert result.choices[0].finish_reason == "tool_calls"
+
+    result = {
+        "role": "tool",
+        "tool_call_id": message.tool_calls[0].id,
+        "content": [{"type": "text", "text": "42"}],
+    }
+    prompt = prompt_of(server, messages=[*ASKED, message.model_dump(), result], tools=TOOLS)
+    assert all(
+        part in prompt for part in ("Does it.", '"arguments": {"ok": true}', "<tool_response>\n42")
+    )
+
+
+def test_chat_tool_choice(server):
+    named = {"type": "function", "function": {"name": "f"}}
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named]}}
+    with saying(server, "<think></think>"):
+        for choice in ("required", named, allowed):
+            result = chat(
+                server, tools=TOOLS, tool_choice=choice, parallel_tool_calls=False, max_tokens=200
+            )
+            Answer.model_validate_json(result.choices[0].message.tool_calls[0].function.arguments)
+    with saying(server, CALL):
+        assert (
+            not chat(server, tools=TOOLS, tool_choice="none", max_tokens=200)
+            .choices[0]
+            .message.tool_calls
+        )
+        cap = len(server._service.encode(CALL[:42]))
+        (cut,) = chat(server, tools=TOOLS, max_tokens=cap).choices
+    assert (cut.finish_reason, cut.message.tool_calls[0].function.name) == ("length", "f")
+
+
+def test_structured_output_by_each_api(server):
+    with saying(server, "<think>hm</think>"):
+        parsed = server.openai.chat.completions.parse(
+            model=MODEL, messages=ASKED, response_format=Answer
+        )
+        assert isinstance(parsed.choices[0].message.parsed, Answer)
+        parsed = server.openai.responses.parse(model=MODEL, input="Hi", text_format=Answer)
+        assert isinstance(parsed.output_parsed, Answer)
+        parsed = server.anthropic.messages.parse(
+            model=MODEL, messages=ASKED, max_tokens=99, output_format=Answer
+        )
+        assert isinstance(parsed.parsed_output, Answer)
+
+
+def test_completions_as_lm_eval_uses_them(server):
+    fields = {"model": MODEL, "echo": True, "logprobs": 1, "temperature": 0}
+    body = fields | {
+        "prompt": [[5, 200, 7], [9, 130]],
+        "max_tokens": 1,
+        "logit_bias": {tiny.EOS: 100},
+    }
+    first, second = server.http.post("/v1/completions", json=body).json()["choices"]
+    assert (len(first["logprobs"]["tokens"]), second["index"]) == (4, 1)
+    assert first["logprobs"]["token_logprobs"][0] is None
+    assert first["logprobs"]["tokens"][-1] == "<|end|>"
+
+    body = fields | {"prompt": "é and", "max_tokens": 30}
+    logprobs = server.http.post("/v1/completions", json=body).json()["choices"][0]["logprobs"]
+    for own, top in list(zip(logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True))[
+        -10:
+    ]:
+        assert own == max(top.values())
+    result = server.openai.completions.create(model=MODEL, prompt="é and", echo=True, max_tokens=0)
+    assert (result.choices[0].text, result.usage.completion_tokens) == ("é and", 0)
+
+
+def test_completions_streamed(server):
+    body = {"prompt": ["a", "b"], "n": 2, "seed": 1}
+    whole = server.openai.completions.create(model=MODEL, **body)
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    lines = server.http.post(
+        "/v1/completions", json=body | {"stream": True, "stream_options": options}
+    ).text
+    *events, done = (line.removeprefix("data: ") for line in lines.split("\n\n") if line)
+    chunks, texts = [*map(json.loads, events)], [""] * 4
+    for choice in (choice for chunk in chunks for choice in chunk["choices"]):
+        texts[choice["index"]] += choice["text"]
+    assert (texts, done) == ([choice.text for choice in whole.choices], "[DONE]")
+    assert all(chunk["usage"] for chunk in chunks)
+    assert chunks[-1]["usage"]["total_tokens"] == whole.usage.total_tokens
+
+
+def test_responses_continue_without_instructions_and_branch(server):
+    responses, fields = (
+        server.openai.responses,
+        {"model": MODEL, "max_output_tokens": 16, "temperature": 0},
+    )
+    parent = responses.create(input="Hello " * 10, instructions="Rules " * 30, **fields)
+    assert (parent.status, parent.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+    assert responses.retrieve(parent.id) == parent
+
+    children = [
+        responses.create(input=text, previous_response_id=parent.id, **fields) for text in "ABA"
+    ]
+    assert children[0].output_text == children[2].output_text
+    assert (
+        children[0].usage.input_tokens == children[2].usage.input_tokens < parent.usage.input_tokens
+    )
+    responses.delete(parent.id)
+    assert responses.create(input="C", previous_response_id=children[0].id, **fields).output_text
+    for missing in (parent.id, responses.create(input="x", store=False, **fields).id):
+        with pytest.raises(openai.NotFoundError):
+            responses.retrieve(missing)
+
+
+def test_responses_stream_tools_in_a_namespace(server, caplog):
+    function = {"type": "function", "strict": False, **FUNCTION}
+    tools = [
+        {"type": "web_search"},
+        {"type": "namespace", "name": "n", "description": "", "tools": [function]},
+    ]
+    with (
+        saying(server, FULL_REPLY.replace('"f"', '"n.f"')),
+        server.openai.responses.stream(model=MODEL, input="Hi", tools=tools) as stream,
+    ):
+        events, response = list(stream), stream.get_final_response()
+    assert "web_search" in caplog.text
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    thought, _, call, _ = response.output
+    assert (thought.content[0].text, response.output_text) == ("hm", "So")
+    assert (call.namespace, call.name, call.arguments) == ("n", "f", '{"ok": true}')
+    assert 0 < response.usage.output_tokens_details.reasoning_tokens < response.usage.output_tokens
+
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "42"}
+    fields = {"model": MODEL, "tools": tools, "max_output_tokens": 1}
+    stored = server.openai.responses.create(
+        input=[result], previous_response_id=response.id, **fields
+    )
+    items = [
+        {"role": "user", "content": "Hi"},
+        *(item.to_dict() for item in response.output),
+        result,
+    ]
+    assert (
+        server.openai.responses.create(input=items, **fields).usage.input_tokens
+        == stored.usage.input_tokens
+    )
+
+
+def test_anthropic_blocks_streamed_or_not(server):
+    fields = {"model": MODEL, "messages": ASKED, "tools": ANTHROPIC_TOOLS}
+    with (
+        saying(server, FULL_REPLY),
+        server.anthropic.messages.stream(max_tokens=300, **fields) as stream,
+    ):
+        results = [
+            stream.get_final_message(),
+            server.anthropic.messages.create(max_tokens=300, **fields),
+        ]
+    counted = server.anthropic.messages.count_tokens(**fields).input_tokens
+    for message in results:
+        thought, text, call, _ = message.content
+        assert (thought.thinking, text.text, call.name, call.input) == (
+            "hm",
+            "So",
+            "f",
+            {"ok": True},
+        )
+        usage = message.usage
+        assert (
+            usage.input_tokens + usage.cache_read_input_tokens + usage.cache_creation_input_tokens
+            == counted
+        )
+        assert message.stop_reason == "tool_use"
+
+    result = {"type": "tool_result", "tool_use_id": call.id, "content": "42"}
+    later = [
+        *ASKED,
+        {"role": "assistant", "content": message.content},
+        {"role": "user", "content": [result]},
+    ]
+    assert (
+        server.anthropic.messages.count_tokens(**fields | {"messages": later}).input_tokens
+        > counted
+    )
+
+
+def test_anthropic_caching_stops_and_prefill(server):
+    def ask(nonce, **more):
+        header = {"type": "text", "text": f"x-anthropic-billing-header: cch={nonce};"}
+        system = [header, {"type": "text", "text": "Rules " * 20, **more}]
+        return server.anthropic.messages.create(
+            model=MODEL, messages=ASKED, system=system, max_tokens=2
+        )
+
+    ask(1)
+    assert ask(22, cache_control={"type": "ephemeral"}).usage.input_tokens <= 16
+    begun = [*ASKED, {"role": "assistant", "content": "It is"}]
+    assert prompt_of(server, messages=begun, continue_final_message=True).endswith(
+        "assistant\nIt is"
+    )
+    with saying(server, " the sea. END"):
+        message = server.anthropic.messages.create(
+            model=MODEL, messages=begun, max_tokens=50, stop_sequences=["END"]
+        )
+    assert (message.content[0].text, message.stop_reason, message.stop_sequence) == (
+        " the sea. ",
+        "stop_sequence",
+        "END",
+    )
+
+
+def test_sessions(server):
+    http = server.http
+    assert http.post("/v1/sessions", json={"id": "../x", "system": "S"}).status_code == 200
+    assert http.post("/v1/sessions", json={"id": "../x"}).status_code == 409
+    path = "/v1/sessions/..%2Fx"
+    first = chat(server, extra_body={"session_id": "../x"})
+    chat(server, [{"role": "user", "content": "Give this chat a title."}])
+    options = {"stream": True, "stream_options": {"include_usage": True}}
+    *_, second = chat(server, extra_body={"session_id": "../x"}, **options)
+    assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.total_tokens - 16
+
+    stored = http.get(path).json()
+    assert len(stored["messages"]) == 5
+    fork = http.post(f"{path}/fork").json()
+    assert len(http.post(f"{path}/rewind").json()["messages"]) == 3
+    assert (
+        http.post("/v1/sessions", json=stored | {"id": "copy"}).json()["history"] == fork["history"]
+    )
+    assert http.delete(path).json()["deleted"]
+    assert {session["id"] for session in http.get("/v1/sessions").json()["data"]} == {
+        "copy",
+        fork["id"],
+    }
+    with pytest.raises(openai.NotFoundError):
+        chat(server, extra_body={"session_id": "../x"})
+
+
+def test_information(server):
+    assert [model.id for model in server.openai.models.list()] == [MODEL]
+    assert server.http.get("/health").status_code == 200
+    info = server.http.get("/tokenizer_info").json()
+    assert (info["eos_token"], info["chat_template"][:6]) == ("<|end|>", "{% for")
+    assert prompt_of(server, prompt="Héllo") == "Héllo"
+
+    def generated():
+        line = f'vllm:generation_tokens_total{{model_name="{MODEL}"}} '
+        return float(server.http.get("/metrics").text.split(line)[1].split()[0])
+
+    before = generated()
+    assert chat(server).usage.completion_tokens == generated() - before
+
+
+def test_errors_as_the_sdks_read_them(server):
+    long = [{"role": "user", "content": "é " * 3000}]
+    with pytest.raises(openai.BadRequestError, match=r"\d tokens.*2,048") as caught:
+        chat(server, long, stream=True)
+    assert caught.value.code == "context_length_exceeded"
+    assert chat(server, [*long, *ASKED], extra_body={"truncation": "auto"}).dropped_messages == 1
+    with pytest.raises(openai.NotFoundError) as caught:
+        server.openai.completions.create(model="other", prompt="a")
+    assert caught.value.code == "model_not_found"
+    with pytest.raises(anthropic.BadRequestError) as caught:
+        server.anthropic.messages.create(model=MODEL, messages=long, max_tokens=1)
+    assert (caught.value.body["type"], caught.value.body["error"]["type"]) == (
+        "error",
+        "invalid_request_error",
+    )
+
+
+def test_a_failure_in_mid_stream_reaches_each_client(server, monkeypatch):
+    monkeypatch.setattr(server._service.engine.backend, "submit", lambda step: 1 / 0)
+    with pytest.raises(openai.APIError, match="step failed"):
+        list(chat(server, stream=True))
+    with pytest.raises(anthropic.APIError, match="step failed"):
+        list(
+            server.anthropic.messages.create(model=MODEL, messages=ASKED, max_tokens=1, stream=True)
+        )
+    *_, last = server.openai.responses.create(model=MODEL, input="a", stream=True)
+    assert last.type == "response.failed"

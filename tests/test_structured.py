@@ -1,0 +1,209 @@
+"""Grammars, tool calls and reasoning."""
+
+import json
+import random
+import re
+
+import pytest
+import tokenizers
+
+import tiny
+from checks import bits, greedy
+from serving import saying
+from warmline import LLM, InputError, SamplingParams, StructuredOutputsParams
+from warmline.chat.conversation import Chat
+from warmline.chat.formats import hermes, llama3, mistral
+from warmline.chat.reply import Reply
+from warmline.chat.turn import Turn
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "maxLength": 6}, "ok": {"type": "boolean"}},
+    "required": ["city", "ok"],
+    "additionalProperties": False,
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": SCHEMA}},
+    {"type": "function", "function": {"name": "now"}},
+]
+ASKED = [{"role": "user", "content": "Hi"}]
+TRICKY = '{"a": "}\\"</tool_call>\\\\", "b": {"c": [1]}}'
+
+
+def constrained(seed=0, **wanted):
+    return SamplingParams(
+        seed=seed, max_tokens=200, structured_outputs=StructuredOutputsParams(**wanted)
+    )
+
+
+def reply_to(llm, params, **fields):
+    turn = Turn(llm._service, Chat(messages=ASKED, **fields), params)
+    (output,) = llm._service.run([turn.request])
+    turn.read(output.outputs[0])
+    return turn.replies[0]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "pattern"),
+    [
+        ({"regex": r"\d{3}/[a-c]é"}, r"\d{3}/[a-c]é"),
+        ({"choice": ["the sea", 'a "tide"', "🦀"]}, 'the sea|a "tide"|🦀'),
+        ({"grammar": 'start: "(" start ")" | "x"'}, r"\(*x\)*"),
+        ({"grammar": 'root ::= "a" [0-9] "b"'}, r"a\db"),
+        ({"json": json.dumps(SCHEMA)}, r'\{"city": ".*", "ok": (true|false)\}'),
+    ],
+)
+def test_a_random_model_follows_each_kind_of_grammar(llm, wanted, pattern):
+    for result in llm.generate(["a"] * 8, [constrained(seed, **wanted) for seed in range(8)]):
+        assert re.fullmatch(pattern, result.outputs[0].text)
+        assert result.outputs[0].finish_reason == "stop"
+
+
+def test_whitespace_is_bounded_and_the_object_closes(smollm):
+    bias = dict.fromkeys([*smollm._service.encode(" "), *smollm._service.encode("\n")], 100)
+    params = SamplingParams(max_tokens=60, logit_bias=bias, structured_outputs={"json": SCHEMA})
+    assert set(json.loads(smollm.chat(ASKED, params)[0].outputs[0].text)) == {"city", "ok"}
+
+
+def test_constrained_rows_in_a_batch_equal_those_alone(llm):
+    params = [
+        constrained(1, json=SCHEMA),
+        greedy(50, logprobs=1),
+        constrained(2, regex="[a-z ]{30}"),
+    ]
+    alone = [bits(llm.generate("a", each)[0]) for each in params]
+    assert [*map(bits, llm.generate(["a"] * 3, params))] == alone
+
+
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        {"regex": "("},
+        {"json": "{"},
+        {"json": {"type": "nothing"}},
+        {"json": {"enum": ["x" * 300_000]}},
+        {"grammar": "start: missing"},
+        {"choice": []},
+        {"regex": "a", "choice": ["a"]},
+        {"shape": "round"},
+    ],
+)
+def test_a_bad_grammar_is_refused(llm, wanted):
+    with pytest.raises(InputError, match=r"grammar|structured_outputs"):
+        llm.generate("a", SamplingParams(structured_outputs=wanted))
+
+
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize("begun", ["", "<think>"])
+def test_reasoning_is_free_and_the_answer_is_not(folder, begun, special):
+    (folder / "chat_template.jinja").write_text(tiny.TEMPLATE + begun + "{# </think> #}")
+    add_tokens(folder, ["<think>", "</think>"] if special else [])
+    with LLM(folder) as llm, saying(llm, ("" if begun else "<think>") + "any {words</think>more"):
+        reply = reply_to(llm, constrained(json=SCHEMA))
+    assert reply.joined("reasoning") == "any {words"
+    assert set(json.loads(reply.joined("text"))) == {"city", "ok"}
+
+
+def add_tokens(folder, markers):
+    library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    library.add_special_tokens(markers)
+    library.save(str(folder / "tokenizer.json"))
+
+
+@pytest.mark.parametrize(
+    ("sign", "markers"),
+    [
+        ("", []),
+        ("tools <tool_call>", []),
+        ("tools <tool_call>", ["<tool_call>", "</tool_call>"]),
+        ("tools ipython", ["<|python_tag|>"]),
+        ("tools [TOOL_CALLS]", ["[TOOL_CALLS]"]),
+        ("tools [TOOL_CALLS] [ARGS]", ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"]),
+    ],
+)
+def test_a_forced_call_in_each_format(folder, sign, markers):
+    (folder / "chat_template.jinja").write_text(f"{tiny.TEMPLATE}{{# {sign} #}}")
+    tiny.edit_json(folder / "config.json", max_position_embeddings=2048)
+    add_tokens(folder, markers)
+    forced = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
+    with LLM(folder) as llm:
+        for seed in range(3):
+            params = SamplingParams(seed=seed, max_tokens=300)
+            (call,) = reply_to(llm, params, **forced, allowed_tools=["weather"]).parts
+            assert (call.name, set(json.loads(call.text))) == ("weather", {"city", "ok"})
+        (call,) = reply_to(llm, params, **forced, allowed_tools=["now"]).parts
+        assert (call.name, call.text) == ("now", "{}")
+
+
+@pytest.mark.parametrize(
+    ("format", "text", "expected"),
+    [
+        (
+            hermes.FORMAT,
+            f'<think>\nhm\n</think>\n\nOK <\n<tool_call>\n{{"name": "f", "arguments": {TRICKY}}}\n'
+            '</tool_call>\n<tool_call>{"arguments": {"x": 1}, "name": "g"}</tool_call> Done ',
+            [
+                ("reasoning", "hm"),
+                ("text", "OK <"),
+                ("f", TRICKY),
+                ("g", '{"x": 1}'),
+                ("text", "Done "),
+            ],
+        ),
+        (
+            hermes.FORMAT,
+            '<tool_call>[{"name": "f"}, {"name": "g"}]</tool_call>',
+            [("f", "{}"), ("g", "{}")],
+        ),
+        (hermes.FORMAT, '<tool_call>{"name": "f", "arguments": {"a": "cu', [("f", '{"a": "cu')]),
+        (hermes.FORMAT, "<tool_call>no call", [("text", "<tool_call>no call")]),
+        (llama3.FORMAT, f'{{"name": "f", "parameters": {TRICKY}}}', [("f", TRICKY)]),
+        (llama3.FORMAT, '<|python_tag|>{"name": "f", "parameters": {}}', [("f", "{}")]),
+        (llama3.FORMAT, '{"name": "Ada", "age": 3} ok', [("text", '{"name": "Ada", "age": 3} ok')]),
+        (llama3.FORMAT, '{"name": "Ada"}', [("text", '{"name": "Ada"}')]),
+        (
+            mistral.LIST_FORMAT,
+            '[TOOL_CALLS][{"name": "f", "arguments": {}, "id": "a"},'
+            ' {"name": "g", "arguments": {}}]',
+            [("f", "{}"), ("g", "{}")],
+        ),
+        (
+            mistral.NAMED_FORMAT,
+            f"So[TOOL_CALLS]f[ARGS]{TRICKY}[TOOL_CALLS]g[CALL_ID]abcdefghi[ARGS]{{}}",
+            [("text", "So"), ("f", TRICKY), ("g", "{}")],
+        ),
+        (None, " <thin ice ", [("text", " <thin ice ")]),
+    ],
+)
+def test_a_reply_parses_the_same_however_it_is_cut(format, text, expected):
+    rng = random.Random(0)
+    for size in (1, 3, 10, 1000):
+        reply, streamed, at = Reply("maybe", format), {}, 0
+        while at < len(text):
+            start, at = at, at + rng.randint(1, size)
+            for delta in reply.feed(text[start:at], final=at >= len(text)):
+                streamed[delta.part] = streamed.get(delta.part, "") + delta.text
+        assert [(part.name or part.kind, said) for part, said in streamed.items()] == expected
+        assert [part.text for part in reply.parts] == list(streamed.values())
+
+
+def test_a_system_message_stays_in_place(folder):
+    messages = [
+        {"role": role, "content": content}
+        for role, content in (
+            ("developer", "A"),
+            ("user", "B"),
+            ("assistant", "C"),
+            ("system", "D"),
+            ("user", "E"),
+        )
+    ]
+    strict = (
+        "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('no') }}{% endfor %}"
+    )
+    for prefix, expected in (("", "system\nD<|end|>"), (strict, "user\nD\n\nE<|end|>")):
+        (folder / "chat_template.jinja").write_text(prefix + tiny.TEMPLATE)
+        with LLM(folder) as llm:
+            prompt = llm.chat(messages, greedy(1))[0].prompt
+        assert prompt.startswith("<|start|>system\nA")
+        assert f"C<|end|>\n<|start|>{expected}" in prompt
