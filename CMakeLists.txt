@@ -10,8 +10,9 @@ find_package(Threads REQUIRED)
 # Order matters: of an inline function that several files emit, the linker keeps the first copy,
 # so those built for newer processors come last.
 nanobind_add_module(_native NOMINSIZE NOSTRIP
-  csrc/bindings.cpp csrc/pool.cpp csrc/replay.cpp csrc/row_ops.cpp csrc/sampler.cpp
-  csrc/stages.cpp csrc/weights.cpp csrc/kernels/usable.cpp csrc/kernels/portable.cpp)
+  csrc/adapter.cpp csrc/bindings.cpp csrc/pool.cpp csrc/replay.cpp csrc/row_ops.cpp
+  csrc/sampler.cpp csrc/stages.cpp csrc/weights.cpp
+  csrc/kernels/usable.cpp csrc/kernels/portable.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(_native PRIVATE csrc/kernels/avx2.cpp csrc/kernels/avx512.cpp)
   target_compile_definitions(_native PRIVATE WARMLINE_X86)

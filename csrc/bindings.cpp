@@ -1,4 +1,5 @@
 // The Python module. Its types are declared in _native.pyi.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -92,8 +93,11 @@ nb::list to_python(std::vector<Score>& scores) {
   return list;
 }
 
-nb::list run(Replay& replay, const Graph& graph, nb::handle step) {
+nb::list run(Replay& replay, const Graph& graph, nb::handle step, nb::tuple adapters) {
   std::vector<Sequence> sequences = read_step(step);
+  require(adapters.size() == sequences.size(), "a step's arrays differ in length");
+  for (size_t i = 0; i < sequences.size(); i++)
+    if (!adapters[i].is_none()) sequences[i].adapter = nb::cast<const Adapter*>(adapters[i]);
   const int rounds = nb::cast<int>(step.attr("rounds"));
   const double seconds = nb::cast<double>(step.attr("seconds"));
   {
@@ -145,15 +149,26 @@ NB_MODULE(_native, m) {
       .def(nb::init<Format, int, int, View<const uint8_t>, Input, Input>(), "format"_a, "inputs"_a,
            "outputs"_a, "panels"_a, "scales"_a.none(), "bias"_a.none());
   nb::class_<Linear>(m, "Linear")
-      .def(nb::init<Weights, Input, View<const uint8_t>, Output>(), "weights"_a, "x"_a,
-           "quantized"_a.none(), "y"_a);
+      .def(nb::init<int, Weights, Input, View<const uint8_t>, Output>(), "module"_a, "weights"_a,
+           "x"_a, "quantized"_a.none(), "y"_a);
+
+  nb::enum_<Site::Kind>(m, "Kind")
+      .value("linear", Site::Kind::linear)
+      .value("embed", Site::Kind::embed)
+      .value("norm", Site::Kind::norm);
+  using Part = std::optional<Weights>;
+  nb::class_<Site>(m, "Site").def(nb::init<int, Site::Kind, int, int>());
+  nb::class_<Patch>(m, "Patch")
+      .def(nb::init<Site, Part, Part, Part, Input, Input>(), "site"_a, "replaced"_a.none(),
+           "down"_a.none(), "up"_a.none(), "scale"_a.none(), "shift"_a.none());
+  nb::class_<Adapter>(m, "Adapter").def(nb::init<std::vector<Patch>>());
 
   nb::class_<RowOp>(m, "RowOp")
       .def_static("embed", row_ops::embed)
       .def_static("angles", row_ops::angles)
       .def_static("rope", row_ops::rope)
       .def_static("add", row_ops::add)
-      .def_static("norm", row_ops::norm, "x"_a, "weight"_a, "bias"_a.none(), "centre"_a,
+      .def_static("norm", row_ops::norm, "module"_a, "x"_a, "weight"_a, "bias"_a.none(), "centre"_a,
                   "epsilon"_a, "y"_a)
       .def_static("activate", row_ops::activate, "kind"_a, "x"_a, "times"_a.none(), "y"_a)
       .def_static("quantize", row_ops::quantize)

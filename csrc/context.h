@@ -27,6 +27,8 @@ struct View {
   T* operator[](size_t row) const { return data + row * stride; }
 };
 
+class Adapter;
+
 // The rows of one round.
 struct Batch {
   // Consecutive rows of one sequence.
@@ -37,6 +39,7 @@ struct Batch {
   struct Row {
     int token, position;
     int source;  // after the last attention: the row of the whole batch that this one continues
+    const Adapter* adapter;  // or null
   };
   std::vector<Row> rows;
   std::vector<Span> spans;

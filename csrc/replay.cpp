@@ -91,7 +91,7 @@ void Replay::gather_rows(std::vector<Sequence>& sequences) {
     if (s.start == s.end) continue;
     batch_.spans.push_back({int(batch_.rows.size()), s.end - s.start, s.blocks.data()});
     for (int position = s.start; position < s.end; position++)
-      batch_.rows.push_back({s.tokens[position], position, int(batch_.rows.size())});
+      batch_.rows.push_back({s.tokens[position], position, int(batch_.rows.size()), s.adapter});
   }
 }
 

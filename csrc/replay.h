@@ -24,6 +24,7 @@ struct Sequence {
   int scored_from;                // the first position whose known next token is scored
   int logprobs, prompt_logprobs;  // likeliest tokens to report; -1 for no scores
   Sampling sampling;
+  const Adapter* adapter = nullptr;
 
   int sampled = 0;
   std::vector<Score> prompt_scores, scores;

@@ -21,13 +21,19 @@ void require_width(int width, const Views&... views) {
 
 }  // namespace
 
-RowOp embed(Weights table, bool by_position, Output y) {
+RowOp embed(int module, Weights table, bool by_position, Output y) {
   require_width(table.matrix.inputs, y);
   require(table.matrix.format != Format::int8, "an embedding is stored as floats");
   Limits limits = rows_of(y);
   (by_position ? limits.positions : limits.tokens) = table.matrix.outputs;
-  return {limits, [=](const Kernels& kernels, const Row& row, int i, float*) {
-            kernels.lookup(table.matrix, by_position ? row.position : row.token, y[i]);
+  limits.need_scratch(kMaxRank);
+  const Site site{module, Site::Kind::embed, table.matrix.outputs, y.width};
+  return {limits, [=](const Kernels& kernels, const Row& row, int i, float* low) {
+            const int id = by_position ? row.position : row.token;
+            const Patch* patch = patch_of(row, site);
+            kernels.lookup((patch && patch->replaced ? *patch->replaced : table).matrix, id, y[i]);
+            if (patch && patch->down) kernels.lookup(patch->down->matrix, id, low);
+            if (patch) patch->finish(kernels, low, 1, y[i], y.stride);
           }};
 }
 
@@ -62,10 +68,14 @@ RowOp add(Input a, Input b, Output y) {
           }};
 }
 
-RowOp norm(Input x, Input weight, Input bias, bool centre, float epsilon, Output y) {
+RowOp norm(int module, Input x, Input weight, Input bias, bool centre, float epsilon, Output y) {
   require_width(x.width, weight, bias.data ? bias : x, y);
-  return {rows_of(x, y), [=](const Kernels& kernels, const Row&, int i, float*) {
-            kernels.norm(x[i], weight.data, bias.data, centre, epsilon, y.width, y[i]);
+  const Site site{module, Site::Kind::norm, x.width, y.width};
+  return {rows_of(x, y), [=](const Kernels& kernels, const Row& row, int i, float*) {
+            const Patch* patch = patch_of(row, site);
+            const float* scale = patch && patch->scale.data ? patch->scale.data : weight.data;
+            const float* shift = patch && patch->shift.data ? patch->shift.data : bias.data;
+            kernels.norm(x[i], scale, shift, centre, epsilon, y.width, y[i]);
           }};
 }
 

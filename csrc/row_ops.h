@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "weights.h"
+#include "adapter.h"
 
 namespace warmline {
 
@@ -15,14 +15,15 @@ struct RowOp {
 using Input = View<const float>;
 using Output = View<float>;
 
+// `module` is the index that adapters know it by.
 namespace row_ops {
 
-RowOp embed(Weights table, bool by_position, Output y);
+RowOp embed(int module, Weights table, bool by_position, Output y);
 // The cosines, then the sines, of the position times each frequency, all times `factor`.
 RowOp angles(Input frequencies, float factor, Output y);
 RowOp rope(Input x, Input angles, Output y);
 RowOp add(Input a, Input b, Output y);
-RowOp norm(Input x, Input weight, Input bias, bool centre, float epsilon, Output y);
+RowOp norm(int module, Input x, Input weight, Input bias, bool centre, float epsilon, Output y);
 RowOp activate(Activation, Input x, Input times, Output y);
 RowOp quantize(Input x, Input factors, View<uint8_t> y);
 // Copies each row's source.

@@ -2,8 +2,12 @@
 
 namespace warmline {
 
-Linear::Linear(Weights weights, Input x, View<const uint8_t> quantized, Output y)
-    : weights(weights), x(x), quantized(quantized), y(y) {
+Linear::Linear(int module, Weights weights, Input x, View<const uint8_t> quantized, Output y)
+    : site{module, Site::Kind::linear, x.width, y.width},
+      weights(weights),
+      x(x),
+      quantized(quantized),
+      y(y) {
   const Matrix& matrix = weights.matrix;
   require(x.width == matrix.inputs && y.width == matrix.outputs, "a linear's arrays don't match");
   require(matrix.format != Format::int8 || quantized.width == quantized_row_bytes(x.width),
@@ -24,9 +28,10 @@ namespace {
 // A task's rows stay in the second-level cache while panels stream past them.
 constexpr int kTaskRows = 96;
 
-void multiply(const Kernels& kernels, const Linear& linear, int first_panel, int first_row,
-              int end_row) {
-  const Matrix& matrix = linear.weights.matrix;
+constexpr int kPatchRows = 20;  // in one task
+
+void multiply(const Kernels& kernels, const Linear& linear, const Matrix& matrix, int first_panel,
+              int first_row, int end_row) {
   const bool int8 = matrix.format == Format::int8;
   (int8 ? kernels.int8_linear : kernels.float_linear)({
       .matrix = matrix,
@@ -40,6 +45,74 @@ void multiply(const Kernels& kernels, const Linear& linear, int first_panel, int
       .y_stride = linear.y.stride,
   });
 }
+
+struct Linears {
+  // Consecutive rows that have the same patch for a linear.
+  struct Run {
+    const Linear* linear;
+    const Patch* patch;
+    int first_row, end_row;
+  };
+
+  std::vector<Linear> linears;
+  std::vector<Run> runs = {};  // kept, so that a round allocates nothing
+
+  static int tasks_of(const Kernels& kernels, const Linear& linear) {
+    return ceil_div(linear.y.width, kernels.task_panels * kPanel);
+  }
+
+  void multiply_all(Context& context, int rows) const {
+    const Kernels& kernels = context.kernels;
+    int tasks = 0;
+    for (const Linear& linear : linears) tasks += tasks_of(kernels, linear);
+    // Even bands, in multiples of every instruction set's tile.
+    const int band = round_up(ceil_div(rows, ceil_div(rows, kTaskRows)), 12);
+    context.pool.run(tasks * ceil_div(rows, band), [&](int task, int) {
+      const int first_row = task / tasks * band;
+      const Linear* linear = linears.data();
+      for (task %= tasks; task >= tasks_of(kernels, *linear);) task -= tasks_of(kernels, *linear++);
+      multiply(kernels, *linear, linear->weights.matrix, task * kernels.task_panels, first_row,
+               std::min(first_row + band, rows));
+    });
+  }
+
+  // A row's runs are neighbours, as their weights are in memory.
+  void find_runs(const std::vector<Batch::Row>& rows) {
+    runs.clear();
+    for (int first = 0, end = 0, count = rows.size(); first < count; first = end) {
+      const int most = std::min(count, first + kPatchRows);
+      while (end < most && rows[end].adapter == rows[first].adapter) end++;
+      for (const Linear& linear : linears)
+        if (const Patch* patch = patch_of(rows[first], linear.site))
+          runs.push_back({&linear, patch, first, end});
+    }
+  }
+
+  void patch_runs(Context& context) const {
+    const Kernels& kernels = context.kernels;
+    for (const Run& run : runs)
+      if (run.patch->replaced)
+        context.pool.run(tasks_of(kernels, *run.linear), [&](int task, int) {
+          multiply(kernels, *run.linear, run.patch->replaced->matrix, task * kernels.task_panels,
+                   run.first_row, run.end_row);
+        });
+    context.pool.run(int(runs.size()), [&](int task, int thread) {
+      const auto& [linear, patch, first_row, end_row] = runs[task];
+      const int rows = end_row - first_row;
+      float* low = context.scratch(thread);
+      if (patch->down)
+        kernels.float_linear(whole_product(patch->down->matrix, rows, linear->x[first_row],
+                                           linear->x.stride, low, patch->rank()));
+      patch->finish(kernels, low, rows, linear->y[first_row], linear->y.stride);
+    });
+  }
+
+  void operator()(Context& context, const Batch& batch) {
+    multiply_all(context, int(batch.rows.size()));
+    find_runs(batch.rows);
+    if (!runs.empty()) patch_runs(context);
+  }
+};
 
 struct Attention {
   Input queries, keys, values;
@@ -125,25 +198,9 @@ Stage rows(std::vector<RowOp> ops) {
 }
 
 Stage linears(std::vector<Linear> linears) {
-  Limits limits;
+  Limits limits{.scratch_floats = kPatchRows * kMaxRank};
   for (const Linear& linear : linears) limits.fit_rows(linear.x, linear.quantized, linear.y);
-  return {limits, [linears](Context& context, const Batch& batch) {
-            const int panels = context.kernels.task_panels, rows = int(batch.rows.size());
-            const auto tasks_of = [&](const Linear& linear) {
-              return ceil_div(linear.y.width, panels * kPanel);
-            };
-            int tasks = 0;
-            for (const Linear& linear : linears) tasks += tasks_of(linear);
-            // Even bands, in multiples of every instruction set's tile.
-            const int band = round_up(ceil_div(rows, ceil_div(rows, kTaskRows)), 12);
-            context.pool.run(tasks * ceil_div(rows, band), [&](int task, int) {
-              const int first_row = task / tasks * band;
-              const Linear* linear = linears.data();
-              for (task %= tasks; task >= tasks_of(*linear);) task -= tasks_of(*linear++);
-              multiply(context.kernels, *linear, task * panels, first_row,
-                       std::min(first_row + band, rows));
-            });
-          }};
+  return {limits, Linears{linears}};
 }
 
 Stage attention(Input queries, Input keys, Input values, int head_size, float scale,

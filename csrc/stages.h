@@ -10,10 +10,11 @@ struct Stage {
   std::function<void(Context&, const Batch&)> run;
 };
 
-// Reads `x` if its weights are floats, and `quantized` if they are int8.
+// Int8 weights read `quantized`. Float weights and adapters read `x`.
 struct Linear {
-  Linear(Weights weights, Input x, View<const uint8_t> quantized, Output y);
+  Linear(int module, Weights weights, Input x, View<const uint8_t> quantized, Output y);
 
+  Site site;
   Weights weights;
   Input x;
   View<const uint8_t> quantized;

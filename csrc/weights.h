@@ -14,6 +14,13 @@ struct Weights {
   std::shared_ptr<void> owners[3];
 };
 
+inline Product whole_product(const Matrix& floats, int rows, const float* x, size_t x_stride,
+                             float* y, size_t y_stride, bool adds_to_y = false) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(x);
+  const int panels = ceil_div(floats.outputs, kPanel);
+  return {floats, 0, panels, rows, bytes, x_stride * sizeof(float), y, y_stride, adds_to_y};
+}
+
 // Quantises rows * factors into panels and scales. The rows fill whole panels.
 void pack_int8(Context&, View<const float> rows, View<const float> factors, View<uint8_t> panels,
                View<float> scales);

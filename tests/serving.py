@@ -20,13 +20,13 @@ MODEL = "base"
 
 
 @contextmanager
-def serving(model, access=None, **options):
+def serving(model, access=None, lora_dir=None, **options):
     access = access or Access()
     with (
         closing(Service(model, Options(**options))) as service,
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
-        server = make_server(make_app(Served(service, [MODEL]), access), drain_seconds=1)
+        server = make_server(make_app(Served(service, [MODEL], lora_dir), access), drain_seconds=1)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
@@ -64,7 +64,8 @@ def saying(host, text):
             said = len(sequence.tokens) - sequence.settings.prompt_length
             sequence.logit_bias = {script[min(said, len(script) - 1)]: 1e4}
         planned = plan()
-        planned.step.limits.clip(max=1, out=planned.step.limits)
+        if planned:
+            planned.step.limits.clip(max=1, out=planned.step.limits)
         return planned
 
     scheduler.plan = scripted

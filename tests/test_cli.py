@@ -118,3 +118,17 @@ def test_quality_equals_torch(llama, llm, tmp_path):
     perplexity = np.exp(-exact[range(99), tokens[101:]].mean().item())
     assert report["kl_divergence"] == pytest.approx(divergence, rel=0.02)
     assert report["float32_perplexity"] == pytest.approx(perplexity, rel=1e-3)
+
+
+def test_a_chat_session_is_kept_and_managed(llama, tmp_path):
+    state = ("--state-dir", tmp_path)
+    for line in ("één", "two"):
+        warmline("chat", llama, "--session", "a/b", *state, *GREEDY, stdin=line)
+    exported = warmline("sessions", "export", "a/b", *state)
+    assert [m["content"] for m in json.loads(exported)["messages"][::2]] == ["één", "two"]
+    warmline("sessions", "import", "-", "--id", "copy", *state, stdin=exported)
+    warmline("sessions", "rewind", "copy", *state)
+    warmline("sessions", "delete", "a/b", *state)
+    listed = json.loads(warmline("sessions", "list", "--json", *state))
+    assert [(session["id"], session["message_count"]) for session in listed] == [("copy", 2)]
+    assert "no session 'a/b'" in warmline("sessions", "show", "a/b", *state, code=2)

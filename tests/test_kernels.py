@@ -48,7 +48,7 @@ def test_int8_sums_are_exact(isa, rows):
     weights = Weights(Format.int8, WIDTH, len(matrix), panels, scales, None)
 
     replay.apply(Stage.rows([RowOp.quantize(x, ones, quantized)]), step_of(rows))
-    replay.apply(Stage.linears([Linear(weights, x, quantized, y)]), step_of(rows))
+    replay.apply(Stage.linears([Linear(0, weights, x, quantized, y)]), step_of(rows))
 
     # Activations are rounded as weights are, and only a weight's scale is divided by the width.
     sums = (integers[:rows] @ integers.T).astype(np.float32)

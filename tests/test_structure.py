@@ -6,13 +6,14 @@ import warmline
 SOURCE = Path(warmline.__file__).parent
 # A part may import only from the layers above its own.
 LAYERS = (
-    {"errors", "outputs", "machine", "progress", "program"},
+    {"errors", "outputs", "machine", "progress", "program", "lora"},
     {"options", "sampling_params", "models"},
     {"text", "weights"},
     {"storage"},
     {"engine"},
     {"backends"},
     {"loading"},
+    {"registry"},
     {"service"},
     {"chat"},
     {"session", "server"},

@@ -26,6 +26,14 @@ void float_tile(const Product& p, int row, int panel) {
   const uint8_t* w = p.matrix.panels + panel * panel_bytes;
   const float* x = reinterpret_cast<const float*>(p.x) + row * x_stride;
   Floats sums[Rows][Panels] = {};
+  if (p.adds_to_y) {
+    UNROLL for (int r = 0; r < Rows; r++) {
+      UNROLL for (int c = 0; c < Panels; c++) {
+        const int first = (panel + c) * kPanel;
+        sums[r][c] = load(p.y + (row + r) * p.y_stride + first, p.matrix.outputs - first);
+      }
+    }
+  }
   for (size_t i = 0, inputs = p.matrix.inputs; i < inputs; i++) {
     Floats weights[Panels];
     UNROLL for (int c = 0; c < Panels; c++) {

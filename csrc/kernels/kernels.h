@@ -61,6 +61,7 @@ struct Product {
   size_t x_stride;   // bytes
   float* y;
   size_t y_stride;
+  bool adds_to_y = false;  // of float weights only
 };
 
 // One key head of one layer in the paged cache. In a block it is a run of 32-bit words, each one

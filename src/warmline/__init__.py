@@ -10,6 +10,7 @@ from warmline.errors import (
     NotFoundError,
     StorageError,
 )
+from warmline.lora.request import LoRARequest
 from warmline.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 from warmline.sampling_params import SamplingParams, StructuredOutputsParams
 from warmline.session import AsyncSession, Session
@@ -23,6 +24,7 @@ __all__ = [
     "ContextLengthError",
     "EngineError",
     "InputError",
+    "LoRARequest",
     "LoadError",
     "Logprob",
     "NotFoundError",

@@ -9,15 +9,18 @@ from typing import Any, Generic, Self, TypeVar
 from warmline.chat.conversation import Chat
 from warmline.chat.turn import Turn
 from warmline.engine.request import Delivery, Request
+from warmline.errors import InputError
+from warmline.lora.request import LoRARequest
 from warmline.options import Options
 from warmline.outputs import RequestOutput
 from warmline.progress import track
 from warmline.sampling_params import SamplingParams
-from warmline.service import Params, Prompt, Service, for_each, in_order
+from warmline.service import Names, Params, Prompt, Service, for_each, in_order
 from warmline.session import AsyncSession, Session
 from warmline.text.chat_template import Message
 
 Conversation = Sequence[Message]
+LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 S = TypeVar("S", Session, AsyncSession)
 
 
@@ -33,9 +36,25 @@ class _LoadedModel(Generic[S]):
         """A read-only map from each module's name in the checkpoint to its dtype."""
         return self._service.blueprint.precision
 
-    def session(self, id: str | None = None, system: str | None = None) -> S:
+    @property
+    def adapters(self) -> list[str]:
+        return list(self._service.adapters.by_name)
+
+    def load_adapter(self, name: str, path: str | Path) -> None:
+        """From a PEFT folder or hub id. Requests in flight finish on one that this replaces."""
+        self._service.adapters.load(name, path)
+
+    def unload_adapter(self, name: str) -> None:
+        """Requests in flight finish on it."""
+        self._service.adapters.unload(name)
+
+    def session(
+        self, id: str | None = None, system: str | None = None, adapter: str | None = None
+    ) -> S:
         """Opens a stored conversation, or creates it. With no id, one is made up."""
-        return self._session_class(self._service, self._service.sessions.open(id, system, None).id)
+        self._service.adapters.get(adapter)
+        transcript = self._service.sessions.open(id, system, adapter)
+        return self._session_class(self._service, transcript.id)
 
     def sessions(self) -> list[S]:
         """The most recently used first."""
@@ -56,22 +75,52 @@ class _LoadedModel(Generic[S]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _requests(self, prompts: Any, params: Params) -> list[Request]:
-        return self._service.requests(prompts, params, Delivery())
+    def _requests(self, prompts: Any, params: Params, adapter: Names) -> list[Request]:
+        return self._service.requests(prompts, params, adapter, Delivery())
 
-    def _chat_requests(self, messages: Any, params: Params, **fields: Any) -> list[Request]:
-        def make(conversation: Conversation, params: SamplingParams | None) -> Request:
-            chat = Chat(messages=conversation, **{n: v for n, v in fields.items() if v is not None})
-            return Turn(self._service, chat, params).request
+    def _chat_requests(
+        self, messages: Any, params: Params, adapter: Names, **fields: Any
+    ) -> list[Request]:
+        given = {name: value for name, value in fields.items() if value is not None}
 
-        return for_each(
-            messages if _is_list_of(messages, list, tuple) else [messages], params, make
-        )
+        def make(
+            messages: Conversation, params: SamplingParams | None, name: str | None
+        ) -> Request:
+            return Turn(
+                self._service, Chat(messages=messages, adapter=name, **given), params
+            ).request
 
-    def _streamed(self, prompt: Any, params: SamplingParams | None) -> list[Request]:
+        batch = messages if _is_list_of(messages, list, tuple) else [messages]
+        return for_each(batch, params, adapter, make)
+
+    def _streamed(
+        self, prompt: Any, params: SamplingParams | None, name: str | None
+    ) -> list[Request]:
         if _is_list_of(prompt, Mapping):
-            return [Turn(self._service, Chat(messages=prompt), params, is_streamed=True).request]
-        return [self._service.request(prompt, params, Delivery(is_streamed=True))]
+            chat = Chat(messages=prompt, adapter=name)
+            return [Turn(self._service, chat, params, is_streamed=True).request]
+        delivery = Delivery(is_streamed=True, adapter=self._service.adapters.get(name))
+        return [self._service.request(prompt, params, delivery)]
+
+    def _names(self, adapter: Names, requests: LoRARequests) -> Names:
+        """Translates vLLM's `lora_request`."""
+
+        def name_of(request: object) -> str | None:
+            if not isinstance(request, LoRARequest | None):
+                raise InputError(f"lora_request must be a LoRARequest, not {request!r:.80}")
+            if request and request.lora_path:
+                known = self._service.adapters.by_name.get(request.lora_name)
+                if not known or known.source != str(request.lora_path):
+                    self.load_adapter(request.lora_name, request.lora_path)
+            return request.lora_name if request else None
+
+        if requests is None:
+            return adapter
+        if adapter is not None:
+            raise InputError("give adapter or lora_request, not both")
+        if isinstance(requests, list | tuple):
+            return [name_of(request) for request in requests]
+        return name_of(requests)
 
 
 class LLM(_LoadedModel[Session]):
@@ -83,27 +132,33 @@ class LLM(_LoadedModel[Session]):
         self,
         prompts: Prompt | Iterable[Prompt],
         sampling_params: Params = None,
+        adapter: Names = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
     ) -> list[RequestOutput]:
-        """One output for each prompt, in order. Settings are one for all, or one for each."""
-        return self._finish(self._requests(prompts, sampling_params), use_tqdm)
+        """One output for each prompt, in order. Settings and adapter: one for all, or one each."""
+        requests = self._requests(prompts, sampling_params, self._names(adapter, lora_request))
+        return self._finish(requests, use_tqdm)
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
+        adapter: Names = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         truncate: bool = False,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
     ) -> list[RequestOutput]:
         """As `generate`, for one conversation or a list of them."""
         requests = self._chat_requests(
             messages,
             sampling_params,
+            self._names(adapter, lora_request),
             tools=tools,
             add_generation_prompt=add_generation_prompt,
             variables=chat_template_kwargs,
@@ -112,10 +167,13 @@ class LLM(_LoadedModel[Session]):
         return self._finish(requests, use_tqdm)
 
     def stream(
-        self, prompt: Prompt | Conversation, sampling_params: SamplingParams | None = None
+        self,
+        prompt: Prompt | Conversation,
+        sampling_params: SamplingParams | None = None,
+        adapter: str | None = None,
     ) -> Generator[RequestOutput, None, None]:
         """Outputs that each hold what is new. Closing the generator cancels the request."""
-        return self._service.run(self._streamed(prompt, sampling_params))
+        return self._service.run(self._streamed(prompt, sampling_params, adapter))
 
     def _finish(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
         with closing(self._service.run(requests)) as outputs:
@@ -130,14 +188,19 @@ class AsyncLLM(_LoadedModel[AsyncSession]):
     _session_class = AsyncSession
 
     async def generate(
-        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Params = None,
+        adapter: Names = None,
     ) -> list[RequestOutput]:
-        return await self._finish(await asyncio.to_thread(self._requests, prompts, sampling_params))
+        requests = await asyncio.to_thread(self._requests, prompts, sampling_params, adapter)
+        return await self._finish(requests)
 
     async def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
+        adapter: Names = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
@@ -148,6 +211,7 @@ class AsyncLLM(_LoadedModel[AsyncSession]):
             self._chat_requests,
             messages,
             sampling_params,
+            adapter,
             tools=tools,
             add_generation_prompt=add_generation_prompt,
             variables=chat_template_kwargs,
@@ -156,9 +220,12 @@ class AsyncLLM(_LoadedModel[AsyncSession]):
         return await self._finish(requests)
 
     def stream(
-        self, prompt: Prompt | Conversation, sampling_params: SamplingParams | None = None
+        self,
+        prompt: Prompt | Conversation,
+        sampling_params: SamplingParams | None = None,
+        adapter: str | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
-        return self._service.run_async(self._streamed(prompt, sampling_params))
+        return self._service.run_async(self._streamed(prompt, sampling_params, adapter))
 
     async def __aenter__(self) -> Self:
         return self

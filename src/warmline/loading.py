@@ -2,11 +2,14 @@
 
 import logging
 from array import array
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from hashlib import sha256
+from heapq import nlargest
 from pathlib import Path
 from typing import Any
 
+from warmline.backends.native.adapters import AdapterLayout
 from warmline.backends.native.backend import NativeBackend, NativePlan
 from warmline.engine.request import ModelFacts
 from warmline.engine.step import Entry, Settings, Step
@@ -14,18 +17,20 @@ from warmline.errors import InputError, LoadError
 from warmline.models import family_of
 from warmline.models.family import Config
 from warmline.options import Options
+from warmline.progress import track
 from warmline.sampling_params import SamplingParams
 from warmline.text.calibration_text import calibration_samples
 from warmline.text.chat_template import ChatTemplate, read_templates
 from warmline.text.grammar import GrammarCompiler
 from warmline.text.tokenizer import Tokenizer, special_tokens
+from warmline.weights.adapters import CONFIG, WEIGHTS, Adapter, AdapterReader, about_adapter
 from warmline.weights.checkpoint import (
     QUANTIZED_ADVICE,
     Checkpoint,
     RandomCheckpoint,
     SafetensorsCheckpoint,
 )
-from warmline.weights.folder import find_model, read_json
+from warmline.weights.folder import find_folder, find_model, read_json
 from warmline.weights.precision import plan_precision
 
 logger = logging.getLogger("warmline")
@@ -49,7 +54,13 @@ class Blueprint:
             else SafetensorsCheckpoint(self.folder, self.program.tensors, family.base_prefix)
         )
         self.precision = plan_precision(self.program, self.checkpoint, options, family.keep_in_fp32)
-        self.plan = NativePlan(self.program, self.checkpoint, self.precision, options)
+        self._adapter_reader = AdapterReader(self.program, self.checkpoint, family.base_prefix)
+        named = [*(options.lora_modules or {}).items()]
+        self.adapters = [self.read_adapter(*pair) for pair in track(named, "Checking adapters")]
+        adapter_bytes = self._resident_bytes(self.adapters)
+        self.plan = NativePlan(
+            self.program, self.checkpoint, self.precision, adapter_bytes, options
+        )
 
         tokenizer_config = {
             name: value
@@ -62,6 +73,33 @@ class Blueprint:
         self.tokenizer = Tokenizer(self.folder / "tokenizer.json", special)
         self.template = ChatTemplate(templates, special)
         self.facts = self._facts(read_json(self.folder / "generation_config.json"))
+
+    def read_adapter(self, name: str, source: str | Path) -> Adapter:
+        """Checks all of it, and keeps none of its weights."""
+        if not isinstance(name, str) or not 0 < len(name) <= 256 or not name.isprintable():
+            raise InputError(
+                f"an adapter's name is 1 to 256 printable characters, not {name!r:.80}"
+            )
+        try:
+            folder = find_folder(source, None, (CONFIG, WEIGHTS))
+            contents = self._adapter_reader.read(folder)
+            rank = max((p.up.shape[1] for p in contents.patches if p.up is not None), default=0)
+            if rank > (self.options.max_lora_rank or rank):
+                raise LoadError(f"its rank of {rank} is above max_lora_rank")
+        except InputError as error:
+            raise about_adapter(name, error) from error
+        base = contents.config.base_model
+        # Only a warning: the same weights go by many names.
+        if base and Path(base).name.lower() != Path(self.name).name.lower():
+            logger.warning("the adapter %r was trained on %s, not on %s", name, base, self.name)
+        size = AdapterLayout(contents.patches, self.precision).arrays.size
+        return Adapter(name, str(source), folder, contents.digest, size)
+
+    def check_room_for(self, adapters: Iterable[Adapter]) -> None:
+        replace(self.plan.memory, adapters=self._resident_bytes(adapters)).check()
+
+    def _resident_bytes(self, adapters: Iterable[Adapter]) -> int:
+        return sum(nlargest(self.options.resident_adapters, (a.size for a in adapters)))
 
     def _facts(self, generation: Mapping[str, Any]) -> ModelFacts:
         vocabulary = self.program.logits.width
@@ -99,7 +137,7 @@ class Blueprint:
             self.tokenizer, self.template, self.facts.vocabulary, positions
         )
         stem = self.options.cache_dir / "weights" / sha256(bytes(self.folder)).hexdigest()[:16]
-        backend = NativeBackend(self.plan, samples, stem)
+        backend = NativeBackend(self.plan, samples, stem, self._adapter_reader)
         self._warm_up(backend)
         return backend
 

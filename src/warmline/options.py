@@ -32,6 +32,15 @@ class Options:
     kv_cache_memory_bytes: int | None = _option(None, "By default, a quarter of free memory.")
     enable_prefix_caching: bool = _option(True, "Reuse what earlier requests computed.")
     num_scheduler_steps: int | None = _option(None, "Rounds in a step; adaptive by default.")
+    lora_modules: Mapping[str, str | Path] | None = _option(None, "NAME=FOLDER or hub id.")
+    max_loras: int | None = _option(
+        None, "Most adapters in one batch; by default, no fewer than its sequences."
+    )
+    max_cpu_loras: int | None = _option(
+        None, "Most adapters in memory; by default, max_num_seqs or 64."
+    )
+    max_lora_rank: int | None = _option(None, "Refuse adapters of a higher rank.")
+    enable_lora: bool = _option(True, "For vLLM's sake: adapters are always enabled.")
     state_dir: str | Path | None = _option(None, "Where sessions and caches are kept.")
     disk_cache_bytes: int = _option(10**10, "Most that the disk cache holds; 0 turns it off.")
     load_format: str = _option("auto", "auto, or dummy: random weights, for benchmarks.")
@@ -57,6 +66,9 @@ class Options:
             "max_num_batched_tokens": 2**20,
             "kv_cache_memory_bytes": 2**50,
             "num_scheduler_steps": 2**16,
+            "max_loras": 2**16,
+            "max_cpu_loras": 2**16,
+            "max_lora_rank": 2**16,
         }.items():
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), 1, most)
@@ -67,6 +79,14 @@ class Options:
             raise InputError("precision must map module patterns to dtypes")
         for pattern, dtype in (self.precision or {}).items():
             check_choice(f"precision[{pattern!r}]", dtype, DTYPES)
+        if not isinstance(self.lora_modules or {}, Mapping):
+            raise InputError("lora_modules must map names to folders or hub ids")
+        if (self.max_loras or 0) > self.resident_adapters:
+            raise InputError("max_cpu_loras must be at least max_loras")
+
+    @property
+    def resident_adapters(self) -> int:
+        return self.max_cpu_loras or max(64, self.max_loras or self.max_num_seqs)
 
     @property
     def cache_dir(self) -> Path:

@@ -46,3 +46,4 @@ class RequestOutput:
     metrics: RequestMetrics
     outputs: list[CompletionOutput]
     num_dropped_messages: int = 0  # the oldest, which `truncate` kept from the model
+    adapter: str | None = None

@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
-    if not sys.stderr.isatty():
+    if not (items and sys.stderr.isatty()):
         return items
     from rich import console, progress  # slow to import
 

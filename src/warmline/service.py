@@ -5,7 +5,7 @@ import operator
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from queue import SimpleQueue
@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from warmline.engine.adapter_pool import AdapterPool
 from warmline.engine.blocks import BlockPool
 from warmline.engine.disk_tier import DiskTier
 from warmline.engine.loop import Engine
@@ -22,6 +23,7 @@ from warmline.errors import ContextLengthError, InputError
 from warmline.loading import Blueprint
 from warmline.options import Options
 from warmline.outputs import RequestOutput
+from warmline.registry import AdapterRegistry
 from warmline.sampling_params import SamplingParams
 from warmline.storage.disk_cache import DiskCache
 from warmline.storage.sessions import Sessions
@@ -31,6 +33,7 @@ from warmline.text.grammar import Grammar
 # Text, token ids, or vLLM's {"prompt": ...} or {"prompt_token_ids": ...}.
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams | None] | None
+Names = str | Sequence[str | None] | None  # of adapters
 
 # No real text has tokens this long on average, so longer text is refused without tokenizing it.
 MAX_CHARACTERS_A_TOKEN = 128
@@ -43,23 +46,32 @@ class Service:
         disk = DiskCache(options)
         transcripts = Transcripts(options.transcripts_file if keeps_sessions else None)
         self.sessions = Sessions(transcripts, disk)
-        engine = Engine(backend, Scheduler(pool, DiskTier(disk, pool, backend), options))
-        self._engine: Engine | None = engine
+        tier, adapters = DiskTier(disk, pool, backend), AdapterPool(backend, options)
+        engine = Engine(backend, Scheduler(pool, tier, adapters, options))
         parts = ExitStack()
         for part in (transcripts, disk, engine):
             parts.callback(part.close)
         # Also at exit, when a thread still inside a kernel would crash the interpreter.
         self._close_parts = weakref.finalize(self, parts.close)
+        registry = AdapterRegistry(self.blueprint, engine)
+        self._running: tuple[Engine, AdapterRegistry] | None = (engine, registry)
 
     @property
     def engine(self) -> Engine:
-        if self._engine is None:
-            raise InputError("this model has been closed")
-        return self._engine
+        return self._unless_closed()[0]
+
+    @property
+    def adapters(self) -> AdapterRegistry:
+        return self._unless_closed()[1]
 
     def close(self) -> None:
-        self._engine = None
+        self._running = None
         self._close_parts()
+
+    def _unless_closed(self) -> tuple[Engine, AdapterRegistry]:
+        if self._running is None:
+            raise InputError("this model has been closed")
+        return self._running
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         context_length = self.blueprint.facts.context_length
@@ -89,8 +101,13 @@ class Service:
         fingerprint = self.engine.backend.fingerprint
         return Request(self.blueprint.facts, text, tokens, params, delivery, grammar, fingerprint)
 
-    def requests(self, prompts: Any, params: Params, delivery: Delivery) -> list[Request]:
-        return for_each(_as_batch(prompts), params, partial(self.request, delivery=delivery))
+    def requests(
+        self, prompts: Any, params: Params, adapter: Names, delivery: Delivery
+    ) -> list[Request]:
+        def make(prompt: Prompt, params: SamplingParams | None, name: str | None) -> Request:
+            return self.request(prompt, params, replace(delivery, adapter=self.adapters.get(name)))
+
+        return for_each(_as_batch(prompts), params, adapter, make)
 
     def run(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
         """Outputs as they come. Leaving early, by Ctrl-C too, cancels what is unfinished."""
@@ -142,14 +159,12 @@ class Service:
 
 
 def for_each(
-    batch: Sequence[Any], params: Params, make: Callable[[Any, Any], Request]
+    batch: Sequence[Any], params: Params, adapter: Names, make: Callable[[Any, Any, Any], Request]
 ) -> list[Request]:
     """Makes every request first, so that a bad one is refused before any has run."""
-    each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(batch)
-    if len(each) != len(batch):
-        raise InputError(f"there are {len(batch)} prompts but {len(each)} sampling_params")
+    columns = [_one_each(params, batch, "sampling_params"), _one_each(adapter, batch, "adapters")]
     requests = []
-    for index, arguments in enumerate(zip(batch, each, strict=True)):
+    for index, arguments in enumerate(zip(batch, *columns, strict=True)):
         try:
             requests.append(make(*arguments))
         except InputError as error:
@@ -157,6 +172,13 @@ def for_each(
                 error.args = (f"prompt {index}: {error}",)
             raise
     return requests
+
+
+def _one_each(given: object, batch: Sequence[Any], name: str) -> Sequence[Any]:
+    each = given if isinstance(given, list | tuple) else [given] * len(batch)
+    if len(each) != len(batch):
+        raise InputError(f"there are {len(batch)} prompts but {len(each)} {name}")
+    return each
 
 
 def _as_batch(prompts: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing, closing
+from dataclasses import replace
 from typing import Any, Self
 
 from warmline.chat.conversation import Chat
@@ -34,6 +35,17 @@ class _StoredSession:
         is_ours = history.tokenizer == self._service.blueprint.tokenizer.digest
         return history.token_ids if is_ours else []
 
+    @property
+    def adapter(self) -> str | None:
+        """That answers the next turn. Setting it keeps the messages."""
+        return self._service.sessions.transcripts.get(self.id).adapter
+
+    @adapter.setter
+    def adapter(self, name: str | None) -> None:
+        self._service.adapters.get(name)
+        transcripts = self._service.sessions.transcripts
+        transcripts.save(replace(transcripts.get(self.id), adapter=name))
+
     def fork(self, id: str | None = None) -> Self:
         """An independent copy, which shares what has been computed."""
         return type(self)(self._service, self._service.sessions.fork(self.id, id).id)
@@ -53,8 +65,9 @@ class _StoredSession:
     def _turn(self, text: str, params: SamplingParams | None, truncate: bool, stream: bool) -> Turn:
         if not isinstance(text, str):
             raise InputError(f"a message must be text, not {text!r:.80}")
-        chat = Chat(messages=[{"role": "user", "content": text}], truncate=truncate)
         transcript = self._service.sessions.transcripts.get(self.id)
+        message = {"role": "user", "content": text}
+        chat = Chat(messages=[message], truncate=truncate, adapter=transcript.adapter)
         return Turn(self._service, chat, params, is_streamed=stream, transcript=transcript)
 
 

@@ -128,6 +128,8 @@ struct Trial {
     p.x = reinterpret_cast<const uint8_t*>(x.data());
     p.x_stride = (n + 5) * sizeof(float);
     k.float_linear(p);
+    p.adds_to_y = random() % 2;
+    k.float_linear(p);
     keep("float_linear", y);
     k.lookup(m, random() % width, row.data());
     keep("lookup", row);

@@ -1,7 +1,7 @@
 """The memory plan, made before anything is allocated."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from warmline.engine.step import BLOCK_TOKENS
 from warmline.errors import LoadError
@@ -17,9 +17,10 @@ class MemoryPlan:
 
     free: int
     weights: int
+    adapters: int  # the largest that can be resident together
     scratch: int
     block: int
-    blocks: int
+    blocks: int = 0
 
     @property
     def cache(self) -> int:
@@ -31,36 +32,35 @@ class MemoryPlan:
 
     @property
     def total(self) -> int:
-        return self.weights + self.scratch + self.cache + MARGIN
+        return self.weights + self.adapters + self.scratch + self.cache + MARGIN
 
     def check(self) -> None:
         if self.total > self.free:
             raise LoadError(
                 f"this model needs {size_text(self.total)} of memory (weights "
-                f"{size_text(self.weights)}, cache {size_text(self.cache)}, scratch "
-                f"{size_text(self.scratch)}, margin {size_text(MARGIN)}), but only "
-                f"{size_text(self.free)} is free; use a smaller model or dtype, or lower "
-                "kv_cache_memory_bytes, max_model_len or max_num_batched_tokens"
+                f"{size_text(self.weights)}, adapters {size_text(self.adapters)}, cache "
+                f"{size_text(self.cache)}, scratch {size_text(self.scratch)}, margin "
+                f"{size_text(MARGIN)}), but only {size_text(self.free)} is free; use a smaller "
+                "model or dtype, or lower kv_cache_memory_bytes, max_model_len, max_cpu_loras or "
+                "max_num_batched_tokens"
             )
 
 
-def plan_memory(
-    *, free: int, weights: int, scratch: int, block: int, context_length: int, options: Options
-) -> MemoryPlan:
+def plan_cache(plan: MemoryPlan, context_length: int, options: Options) -> MemoryPlan:
+    """Gives blocks to a plan that has none."""
     if options.kv_cache_memory_bytes is not None:
-        blocks = options.kv_cache_memory_bytes // block
-        if not blocks:
+        if options.kv_cache_memory_bytes < plan.block:
             raise LoadError(
-                f"kv_cache_memory_bytes must hold at least one block, of {block:,} bytes"
+                f"kv_cache_memory_bytes must hold at least one block, of {plan.block:,} bytes"
             )
-        return MemoryPlan(free, weights, scratch, block, blocks)
+        return replace(plan, blocks=options.kv_cache_memory_bytes // plan.block)
 
-    spare = max(0, free - weights - scratch - MARGIN) // block
+    spare = max(0, plan.free - plan.total) // plan.block
     context = math.ceil(context_length / BLOCK_TOKENS)
     # A context that the user asked for must fit. The model's own may be cut to what does.
     least = context if options.max_model_len else min(context, max(1, spare * 3 // 4))
     share = min(int(spare * DEFAULT_CACHE_SHARE), context * max(options.max_num_seqs, 64))
-    return MemoryPlan(free, weights, scratch, block, max(least, share))
+    return replace(plan, blocks=max(least, share))
 
 
 def size_text(size: int) -> str:

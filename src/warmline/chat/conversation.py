@@ -33,6 +33,7 @@ class Chat:
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     truncate: bool = False  # drop the oldest turns when the context is full
     cache_salt: str | None = None
+    adapter: str | None = None
 
     def functions(self) -> dict[str, Mapping[str, Any]]:
         """The tools that may be called, by name."""

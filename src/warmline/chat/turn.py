@@ -37,7 +37,8 @@ class Turn:
         params = service.checked(params)
         if transcript and params.n != 1:
             raise InputError("a stored conversation takes one reply a turn, so n must be 1")
-        self._service, self._transcript = service, transcript
+        self._service = service
+        self._transcript = replace(transcript, adapter=chat.adapter) if transcript else None
         blueprint = service.blueprint
         self._history = TokenHistory(blueprint.tokenizer.digest)
         if transcript and transcript.history.tokenizer == self._history.tokenizer:
@@ -62,6 +63,7 @@ class Turn:
             params,
             Delivery(
                 is_streamed=is_streamed,
+                adapter=service.adapters.get(chat.adapter),
                 cache_salt=chat.cache_salt,
                 owner=transcript.owner if transcript else None,
                 markers=tuple(markers),

@@ -1,6 +1,7 @@
 """`warmline bench`."""
 
 import json
+from collections import defaultdict
 from dataclasses import replace
 from statistics import median
 from typing import Annotated
@@ -29,7 +30,10 @@ def bench(
     *,
     options: Options,
 ) -> None:
-    """Measure tokens a second, reading a prompt and decoding, with the prefix cache off."""
+    """Measure tokens a second, reading a prompt and decoding, with the prefix cache off.
+
+    With --lora-modules, each load also runs with its streams spread over those adapters.
+    """
     loads = [
         Load(1, prompt_tokens, 0),
         *(Load(n, context, new_tokens) for n in streams or (1, 4, 16)),
@@ -44,13 +48,17 @@ def bench(
         ),
     )
     random = np.random.default_rng(0)
-    rates: dict[str, list[float]] = {load.name: [] for load in loads}
+    rates: dict[str, list[float]] = defaultdict(list)
     with LLM(model, **vars(options)) as llm:
         for load in track(loads * repeats, "Measuring"):
             rates[load.name].append(tokens_a_second(llm, load, random))
+            if llm.adapters:
+                rate = tokens_a_second(llm, load, random, llm.adapters)
+                rates[f"{load.name}, adapters"].append(rate)
     if as_json:
         print(json.dumps(rates))
         return
     print(f"Tokens a second: the median of {repeats}, and their range")
+    width = max(map(len, rates))
     for name, runs in rates.items():
-        print(f"{name:>12} {median(runs):9.1f}   ({min(runs):.1f} to {max(runs):.1f})")
+        print(f"{name:>{width}} {median(runs):9.1f}   ({min(runs):.1f} to {max(runs):.1f})")

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from warmline.cli.flags import Model, with_options, with_sampling
+from warmline.cli.flags import Adapter, Model, with_options, with_sampling
 from warmline.errors import InputError
 from warmline.options import Options
 from warmline.outputs import RequestOutput
@@ -27,6 +27,7 @@ def chat(
     session: Annotated[
         str | None, typer.Option(help="Keep the conversation under this id, or resume it.")
     ] = None,
+    adapter: Adapter = None,
     truncate: Annotated[
         bool, typer.Option("--truncate", help="Drop the oldest turns when the context is full.")
     ] = False,
@@ -40,7 +41,10 @@ def chat(
     with closing(Service(model, options, keeps_sessions=session is not None)) as service:
         if not service.blueprint.template.sources:
             raise InputError(f"{model} has no chat template; try `warmline generate`")
+        service.adapters.get(adapter)
         conversation = Session(service, service.sessions.open(session, system, None).id)
+        if adapter:
+            conversation.adapter = adapter
         _note("Ctrl-C stops a reply, /undo takes a turn back, and Ctrl-D or /exit leaves.")
         for message in conversation.messages[-4:]:
             _note(f"{message['role']}: {message['content']}")

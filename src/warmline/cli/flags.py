@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import Field, fields
 from typing import Annotated, Any, TypeVar
@@ -16,10 +17,11 @@ Command = Callable[..., None]
 T = TypeVar("T")
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face hub id, or a folder.")]
+Adapter = Annotated[str | None, typer.Option(help="A name from --lora-modules, to answer with.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 # Repeated flags stand for lists, and for maps as KEY=VALUE.
-_MAPS = ("precision",)
+_MAPS = ("precision", "lora_modules")
 _OPTION_TYPES = {"keep_in_fp32": list[str], "state_dir": str} | dict.fromkeys(_MAPS, list[str])
 
 _SAMPLING_FLAGS: Mapping[str, tuple[Any, str]] = {
@@ -88,4 +90,17 @@ def _with_flags(
 def _read_pairs(name: str, pairs: list[str]) -> dict[str, str]:
     if bare := [pair for pair in pairs if "=" not in pair]:
         raise InputError(f"--{name.replace('_', '-')} takes KEY=VALUE, not {bare[0]!r}")
-    return dict(pair.split("=", 1) for pair in pairs)
+    found = dict(pair.split("=", 1) for pair in pairs)
+    if len(found) < len(pairs):
+        raise InputError(f"--{name.replace('_', '-')} has the same key twice")
+    return found
+
+
+def repeat_map_flags(arguments: list[str]) -> list[str]:
+    """Lets a map's flag be followed by several pairs, as in vLLM."""
+    flags, result = [f"--{name.replace('_', '-')}" for name in _MAPS], list[str]()
+    for argument in arguments:
+        if len(result) > 1 and result[-2] in flags and re.fullmatch(r"[^-\s]\S*=.+", argument):
+            result.append(result[-2])
+        result.append(argument)
+    return result

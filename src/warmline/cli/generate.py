@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +11,7 @@ import typer
 
 from warmline.chat.conversation import Chat
 from warmline.chat.turn import Turn
-from warmline.cli.flags import AsJson, Model, with_options, with_sampling
+from warmline.cli.flags import Adapter, AsJson, Model, with_options, with_sampling
 from warmline.cli.input_files import Job, read_jobs
 from warmline.engine.request import Delivery, Request
 from warmline.errors import InputError
@@ -33,6 +33,7 @@ def generate(
         typer.Option("--file", "-f", help="A prompt a line: text or .jsonl; - for standard input."),
     ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send text as a user's message.")] = False,
+    adapter: Adapter = None,
     as_json: AsJson = False,
     *,
     options: Options,
@@ -44,6 +45,7 @@ def generate(
     jobs += read_jobs(file, sampling) if file else []
     if not jobs:
         raise InputError("give a prompt, or a file of prompts with --file")
+    jobs = [replace(job, adapter=adapter) if job.adapter is None else job for job in jobs]
     is_streamed = not (as_json or file or len(jobs) > 1)
 
     with closing(Service(model, options)) as service:
@@ -64,8 +66,14 @@ def _request(service: Service, job: Job, chat: bool, is_streamed: bool) -> Reque
         messages = [{"role": "user", "content": job.prompt}]
     try:
         if messages is None:
-            return service.request(job.prompt, job.params, Delivery(is_streamed=is_streamed))
-        return Turn(service, Chat(messages=messages), job.params, is_streamed=is_streamed).request
+            delivery = Delivery(is_streamed=is_streamed, adapter=service.adapters.get(job.adapter))
+            return service.request(job.prompt, job.params, delivery)
+        return Turn(
+            service,
+            Chat(messages=messages, adapter=job.adapter),
+            job.params,
+            is_streamed=is_streamed,
+        ).request
     except InputError as error:
         raise InputError(f"{job.where}: {error}") from error
 
@@ -86,6 +94,6 @@ def _as_soon_as_in_order(
 def _record(job: Job, output: RequestOutput) -> dict[str, object]:
     whole = asdict(output)
     record = {"id": job.id} | {
-        name: whole[name] for name in ("prompt", "prompt_logprobs", "outputs")
+        name: whole[name] for name in ("adapter", "prompt", "prompt_logprobs", "outputs")
     }
     return {name: value for name, value in record.items() if value is not None}

@@ -21,6 +21,7 @@ class Job:
     prompt: Any = None
     messages: Any = None
     id: Any = None
+    adapter: Any = None
 
 
 def read_text(file: Path) -> str:
@@ -73,10 +74,11 @@ def _read_job(where: str, record: Any, params: SamplingParams) -> Job:
         return Job(where, params, prompt=record)
     if not isinstance(record, dict) or sum(record.get(name) is not None for name in _SOURCES) != 1:
         raise InputError(f"expected a string, or an object with one of {', '.join(_SOURCES)}")
-    if unknown := [name for name in record if name not in ("id", *_SOURCES, *_SETTINGS)]:
-        raise InputError(f"{unknown[0]!r} is neither `id` nor a field of SamplingParams")
+    if unknown := [name for name in record if name not in ("id", "adapter", *_SOURCES, *_SETTINGS)]:
+        raise InputError(f"{unknown[0]!r} is not `id`, `adapter` or a field of SamplingParams")
     settings = {name: record[name] for name in _SETTINGS if record.get(name) is not None}
     if isinstance(biases := settings.get("logit_bias"), dict):  # JSON's keys are strings
         settings["logit_bias"] = {int(k) if k.isdecimal() else k: v for k, v in biases.items()}
     prompt = record.get("prompt_token_ids") if record.get("prompt") is None else record["prompt"]
-    return Job(where, replace(params, **settings), prompt, record.get("messages"), record.get("id"))
+    others = {name: record.get(name) for name in ("messages", "id", "adapter")}
+    return Job(where, replace(params, **settings), prompt, **others)

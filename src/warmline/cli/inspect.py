@@ -26,6 +26,7 @@ def inspect(model: Model, as_json: AsJson = False, *, options: Options) -> None:
     }
     sizes = {
         "weights": memory.weights,
+        "adapters": memory.adapters,
         "cache": memory.cache,
         "scratch": memory.scratch,
         "margin": MARGIN,

@@ -5,6 +5,7 @@ import sys
 import typer
 
 from warmline.cli import bench, chat, generate, inspect, quality, serve, sessions
+from warmline.cli.flags import repeat_map_flags
 from warmline.errors import EngineError, InputError
 
 app = typer.Typer(
@@ -27,7 +28,7 @@ app.add_typer(sessions.app, name="sessions")
 
 def main() -> None:
     try:
-        app()
+        app(repeat_map_flags(sys.argv[1:]))
     except (InputError, EngineError, OSError) as error:
         print(f"warmline: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

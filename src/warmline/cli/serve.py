@@ -3,6 +3,7 @@
 import socket
 import sys
 from contextlib import closing
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -26,6 +27,10 @@ def serve(
     ] = None,
     allowed_origins: Annotated[
         list[str] | None, typer.Option(help="A web origin whose pages may call this server.")
+    ] = None,
+    lora_dir: Annotated[
+        Path | None,
+        typer.Option(exists=True, file_okay=False, help="Let clients load adapters from here."),
     ] = None,
     max_requests: Annotated[
         int, typer.Option(min=1, help="Running and waiting together; more get a 429.")
@@ -52,7 +57,7 @@ def serve(
             print(
                 "With no --api-key, anyone who can connect can read every session.", file=sys.stderr
             )
-        app = make_app(Served(service, served_model_name or [model]), access)
+        app = make_app(Served(service, served_model_name or [model], lora_dir), access)
         listener.listen()
         shown = f"[{host}]" if ":" in host else host
         print(f"Serving {model} at http://{shown}:{port}", file=sys.stderr, flush=True)

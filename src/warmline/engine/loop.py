@@ -4,19 +4,24 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from queue import SimpleQueue
+from typing import TypeVar
 
 from warmline.engine.request import Choice, Listener, Request
 from warmline.engine.scheduler import Plan, Scheduler
 from warmline.engine.sequence import Sequence
 from warmline.engine.step import Backend, Outcome
 from warmline.errors import EngineError, InputError
+from warmline.weights.adapters import about_adapter
 
 logger = logging.getLogger("warmline")
 
+T = TypeVar("T")
+
 
 class Engine:
-    """Runs on a thread of its own. Other threads reach it through `submit`, `abort` and `close`."""
+    """Runs on a thread of its own. Other threads reach it through its public methods."""
 
     def __init__(self, backend: Backend, scheduler: Scheduler) -> None:
         self.backend = backend
@@ -26,6 +31,7 @@ class Engine:
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._closing = threading.RLock()  # so that no request arrives after the last look
         self._closed = False
+        scheduler.adapters.on_loaded = lambda: self._send(lambda: None)  # which wakes the loop
         self._thread = threading.Thread(target=self._run, name="warmline-engine", daemon=True)
         self._thread.start()
 
@@ -34,10 +40,13 @@ class Engine:
         return self._thread.is_alive()
 
     def submit(self, requests: list[Request], listener: Listener) -> None:
-        with self._closing:
-            if self._closed:
-                raise InputError("this model has been closed")
-            self._send(lambda: self._add(requests, listener))
+        self._send_unless_closed(lambda: self._add(requests, listener))
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Runs it between steps, where it may change the scheduler's state. It must not raise."""
+        result: Future[T] = Future()
+        self._send_unless_closed(lambda: result.set_result(function()))
+        return result.result()
 
     def abort(self, requests: list[Request]) -> None:
         """Their listener hears no more. Requests that have ended are passed over."""
@@ -50,24 +59,37 @@ class Engine:
         if threading.current_thread() is not self._thread:  # where garbage collection may call this
             self._thread.join()
 
+    def _send_unless_closed(self, command: Callable[[], None]) -> None:
+        with self._closing:
+            if self._closed:
+                raise InputError("this model has been closed")
+            self._send(command)
+
     def _send(self, command: Callable[[], None] | None) -> None:
         self._inbox.put(command)
         self.backend.interrupt()
 
     def _run(self) -> None:
+        is_stalled = False  # only a command can change that
         while True:
-            while not (self._choices and self._inbox.empty()):
+            while is_stalled or not (self._choices and self._inbox.empty()):
                 command = self._inbox.get()
                 if command is None:
                     self._fail(self._listeners, EngineError("the model was closed in mid-request"))
+                    self.scheduler.adapters.close()
                     return
                 command()
-            self._step()
+                is_stalled = False
+            is_stalled = not self._step()
 
-    def _step(self) -> None:
+    def _step(self) -> bool:
+        """False if nothing could run."""
         at_risk: Iterable[Request] = self._listeners
         try:
             plan = self.scheduler.plan()
+            has_failed = self._fail_unreadable()
+            if plan is None:
+                return has_failed
             at_risk = dict.fromkeys(self._choices[sequence].request for sequence in plan.rows)
             started = time.monotonic()
             self.backend.submit(plan.step)
@@ -81,6 +103,17 @@ class Engine:
             error = EngineError(f"a step failed: {cause!r}")
             error.__cause__ = cause
             self._fail(at_risk, error)
+        return True
+
+    def _fail_unreadable(self) -> bool:
+        """Fails the requests whose adapter could not be read, and says if there were any."""
+        waiting = len(self.scheduler.waiting)
+        for sequence in self.scheduler.next_in_line():
+            cause = sequence.seat.failure if sequence.seat else None
+            if cause and sequence.adapter and sequence in self._choices:
+                error = about_adapter(sequence.adapter.name, cause)
+                self._fail([self._choices[sequence].request], error)
+        return len(self.scheduler.waiting) < waiting
 
     def _commit(self, plan: Plan, outcomes: list[Outcome], started: float) -> None:
         for (sequence, rows), outcome in zip(plan.rows.items(), outcomes, strict=True):

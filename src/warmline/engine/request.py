@@ -17,6 +17,7 @@ from warmline.sampling_params import SamplingParams
 from warmline.text.detokenizer import Detokenizer
 from warmline.text.grammar import Constraint, Grammar, GrammarCompiler
 from warmline.text.tokenizer import Tokenizer
+from warmline.weights.adapters import Adapter
 
 # Called on the engine's thread. An exception is the request's last word.
 Listener = Callable[[RequestOutput | Exception], None]
@@ -60,6 +61,7 @@ class Delivery:
     """What a route adds to a prompt and its sampling settings."""
 
     is_streamed: bool = False
+    adapter: Adapter | None = None
     cache_salt: str | None = None  # requests share blocks only if theirs are equal
     owner: str | None = None  # the stored conversation that it continues
     markers: tuple[str, ...] = ()  # special tokens that stay in the text, for a parser to read
@@ -91,7 +93,8 @@ class Request:
         eos_tokens = () if params.ignore_eos else model.eos_tokens
         room = model.context_length if params.max_tokens is None else params.max_tokens
         seed = secrets.randbits(64) if params.seed is None else int(params.seed)
-        root_key = sha256(fingerprint + ascii(delivery.cache_salt).encode()).digest()
+        weights = fingerprint + (delivery.adapter.digest if delivery.adapter else bytes(32))
+        root_key = sha256(weights + ascii(delivery.cache_salt).encode()).digest()
         constraint = model.grammars.compile(grammar) if grammar else None
         skipped = model.tokenizer.special_ids if params.skip_special_tokens else frozenset()
         skipped -= {*map(model.tokenizer.id_of, delivery.markers)}
@@ -108,6 +111,7 @@ class Request:
                     logit_bias=dict(params.logit_bias or {}),
                     is_streamed=delivery.is_streamed,
                     owner=delivery.owner,
+                    adapter=delivery.adapter,
                 ),
                 Detokenizer(model.tokenizer, params.stop_strings, skipped),
                 constraint.copy() if constraint else None,
@@ -146,6 +150,7 @@ class Request:
             metrics=copy(self.metrics),
             outputs=outputs,
             num_dropped_messages=self.delivery.dropped_messages,
+            adapter=self.delivery.adapter.name if self.delivery.adapter else None,
         )
 
     def logprobs_of(self, score: Score) -> dict[int, Logprob]:

@@ -8,7 +8,9 @@ import math
 import time
 from collections import deque
 from dataclasses import dataclass
+from itertools import islice
 
+from warmline.engine.adapter_pool import AdapterPool
 from warmline.engine.blocks import BlockPool
 from warmline.engine.disk_tier import DiskTier
 from warmline.engine.sequence import Sequence
@@ -32,8 +34,10 @@ class Plan:
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, disk: DiskTier, options: Options) -> None:
-        self.pool = pool
+    def __init__(
+        self, pool: BlockPool, disk: DiskTier, adapters: AdapterPool, options: Options
+    ) -> None:
+        self.pool, self.adapters = pool, adapters
         self._disk = disk
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
@@ -42,17 +46,28 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
+        if sequence.adapter:
+            self.adapters.want(sequence.adapter)
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         if self._options.enable_prefix_caching:
             self._disk.keep(sequence.keys(), sequence.owner, is_new=False)  # marks them as used
         self._release(sequence)
+        if sequence.adapter:
+            self.adapters.release(sequence.adapter, sequence.seat)
 
-    def plan(self) -> Plan:
-        """Needs a sequence to be waiting or running."""
+    def next_in_line(self) -> list[Sequence]:
+        """The waiting sequences that a step considers."""
+        return list(islice(self.waiting, 2 * self._options.max_num_seqs))
+
+    def plan(self) -> Plan | None:
+        """None if nothing can run until an adapter has been read."""
+        self._seat_adapters()
         if self._make_room():
             self._admit()
+        if not self.running:
+            return None
         rows = self._share_rows()
         # A first token is sent at once, and the rest of a prompt is not kept waiting.
         rounds = self._options.num_scheduler_steps or MAX_ADAPTIVE_ROUNDS
@@ -93,17 +108,38 @@ class Scheduler:
                     break
         return undisturbed or not self.running
 
+    def _seat_adapters(self) -> None:
+        """In order. The first to find no seat lets a batch of others share those that are held.
+
+        After that the line stops, so a seat comes free however popular the other adapters are.
+        """
+        first: Sequence | None = None
+        for sequence in self.next_in_line():
+            if sequence.seat or not sequence.adapter:
+                continue
+            if first and first.overtaken >= self._options.max_num_seqs:
+                return
+            sequence.seat = self.adapters.hold(sequence.adapter)
+            if not sequence.seat:
+                first = first or sequence
+            elif first:
+                first.overtaken += 1
+
     def _admit(self) -> None:
         """First come, first served, and only with room for the whole prompt."""
-        while self.waiting and len(self.running) < self._options.max_num_seqs:
-            sequence = self.waiting[0]
+        for sequence in self.next_in_line():
+            if len(self.running) == self._options.max_num_seqs:
+                return
+            if not sequence.has_weights:
+                continue
             cached_before = sequence.cached_tokens
             self._reuse_blocks(sequence)
             if not self._grow(sequence, len(sequence.tokens)):
                 sequence.cached_tokens = cached_before
                 self._release(sequence)
                 return
-            self.running.append(self.waiting.popleft())
+            self.waiting.remove(sequence)
+            self.running.append(sequence)
 
     def _share_rows(self) -> dict[Sequence, int]:
         """Decoding rows first, then the shortest prompts, with a share kept for the oldest."""

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
 
-from warmline.engine.step import BLOCK_TOKENS, Entry, Settings
+from warmline.engine.adapter_pool import Seat
+from warmline.engine.step import BLOCK_TOKENS, NO_ADAPTER, Entry, Settings
+from warmline.weights.adapters import Adapter
 
 
 @dataclass(eq=False, slots=True)
@@ -20,6 +22,7 @@ class Sequence:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     is_streamed: bool = False  # someone is waiting on each token
     owner: str | None = None  # whose deletion takes its blocks off the disk
+    adapter: Adapter | None = None
 
     mask: bytes = b""  # what its grammar allows next
     computed: int = 0
@@ -27,6 +30,8 @@ class Sequence:
     scored: int = 0  # prompt positions whose next token has its score
     cached_tokens: int = 0  # of the prompt, that never had to be computed
     preemptions: int = 0
+    seat: Seat | None = None  # its adapter's, which it holds to the end, even when preempted
+    overtaken: int = 0  # while it was first in line for a seat
     _keys: list[bytes] = field(default_factory=list)
 
     @property
@@ -36,6 +41,11 @@ class Sequence:
     @property
     def is_decoding(self) -> bool:
         return self.pending == 1 and len(self.tokens) > self.settings.prompt_length
+
+    @property
+    def has_weights(self) -> bool:
+        seat = self.seat
+        return not self.adapter or bool(seat and seat.loading.done() and not seat.failure)
 
     @property
     def next_reusable_key(self) -> bytes | None:
@@ -78,4 +88,5 @@ class Sequence:
             bias_tokens=tuple(self.logit_bias),
             biases=tuple(self.logit_bias.values()),
             mask=self.mask,
+            adapter_slot=self.seat.slot if self.seat else NO_ADAPTER,
         )

@@ -8,7 +8,10 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from warmline.weights.adapters import Adapter
+
 BLOCK_TOKENS = 16
+NO_ADAPTER = -1  # in place of a slot
 
 
 class Settings(NamedTuple):
@@ -54,6 +57,7 @@ class Entry(NamedTuple):
     bias_tokens: Sequence[int] = ()
     biases: Sequence[float] = ()
     mask: bytes = b""  # a bit for each token that the first round may sample; empty for all
+    adapter_slot: int = NO_ADAPTER
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +90,7 @@ class Step:
     bias_tokens: Ragged
     biases: Ragged
     masks: Ragged
+    adapter_slots: NDArray[np.int32]
     rounds: int
     seconds: float  # no round starts after this long
 
@@ -103,6 +108,7 @@ class Step:
             bias_tokens=Ragged.of([entry.bias_tokens for entry in entries]),
             biases=Ragged.of([entry.biases for entry in entries], "f"),
             masks=Ragged.of([array("B", entry.mask) for entry in entries], "B"),
+            adapter_slots=np.array([entry.adapter_slot for entry in entries], np.int32),
             rounds=rounds,
             seconds=seconds,
         )
@@ -140,6 +146,12 @@ class Backend(Protocol):
 
     def write_block(self, block: int, contents: memoryview) -> None:
         """Between steps."""
+
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        """Beside the loop, on a slot that no step names."""
+
+    def drop_adapter(self, slot: int) -> None:
+        """The same."""
 
     def submit(self, step: Step) -> None: ...
 

@@ -1,6 +1,8 @@
 """Tokens a second through `LLM.generate`, on random token ids with greedy sampling."""
 
 import time
+from collections.abc import Sequence
+from itertools import cycle, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +29,10 @@ class Load(NamedTuple):
 STANDARD_LOADS = (Load(1, 512, 0), Load(1, 16, 24), Load(4, 16, 24), Load(16, 16, 24))
 
 
-def tokens_a_second(llm: LLM, load: Load, random: np.random.Generator) -> float:
+def tokens_a_second(
+    llm: LLM, load: Load, random: np.random.Generator, adapters: Sequence[str] = ()
+) -> float:
+    """The streams take `adapters` in turn."""
     facts = llm._service.blueprint.facts
     if load.prompt_tokens + load.new_tokens >= facts.context_length:
         raise ContextLengthError(
@@ -36,8 +41,9 @@ def tokens_a_second(llm: LLM, load: Load, random: np.random.Generator) -> float:
     prompts = random.integers(facts.vocabulary, size=(load.streams, load.prompt_tokens))
     # The first token comes with the prompt.
     params = SamplingParams(max_tokens=load.new_tokens + 1, temperature=0, ignore_eos=True)
+    names = list(islice(cycle(adapters), load.streams)) or None
     started = time.monotonic()
-    outputs = llm.generate(prompts, params, use_tqdm=False)
+    outputs = llm.generate(prompts, params, names, use_tqdm=False)
     ended = time.monotonic()
     if not load.new_tokens:
         return prompts.size / (ended - started)

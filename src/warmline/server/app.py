@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 
 from warmline.errors import EngineError, InputError, StorageError
 from warmline.server import (
+    adapters,
     chat_completions,
     completions,
     information,
@@ -34,7 +35,15 @@ PAGE_POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'; form-a
 def make_app(served: Served, access: Access) -> ASGIApp:
     app = FastAPI(title="Warmline", docs_url=None, redoc_url=None)
     app.state.served = served
-    for api in (chat_completions, completions, responses, messages, sessions, information):
+    for api in (
+        chat_completions,
+        completions,
+        responses,
+        messages,
+        sessions,
+        adapters,
+        information,
+    ):
         app.include_router(api.router)
     app.mount("/page", StaticFiles(directory=PAGE))
     page = (PAGE / "index.html").read_bytes()

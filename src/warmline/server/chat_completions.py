@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from typing import ClassVar, Literal
 
 from fastapi import APIRouter, Response
@@ -95,23 +96,23 @@ async def create_chat_completion(body: ChatBody, served: Server) -> Response:
 
 class _Completion:
     def __init__(self, served: Served, body: ChatBody) -> None:
-        model, service = served.model_name(body.model), served.service
+        service, id = served.service, body.session_id
+        session = None if id is None else service.sessions.transcripts.get(id)
+        model = served.pick(body.model or (session.adapter if session else None))
         if body.top_logprobs and not body.logprobs:
             raise InputError("top_logprobs needs logprobs to be true")
         cap = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
         params = body.sampling_params(
             max_tokens=cap, logprobs=body.top_logprobs if body.logprobs else None
         )
-        session = (
-            None if body.session_id is None else service.sessions.transcripts.get(body.session_id)
-        )
-        self._turn = Turn(service, body.chat(), params, is_streamed=body.stream, transcript=session)
+        chat = replace(body.chat(), adapter=model.adapter)
+        self._turn = Turn(service, chat, params, is_streamed=body.stream, transcript=session)
         self._served, self._body, self._usage = served, body, Usage()
         request = self._turn.request
         self._head: Json = {
             "id": f"chatcmpl-{request.id}",
             "created": int(time.time()),
-            "model": model,
+            "model": model.name,
         }
         if body.truncation == "auto":
             self._head["dropped_messages"] = request.delivery.dropped_messages

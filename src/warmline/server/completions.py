@@ -42,7 +42,7 @@ async def create_completion(body: CompletionBody, served: Server) -> Response:
 
 class _Completion:
     def __init__(self, served: Served, body: CompletionBody) -> None:
-        model, service = served.model_name(body.model), served.service
+        model, service = served.pick(body.model), served.service
         is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
         prompts: list[object] = [body.prompt] if is_one else list(body.prompt)
         if len(prompts) * body.n > MAX_SEQUENCES:
@@ -53,7 +53,7 @@ class _Completion:
             logprobs=body.logprobs, prompt_logprobs=body.logprobs if body.echo else None
         )
         delivery = Delivery(is_streamed=body.stream, cache_salt=body.cache_salt)
-        self._requests = service.requests(prompts, params, delivery)
+        self._requests = service.requests(prompts, params, model.adapter, delivery)
         self._served, self._body, self._tokenizer = served, body, service.blueprint.tokenizer
         self._first_outputs: dict[str, RequestOutput] = {}  # which have the prompt's scores
         self._offsets: dict[int, int] = {}  # characters so far, by choice
@@ -62,7 +62,7 @@ class _Completion:
             "id": f"cmpl-{self._requests[0].id}",
             "object": "text_completion",
             "created": int(time.time()),
-            "model": model,
+            "model": model.name,
         }
 
     async def choices(self) -> AsyncGenerator[Json, None]:

@@ -45,17 +45,18 @@ async def metrics(served: Server) -> Response:
 
 @router.get("/v1/models")
 async def list_models(served: Server) -> Response:
-    return json_response({"object": "list", "data": [_card(served, name) for name in served.names]})
+    names = [*served.names, *served.service.adapters.by_name]
+    return json_response({"object": "list", "data": [_card(served, name) for name in names]})
 
 
 @router.get("/v1/models/{name:path}")
 async def read_model(name: str, served: Server) -> Response:
-    return json_response(_card(served, served.model_name(name)))
+    return json_response(_card(served, served.pick(name).name))
 
 
 @router.post("/tokenize")
 def tokenize(body: TokenizeText | TokenizeChat, served: Server) -> Response:
-    served.model_name(body.model)
+    served.pick(body.model)
     blueprint = served.service.blueprint
     if isinstance(body, TokenizeChat):
         tokens = prompt_tokens(served.service, body.chat())
@@ -70,7 +71,7 @@ def tokenize(body: TokenizeText | TokenizeChat, served: Server) -> Response:
 
 @router.post("/detokenize")
 def detokenize(body: Detokenize, served: Server) -> Response:
-    served.model_name(body.model)
+    served.pick(body.model)
     served.service.blueprint.facts.check_tokens("tokens", body.tokens)
     return json_response({"prompt": served.service.blueprint.tokenizer.decode(body.tokens)})
 
@@ -94,6 +95,6 @@ def _card(served: Served, name: str) -> Json:
         "object": "model",
         "created": served.started,
         "owned_by": "warmline",
-        "parent": None,
+        "parent": None if name in served.names else served.names[0],
         "max_model_len": served.service.blueprint.facts.context_length,
     }

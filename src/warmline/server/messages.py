@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from typing import ClassVar, Literal
 
 from fastapi import APIRouter, Response
@@ -141,7 +142,7 @@ class MessageBody(CountBody):
 
 @router.post("/v1/messages/count_tokens")
 def count_tokens(body: CountBody, served: Server) -> Response:
-    served.model_name(body.model)
+    served.pick(body.model)
     return json_response({"input_tokens": len(prompt_tokens(served.service, body.chat()))})
 
 
@@ -153,13 +154,12 @@ async def create_message(body: MessageBody, served: Server) -> Response:
 
 class _Message:
     def __init__(self, served: Served, body: MessageBody) -> None:
-        model = served.model_name(body.model)
-        self._turn = Turn(
-            served.service, body.chat(), body.sampling_params(), is_streamed=body.stream
-        )
+        model = served.pick(body.model)
+        chat = replace(body.chat(), adapter=model.adapter)
+        self._turn = Turn(served.service, chat, body.sampling_params(), is_streamed=body.stream)
         self._served, self._usage, self._max_tokens = served, Usage(), body.max_tokens
         id = f"msg_{self._turn.request.id}"
-        self._head: Json = {"id": id, "type": "message", "role": "assistant", "model": model}
+        self._head: Json = {"id": id, "type": "message", "role": "assistant", "model": model.name}
 
     async def whole(self) -> Json:
         ((output, _),) = [piece async for piece in self._served.converse(self._turn, self._usage)]

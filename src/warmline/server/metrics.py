@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from warmline.engine.scheduler import Scheduler
 from warmline.outputs import RequestOutput
+from warmline.service import Service
 
 _SECONDS = (0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
 _COUNTERS = {
@@ -25,7 +25,8 @@ _HISTOGRAMS = {
 
 
 class Metrics:
-    def __init__(self, scheduler: Scheduler, model: str) -> None:
+    def __init__(self, service: Service, model: str) -> None:
+        self._model, scheduler = model, service.engine.scheduler
         self._registry = registry = CollectorRegistry()
         labels, pool = ["model_name"], scheduler.pool
         gauges: dict[str, tuple[str, Callable[[], float]]] = {
@@ -54,10 +55,33 @@ class Metrics:
             [*labels, "finished_reason"],
             registry=registry,
         )
+        self._add_adapter_metrics(service)
 
-    def record(self, model: str, output: RequestOutput, tokens_before: int) -> None:
+    def _add_adapter_metrics(self, service: Service) -> None:
+        """Only two series an adapter, since there may be thousands."""
+        registry, pool = self._registry, service.engine.scheduler.adapters
+        gauges: dict[str, tuple[str, Callable[[], float]]] = {
+            "registered": ("Adapters that can be named.", lambda: len(service.adapters.by_name)),
+            "resident": ("Adapters in memory.", lambda: pool.resident),
+            "paged_in": ("Times that one was read into memory.", lambda: pool.page_ins),
+        }
+        for name, (help, read) in gauges.items():
+            Gauge(f"warmline:adapters_{name}", help, registry=registry).set_function(read)
+        self._adapter_requests, self._adapter_tokens = (
+            Counter(f"warmline:adapter_{name}", help, ["adapter"], registry=registry)
+            for name, help in (("requests", "Finished requests."), ("tokens", "Generated tokens."))
+        )
+
+    def forget_adapter(self, name: str) -> None:
+        self._adapter_requests.remove(name)
+        self._adapter_tokens.remove(name)
+
+    def record(self, output: RequestOutput, tokens_before: int) -> None:
         """`tokens_before` were in the request's earlier outputs."""
-        tokens = sum(len(reply.token_ids) for reply in output.outputs)
+        model, tokens = self._model, sum(len(reply.token_ids) for reply in output.outputs)
+        if output.adapter:
+            self._adapter_tokens.labels(output.adapter).inc(tokens)
+            self._adapter_requests.labels(output.adapter).inc(output.finished)
         counts, seconds = {"generation_tokens": tokens}, {}
         times, now = output.metrics, time.monotonic()
         first_token = times.first_token_time or now

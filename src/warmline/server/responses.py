@@ -52,7 +52,7 @@ def delete_response(id: str, served: Server) -> Response:
 
 class _Response:
     def __init__(self, served: Served, body: ResponseBody) -> None:
-        model, service = served.model_name(body.model), served.service
+        model, service = served.pick(body.model), served.service
         id = f"resp_{uuid.uuid4().hex}"
         transcript = Transcript(id, "response")
         if body.previous_response_id is not None:
@@ -61,7 +61,7 @@ class _Response:
         self._functions = body.functions()
         self._turn = Turn(
             service,
-            body.chat(self._functions),
+            replace(body.chat(self._functions), adapter=model.adapter),
             body.sampling_params(),
             is_streamed=body.stream,
             transcript=transcript,
@@ -77,7 +77,7 @@ class _Response:
             "id": id,
             "object": "response",
             "created_at": int(time.time()),
-            "model": model,
+            "model": model.name,
             "dropped_messages": self._turn.request.delivery.dropped_messages,
             **dict.fromkeys(("error", "incomplete_details", "usage")),
         }

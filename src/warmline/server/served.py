@@ -6,13 +6,15 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, NamedTuple
 
 import fastapi
 
 from warmline.chat.reply import Delta
 from warmline.chat.turn import Turn
 from warmline.engine.request import Request
+from warmline.errors import InputError
 from warmline.outputs import CompletionOutput, RequestOutput
 from warmline.server.failures import Failure
 from warmline.server.metrics import Metrics
@@ -41,28 +43,44 @@ class Usage:
         self.generated[output.request_id] += sum(len(reply.token_ids) for reply in output.outputs)
 
 
-class Served:
-    def __init__(self, service: Service, names: Sequence[str]) -> None:
-        self.service, self.names = service, list(names)
-        self.started = int(time.time())
-        self.metrics = Metrics(service.engine.scheduler, self.names[0])
+class Model(NamedTuple):
+    name: str
+    adapter: str | None
 
-    def model_name(self, asked: str | None) -> str:
-        if asked and asked not in self.names:
+
+class Served:
+    def __init__(
+        self, service: Service, names: Sequence[str], lora_dir: Path | None = None
+    ) -> None:
+        self.service, self.names = service, list(names)
+        self.lora_dir = lora_dir.resolve() if lora_dir else None
+        self.started = int(time.time())
+        self.metrics = Metrics(service, self.names[0])
+        for name in service.adapters.by_name:
+            self.check_adapter_name(name)
+
+    def check_adapter_name(self, name: str) -> None:
+        if name in self.names:
+            raise InputError(f"{name!r} is the base model's name, so an adapter can't have it")
+
+    def pick(self, asked: str | None) -> Model:
+        if not asked or asked in self.names:
+            return Model(asked or self.names[0], None)
+        if asked not in self.service.adapters.by_name:
             raise Failure(
                 404,
                 f"the model {asked!r:.200} does not exist; this server has {self.names[0]!r}",
                 "model_not_found",
                 "model",
             )
-        return asked or self.names[0]
+        return Model(asked, asked)
 
     async def run(
         self, requests: list[Request], usage: Usage
     ) -> AsyncGenerator[RequestOutput, None]:
         async with aclosing(self.service.run_async(requests)) as outputs:
             async for output in outputs:
-                self.metrics.record(self.names[0], output, usage.generated[output.request_id])
+                self.metrics.record(output, usage.generated[output.request_id])
                 usage.add(output)
                 yield output
 

@@ -15,6 +15,7 @@ class NewSession(Body):
 
     id: str | None = None
     system: str | None = None
+    adapter: str | None = None
     messages: list[Json] | None = None
 
 
@@ -30,7 +31,8 @@ class Rewind(Body):
 def create_session(served: Server, body: NewSession | None = None) -> Response:
     body, sessions = body or NewSession(), served.service.sessions
     if body.messages is None:
-        return _whole(served, sessions.create(body.id, body.system, None).id)
+        served.service.adapters.get(body.adapter)
+        return _whole(served, sessions.create(body.id, body.system, body.adapter).id)
     if body.system is not None:
         raise InputError("give system or messages, not both")
     return _whole(served, sessions.restore(body.model_dump(), None).id)

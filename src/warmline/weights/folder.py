@@ -22,8 +22,6 @@ GGUF_ADVICE = "GGUF is not supported; use the original safetensors model, which 
 
 
 def find_model(model: str | Path, revision: str | None, with_weights: bool) -> Path:
-    if not isinstance(model, str | Path) or not model:
-        raise LoadError(f"model must be a hub id or a folder, not {model!r:.80}")
     if str(model).lower().endswith(("gguf", "-gguf")) and not Path(model).is_dir():
         raise LoadError(f"{model}: {GGUF_ADVICE}")
     folder = find_folder(model, revision, _SMALL_FILES + (_WEIGHT_FILES if with_weights else ()))
@@ -35,6 +33,8 @@ def find_model(model: str | Path, revision: str | None, with_weights: bool) -> P
 
 def find_folder(name: str | Path, revision: str | None, patterns: tuple[str, ...]) -> Path:
     """A local folder as it is, or a hub repository's files that match `patterns`."""
+    if not isinstance(name, str | Path) or not name:
+        raise LoadError(f"expected a hub id or a folder, not {name!r:.80}")
     path = Path(name).expanduser()
     if path.is_dir():
         return path.resolve()

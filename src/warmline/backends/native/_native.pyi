@@ -43,12 +43,34 @@ class Weights:
 
 class Linear:
     def __init__(
-        self, weights: Weights, x: _Array, quantized: _Array | None, y: _Array
+        self, module: int, weights: Weights, x: _Array, quantized: _Array | None, y: _Array
     ) -> None: ...
+
+class Kind(enum.Enum):
+    linear = ...
+    embed = ...
+    norm = ...
+
+class Site:
+    def __init__(self, index: int, kind: Kind, inputs: int, outputs: int, /) -> None: ...
+
+class Patch:
+    def __init__(
+        self,
+        site: Site,
+        replaced: Weights | None,
+        down: Weights | None,
+        up: Weights | None,
+        scale: _Array | None,
+        shift: _Array | None,
+    ) -> None: ...
+
+class Adapter:
+    def __init__(self, patches: list[Patch], /) -> None: ...
 
 class RowOp:
     @staticmethod
-    def embed(table: Weights, by_position: bool, y: _Array, /) -> RowOp: ...
+    def embed(module: int, table: Weights, by_position: bool, y: _Array, /) -> RowOp: ...
     @staticmethod
     def angles(frequencies: _Array, factor: float, y: _Array, /) -> RowOp: ...
     @staticmethod
@@ -57,7 +79,13 @@ class RowOp:
     def add(a: _Array, b: _Array, y: _Array, /) -> RowOp: ...
     @staticmethod
     def norm(
-        x: _Array, weight: _Array, bias: _Array | None, centre: bool, epsilon: float, y: _Array
+        module: int,
+        x: _Array,
+        weight: _Array,
+        bias: _Array | None,
+        centre: bool,
+        epsilon: float,
+        y: _Array,
     ) -> RowOp: ...
     @staticmethod
     def activate(kind: Activation, x: _Array, times: _Array | None, y: _Array) -> RowOp: ...
@@ -89,7 +117,9 @@ class Graph:
 
 class Replay:
     def __init__(self, instruction_set: str, threads: int, /) -> None: ...
-    def run(self, graph: Graph, step: Step, /) -> list[_Outcome]: ...
+    def run(
+        self, graph: Graph, step: Step, adapters: tuple[Adapter | None, ...], /
+    ) -> list[_Outcome]: ...
     def apply(self, stage: Stage, step: Step, /) -> None: ...
     def pack_int8(
         self, rows: _Array, factors: _Array, panels: _Array, scales: _Array, /

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from xxhash import xxh3_128_digest
 
-from warmline.backends.memory import plan_memory
+from warmline.backends.memory import MemoryPlan, plan_cache
 from warmline.backends.native import _native
+from warmline.backends.native.adapters import AdapterLayout
 from warmline.backends.native.arena import Array, allocate
 from warmline.backends.native.calibration import calibrate
 from warmline.backends.native.formats import PackedWeights, WeightLayout, state_bytes
@@ -18,12 +19,13 @@ from warmline.backends.native.lowering import Lowering
 from warmline.backends.native.packed_file import load_or_pack
 from warmline.backends.native.packing import pack
 from warmline.backends.native.schedule import make_schedule
-from warmline.engine.step import Outcome, Score, Step
+from warmline.engine.step import NO_ADAPTER, Outcome, Score, Step
 from warmline.errors import LoadError
 from warmline.machine import free_memory, usable_cores
 from warmline.options import Options
 from warmline.program.ops import Program
 from warmline.progress import track
+from warmline.weights.adapters import Adapter, AdapterReader
 from warmline.weights.checkpoint import Checkpoint
 from warmline.weights.precision import PrecisionPlan
 
@@ -37,7 +39,12 @@ class NativePlan:
     """All that can be known without allocating."""
 
     def __init__(
-        self, program: Program, checkpoint: Checkpoint, precision: PrecisionPlan, options: Options
+        self,
+        program: Program,
+        checkpoint: Checkpoint,
+        precision: PrecisionPlan,
+        adapter_bytes: int,
+        options: Options,
     ) -> None:
         self.program = program
         self.instruction_set = _instruction_set()
@@ -48,18 +55,24 @@ class NativePlan:
         self.schedule = make_schedule(program, precision, rows, min(rows, LOGIT_ROWS))
         self.layer_bytes = [state_bytes(state, self.is_float32_cache) for state in program.states]
         samplers = self.threads * 12 * program.logits.width
-        self.memory = plan_memory(
+        fixed = MemoryPlan(
             free=free_memory(),
             weights=self.weights.arrays.size,
+            adapters=adapter_bytes,
             scratch=self.schedule.body.layout.size + self.schedule.tail.layout.size + samplers,
             block=sum(self.layer_bytes),
-            context_length=program.context_length,
-            options=options,
         )
+        self.memory = plan_cache(fixed, program.context_length, options)
 
 
 class NativeBackend:
-    def __init__(self, plan: NativePlan, samples: Sequence[list[int]], packed_stem: Path) -> None:
+    def __init__(
+        self,
+        plan: NativePlan,
+        samples: Sequence[list[int]],
+        packed_stem: Path,
+        adapter_reader: AdapterReader,
+    ) -> None:
         """`samples` calibrate int8. Packed weights are kept in a file named from `packed_stem`."""
         self._replay = _native.Replay(plan.instruction_set, plan.threads)
         memory, checksum = self._load_weights(plan, samples, packed_stem)
@@ -79,6 +92,24 @@ class NativeBackend:
             tail[plan.program.logits],
         )
         self._submitted: list[Step] = []
+        self._layout, self._stem, self._adapter_reader = plan.weights, packed_stem, adapter_reader
+        self._adapters: dict[int, _native.Adapter | None] = {NO_ADAPTER: None}
+
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        patches = self._adapter_reader.read(adapter.folder, adapter.digest).patches
+        layout = AdapterLayout(patches, self._layout.plan)
+        build = partial(layout.pack, self._layout.checkpoint)
+        if any(patch.magnitude is not None for patch in patches):
+            # DoRA's norms take a pass over the base weights, which is worth keeping on disk.
+            name = f"{self._stem.name}-{sha256(bytes(adapter.folder)).hexdigest()[:16]}.packed"
+            recipe = repr((self.fingerprint, self._layout.checkpoint.stamp, adapter.digest))
+            memory, _ = load_or_pack(self._stem.with_name(name), recipe, layout.arrays.size, build)
+        else:
+            memory = build()
+        self._adapters[slot] = layout.bind(memory, self._layout.index_of)
+
+    def drop_adapter(self, slot: int) -> None:
+        self._adapters.pop(slot, None)
 
     def read_block(self, block: int) -> bytes:
         return bytes(self._cache[block].data)
@@ -91,10 +122,12 @@ class NativeBackend:
 
     def result(self) -> list[Outcome]:
         # The caller's thread is one of the pool's, so the work happens here and not in `submit`.
+        step = self._submitted.pop(0)
+        adapters = tuple(self._adapters[slot] for slot in step.adapter_slots.tolist())
         return [
             Outcome(tokens, [*map(Score._make, prompt_scores)], [*map(Score._make, scores)], failed)
             for tokens, prompt_scores, scores, failed in self._replay.run(
-                self._graph, self._submitted.pop(0)
+                self._graph, step, adapters
             )
         ]
 

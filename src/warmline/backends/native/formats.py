@@ -19,6 +19,7 @@ from warmline.weights.precision import PrecisionPlan
 class WeightLayout:
     def __init__(self, modules: Iterable[Module], plan: PrecisionPlan, source: Checkpoint) -> None:
         self.modules, self.plan, self.checkpoint = list(modules), plan, source
+        self.index_of = {module.name: index for index, module in enumerate(self.modules)}
         self.arrays: Layout[str] = Layout()
         for module in self.modules:
             self._add(module)

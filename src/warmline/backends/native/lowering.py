@@ -41,13 +41,17 @@ class Lowering:
     def _linear(self, op: ops.Linear) -> _native.Linear:
         x, *rest = (self.buffers[value] for value in op.inputs)
         quantized = rest[0].view(np.uint8) if rest else None
-        return _native.Linear(self.weights.matrix(op), x, quantized, self.buffers[op.output])
+        matrix, y = self.weights.matrix(op), self.buffers[op.output]
+        return _native.Linear(self._index(op), matrix, x, quantized, y)
+
+    def _index(self, module: ops.Module) -> int:
+        return self.weights.layout.index_of[module.name]
 
     def _row_op(self, op: ops.Op) -> RowOp:
         x, y = [self.buffers[value] for value in op.inputs], self.buffers[op.output]
         match op:
             case ops.Embed():
-                return RowOp.embed(self.weights.matrix(op), op.by_position, y)
+                return RowOp.embed(self._index(op), self.weights.matrix(op), op.by_position, y)
             case ops.Angles():
                 return RowOp.angles(np.array(op.frequencies, np.float32), op.factor, y)
             case ops.Rope():
@@ -56,7 +60,7 @@ class Lowering:
                 return RowOp.add(x[0], x[1], y)
             case ops.Norm():
                 weight, bias = self.weights.weight(op), self.weights.bias(op)
-                return RowOp.norm(x[0], weight, bias, op.centre, op.epsilon, y)
+                return RowOp.norm(self._index(op), x[0], weight, bias, op.centre, op.epsilon, y)
             case ops.Activate():
                 return RowOp.activate(_native.Activation[op.kind], x[0], x[1] if x[1:] else None, y)
             case Quantize():

@@ -52,14 +52,23 @@ def pack(
 
 def _pack_floats(module: Module, packed: PackedWeights) -> None:
     dtype = packed.layout.plan[module.name]
-    panels = packed.weight(module).view(dtype).reshape(-1, module.weight.shape[1], PANEL)
+    panels = packed.weight(module).view(dtype)
     for start, rows in _chunks(module, packed.layout.checkpoint):
         if dtype == "float16" and np.abs(rows).max() > np.finfo(np.float16).max:
             raise LoadError(
                 f"{module.name} has weights too large for float16; add it to keep_in_fp32"
             )
-        grouped = rows.astype(dtype).reshape(-1, PANEL, rows.shape[1])
-        panels[start // PANEL :][: len(grouped)] = grouped.transpose(0, 2, 1)
+        fill_panels(panels[start // PANEL :], rows)
+
+
+def fill_panels(panels: Array, rows: Array) -> None:
+    """Float panels, from the first on. Lanes after the last row are left as they are."""
+    whole, rest = divmod(len(rows), PANEL)
+    lanes = panels.reshape(len(panels), -1, PANEL).transpose(0, 2, 1)
+    rows = rows.astype(panels.dtype, copy=False)
+    lanes[:whole] = rows[: whole * PANEL].reshape(whole, PANEL, rows.shape[1])
+    if rest:
+        lanes[whole, :rest] = rows[-rest:]
 
 
 def _pack_int8(module: Module, packed: PackedWeights, replay: _native.Replay) -> None:

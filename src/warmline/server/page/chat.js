@@ -67,6 +67,8 @@ function choose(id) {
 async function show(stored) {
   reply?.abort();
   choose(stored?.id ?? null);
+  const models = [...$("model").options].map(({ value }) => value);
+  if (stored) $("model").selectedIndex = Math.max(0, models.indexOf(stored.adapter));
   $("messages").replaceChildren();
   stored?.messages.forEach(showMessage);
   $("messages").scrollTop = $("messages").scrollHeight;

@@ -1,0 +1,76 @@
+"""What an adapter does to one module."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmline.program.ops import Embed, Module, Norm
+from warmline.weights.checkpoint import Checkpoint
+
+Array = NDArray[Any]
+
+
+@dataclass
+class Patch:
+    """The module's output y, with `weight` for its own, becomes (y + up down x) * scale + shift.
+
+    Matrices are laid out as the module's weight is. So an embedding's `down` has a row a token.
+    """
+
+    module: Module
+    weight: Array | None = None
+    bias: Array | None = None  # in place of the module's own
+    down: Array | None = None
+    up: Array | None = None  # with LoRA's scaling in it, as is `up_bias`
+    up_bias: Array | None = None
+    magnitude: Array | None = None  # DoRA's: the norm that each output's weights are brought to
+
+    @property
+    def has_scale(self) -> bool:
+        return (self.weight if isinstance(self.module, Norm) else self.magnitude) is not None
+
+    @property
+    def has_shift(self) -> bool:
+        if self.bias is not None or self.up_bias is not None:
+            return True
+        disturbs_bias = self.magnitude is not None or self.weight is not None
+        return disturbs_bias and bool(self.module.bias) and not isinstance(self.module, Norm)
+
+    def scale_and_shift(self, checkpoint: Checkpoint) -> tuple[Array | None, Array | None]:
+        """Of a norm, its new weight and bias."""
+        if isinstance(self.module, Norm):
+            return self.weight, self.bias
+        scale = None if self.magnitude is None else self.magnitude / self._norms(checkpoint)
+        if not self.has_shift:
+            return scale, None
+        old = checkpoint.read(self.module.bias) if self.module.bias else np.zeros(1)
+        shift = old if self.bias is None else self.bias
+        if self.weight is None:  # then y has the old bias in it, which is scaled with the rest
+            shift = shift - old * (1 if scale is None else scale)
+        return scale, shift if self.up_bias is None else shift + self.up_bias
+
+    def _norms(self, checkpoint: Checkpoint) -> Array:
+        """Of each output's adapted weights. In float64, where the order of sums does not show."""
+        assert self.down is not None and self.up is not None
+        down, up = self.down.astype(np.float64), self.up.astype(np.float64)
+        is_table = isinstance(self.module, Embed)
+        squares = np.zeros(self.module.output.width)
+        for rows in row_runs(self.module):
+            base = (
+                checkpoint.read(self.module.weight, rows)
+                if self.weight is None
+                else self.weight[rows]
+            )
+            if is_table:
+                squares += np.square(base + down[rows] @ up.T).sum(axis=0)
+            else:
+                squares[rows] = np.square(base + up[rows] @ down).sum(axis=1)
+        return np.sqrt(squares)
+
+
+def row_runs(module: Module) -> list[slice]:
+    """Small enough that reading one takes little memory."""
+    rows, height = module.weight.shape[0], max(1, 2**20 // module.weight.shape[-1])
+    return [slice(start, start + height) for start in range(0, rows, height)]

@@ -1,0 +1,60 @@
+"""Reads adapter_config.json, and refuses each option that would change the arithmetic."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from warmline.errors import LoadError, check_integer, check_number
+
+MAX_RANK = 1024
+
+_UNDERSTOOD = {"r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern"}
+# These matter only in training, or decide which tensors are saved, and the tensors show that.
+_WITHOUT_EFFECT = {
+    *("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode", "revision"),
+    *("base_model_name_or_path", "init_lora_weights", "lora_dropout", "fan_in_fan_out"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("modules_to_save", "modules_to_tie", "target_modules_to_tie", "ensure_weight_tying"),
+    *("bias", "lora_bias", "megatron_core", "qalora_group_size", "runtime_config"),
+    *("eva_config", "corda_config", "loftq_config", "velora_config", "merge_weights"),
+}
+# The others, such as PiSSA and OLoRA, subtract their starting point from the base weights.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+class PeftConfig:
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        if (kind := fields.get("peft_type")) != "LORA":
+            raise LoadError(f"its peft_type is {kind!r:.80}; only LORA is supported")
+        if (start := fields.get("init_lora_weights", True)) not in _PLAIN_STARTS:
+            raise LoadError(
+                f"init_lora_weights={start!r:.80} assumes altered base weights; save it again "
+                "with peft's path_initial_model_for_weight_conversion, or merge it"
+            )
+        for name, value in fields.items():
+            if value and name not in _UNDERSTOOD and name not in _WITHOUT_EFFECT:
+                raise LoadError(f"the PEFT option {name:.80} is not supported")
+        self.base_model = str(fields.get("base_model_name_or_path") or "")
+        self.is_dora = bool(fields.get("use_dora"))
+        self._fields = fields
+
+    def rank(self, module: str) -> int:
+        rank: int = self._of_module(module, "rank_pattern", "r")
+        check_integer("the rank", rank, 1, MAX_RANK)
+        return rank
+
+    def scaling(self, module: str, rank: int) -> float:
+        alpha: float = self._of_module(module, "alpha_pattern", "lora_alpha")
+        check_number("lora_alpha", alpha, -1e9, 1e9)
+        return alpha / (math.sqrt(rank) if self._fields.get("use_rslora") else rank)
+
+    def _of_module(self, module: str, patterns: str, default: str) -> Any:
+        """The first pattern that matches the name's last dotted parts decides."""
+        try:
+            for pattern, value in (self._fields.get(patterns) or {}).items():
+                if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                    return value
+        except (re.error, AttributeError) as error:
+            raise LoadError(f"{patterns} must map regular expressions to numbers") from error
+        return self._fields.get(default, 8)

@@ -1,0 +1,107 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import tiny
+from checks import SMOLLM, bits, divergence, greedy, largest_error, reference_model, table
+from tuning import ATTENTION, reference_adapter, save_adapter
+from warmline import LLM
+from warmline.text.calibration_text import DOCUMENT
+
+TOLERANCE = 2e-3
+PROMPT = tiny.random_tokens(random.Random(0), 45)
+SCORED = greedy(4, logprobs=-1, prompt_logprobs=-1)
+ENDS = ["embed_tokens", "lm_head", "q_proj"]
+KINDS = {
+    "plain": ("llama", {}),
+    "all linears": ("llama", {"target_modules": "all-linear", "r": 37}),
+    "rslora": ("llama", {"use_rslora": True, "r": 3}),
+    "dora": ("llama", {"use_dora": True, "target_modules": "all-linear"}),
+    "patterns": (
+        "llama",
+        {
+            "target_modules": ATTENTION,
+            "rank_pattern": {"k_proj": 2, r"^model\.layers\.1\.self_attn\.o_proj": 17},
+            "alpha_pattern": {"layers.0.self_attn.q_proj": 40, "proj": 1, "o_proj": 3},
+        },
+    ),
+    "some layers": ("llama", {"layers_to_transform": [1]}),
+    "embedding and head": ("llama", {"target_modules": ENDS}),
+    "tied embedding and head": ("tied", {"target_modules": ENDS}),
+    "tied adapters": ("tied", {"target_modules": ENDS, "ensure_weight_tying": True}),
+    "dora on the embedding": ("llama", {"target_modules": ENDS, "use_dora": True}),
+    "saved modules": ("llama", {"modules_to_save": ["embed_tokens", "lm_head", "norm", "mlp"]}),
+    "a saved head, untied": ("tied", {"modules_to_save": ["lm_head"]}),
+    "saved and tied": ("tied", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    "lora bias": ("gpt2", {"lora_bias": True}),
+    "gpt2": ("gpt2", {"target_modules": ["c_attn", "c_proj", "c_fc", "wpe"]}),
+    "gpt2 dora and biases": ("gpt2", {"use_dora": True, "bias": "all"}),
+    "gpt2 saved weights": ("gpt2", {"modules_to_save": ["c_proj"], "use_dora": True}),
+    "gpt2 saved modules": ("gpt2", {"modules_to_save": ["ln_1", "c_fc"], "bias": "lora_only"}),
+}
+
+
+@pytest.fixture(scope="module")
+def tied(tmp_path_factory):
+    return tiny.save_llama(tmp_path_factory.mktemp("tied"), tie_word_embeddings=True)
+
+
+def exact_table(model, tokens):
+    with torch.no_grad():
+        return model(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1).numpy()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_over_each_precision(kind, request, tmp_path):
+    model = request.getfixturevalue(KINDS[kind][0])
+    folder = save_adapter(model, tmp_path, **KINDS[kind][1])
+    reference = reference_adapter(model, folder)
+    exact = exact_table(reference, PROMPT)
+    for dtype in ("float32", "bfloat16", "float16", "int8"):
+        with LLM(model, dtype=dtype, lora_modules={"tuned": folder}) as llm:
+            tuned, base = llm.generate([PROMPT] * 2, SCORED, ["tuned", None])
+        if dtype == "float32":
+            assert largest_error(tuned, reference) < TOLERANCE
+        left, whole = (divergence(exact, table(r.prompt_logprobs[1:])) for r in (tuned, base))
+        assert left < whole / 10
+
+
+def test_int8_loses_little_more_than_on_the_base_model(smollm, tmp_path):
+    folder = save_adapter(SMOLLM, tmp_path, size=0.01, r=16, target_modules="all-linear")
+    smollm.load_adapter("tuned", folder)
+    text = " ".join(DOCUMENT.split()[::-1][:50])
+    tuned, base = smollm.generate([text] * 2, greedy(0, prompt_logprobs=-1), ["tuned", None])
+    smollm.unload_adapter("tuned")
+    losses = [
+        divergence(exact_table(model, r.prompt_token_ids), table(r.prompt_logprobs[1:]))
+        for model, r in (
+            (reference_adapter(SMOLLM, folder), tuned),
+            (reference_model(SMOLLM), base),
+        )
+    ]
+    assert losses[0] < 1.5 * losses[1]
+    assert not np.allclose(
+        table(tuned.prompt_logprobs[1:]), table(base.prompt_logprobs[1:]), atol=1
+    )
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        lambda key: key.replace("model.layers", "model.language_model.layers"),
+        lambda key: key.replace("model.model.layers", "model.layers"),
+        lambda key: key.replace(".weight", ".default.weight"),
+    ],
+)
+def test_names_from_other_wrappings_and_16_bit_files(llama, llm, tmp_path, rename):
+    file = save_adapter(llama, tmp_path) / "adapter_model.safetensors"
+    tensors = {key: values.bfloat16() for key, values in load_file(file).items()}
+    save_file({key: values.float() for key, values in tensors.items()}, file)
+    llm.load_adapter("first", tmp_path)
+    save_file({rename(key): values for key, values in tensors.items()}, file)
+    llm.load_adapter("second", tmp_path)
+    first, second = llm.generate([PROMPT] * 2, SCORED, ["first", "second"])
+    assert bits(first) == bits(second)
