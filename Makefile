@@ -16,7 +16,7 @@ lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
-compare: $(VENV)/installed
+compare: $(VENV)/installed-dev
 	$(VENV)/bin/python benchmarks/compare.py $(ARGS)
 
 $(VENV)/bin/pip:

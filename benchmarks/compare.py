@@ -4,21 +4,20 @@ import argparse
 import json
 import sys
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import platformdirs
 
+from models import LARGE, MEDIUM
 from peer_llamacpp import LlamaCpp
 from peer_openvino import OpenVino
+from report import print_row, spread
 from texts import standard_texts
 from warmline import LLM
 from warmline.machine import usable_cores
 from warmline.measure.speed import STANDARD_LOADS, Load, tokens_a_second
 from warmline.weights.folder import find_model
 from workspace import run
-
-MODELS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
 
 
 class Warmline:
@@ -39,8 +38,7 @@ def compare_speed(engines: list[Warmline | LlamaCpp | OpenVino], rounds: int) ->
     print_row("Tokens a second", *(load.name for load in STANDARD_LOADS), is_header=True)
     for engine, medians in zip(engines, np.median(rates, axis=0), strict=True):
         print_row(engine.name, *(f"{rate:.1f}" for rate in medians))
-    spreads = (f"**{median(r):.2f}** ({min(r):.2f} to {max(r):.2f})" for r in ratios.T)
-    print_row("Ratio to the faster peer", *spreads)
+    print_row("Ratio to the faster peer", *map(spread, ratios.T))
 
 
 def compare_accuracy(model: str, peer: LlamaCpp, texts: dict[str, Path], chunks: int) -> None:
@@ -55,14 +53,9 @@ def compare_accuracy(model: str, peer: LlamaCpp, texts: dict[str, Path], chunks:
         print_row(name, f"{ours['kl_divergence']:.5f}", f"{divergence:.5f}", perplexities)
 
 
-def print_row(*cells: str, is_header: bool = False) -> None:
-    row = f"| {' | '.join(cells)} |"
-    print(f"\n{row}\n{'|---' * len(cells)}|" if is_header else row, flush=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=MODELS, help="hub ids or folders")
+    parser.add_argument("models", nargs="*", default=[MEDIUM, LARGE], help="hub ids or folders")
     parser.add_argument("--rounds", type=int, default=5, help="of speed; 0 for none")
     parser.add_argument("--chunks", type=int, default=3, help="of 512 tokens a text; 0 for none")
     parser.add_argument("--text", type=Path, action="append", default=[], help="one more text")

@@ -2,10 +2,18 @@
 
 import json
 import re
+import socket
+import subprocess
 import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
 
+import httpx
+
+from peer_llamacpp_server import LlamaServer
 from warmline.measure.speed import Load
 from workspace import TORCH, make_environment, once, run
 
@@ -25,10 +33,11 @@ class LlamaCpp:
             home / "converter",
             lambda folder: make_environment(folder, TORCH, "transformers", "sentencepiece"),
         )
+        self._python, self._checkpoint = converter / "bin/python", checkpoint
         self._float32 = once(
             home / f"{label}.f32.gguf",
             lambda file: run(
-                *(converter / "bin/python", self.source / "convert_hf_to_gguf.py", checkpoint),
+                *(self._python, self.source / "convert_hf_to_gguf.py", checkpoint),
                 *("--outtype", "f32", "--outfile", file),
             ),
         )
@@ -71,10 +80,54 @@ class LlamaCpp:
         )
         return divergence, exact
 
+    @contextmanager
+    def serving(
+        self, slots: int, adapters: Sequence[Path] = (), draft: "LlamaCpp | None" = None
+    ) -> Iterator[LlamaServer]:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        command = [self._programs / "llama-server", "-m", self._q8_0, "-t", self._threads]
+        command += ["--port", str(port), "-np", str(slots), "-c", "4096", "--cache-ram", "0"]
+        for folder in adapters:
+            converter = (self._python, self.source / "convert_lora_to_gguf.py", folder)
+            run(
+                *converter,
+                "--base",
+                self._checkpoint,
+                "--outtype",
+                "f16",
+                "--outfile",
+                folder / "gguf",
+            )
+            command += ["--lora", folder / "gguf"]
+        if draft:
+            command += ["--spec-type", "draft-simple", "-md", draft._q8_0]
+        with (
+            subprocess.Popen(
+                command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+            ) as server,
+            httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600) as client,
+        ):
+            try:
+                while not _is_up(client):
+                    if server.poll() is not None:
+                        sys.exit(f"failed: {' '.join(map(str, command))}")
+                    time.sleep(0.2)
+                yield LlamaServer(client)
+            finally:
+                server.kill()
+
     def _build(self, folder: Path) -> None:
         options = ("-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF")
         run("cmake", "-S", self.source, "-B", folder, *options)
         run("cmake", "--build", folder, "--parallel", self._threads, "--target", *PROGRAMS)
+
+
+def _is_up(client: httpx.Client) -> bool:
+    try:
+        return client.get("/health").is_success
+    except httpx.TransportError:
+        return False
 
 
 def _fetch_source(folder: Path) -> None:

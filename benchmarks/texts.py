@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from models import MEDIUM
 from warmline import LLM, SamplingParams
 from workspace import once
 
-WRITER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 QUESTIONS = (
     "Tell me a short story about a lighthouse keeper.",
     "Why did the Roman Republic fall?",
@@ -32,7 +32,7 @@ def standard_texts(workspace: Path, llamacpp_source: Path) -> dict[str, Path]:
 
 def _write_chat(file: Path) -> None:
     """Model-written answers, the same on every machine."""
-    with LLM(WRITER, dtype="bfloat16") as llm:
+    with LLM(MEDIUM, dtype="bfloat16") as llm:
         answers = llm.chat(
             [[{"role": "user", "content": question}] for question in QUESTIONS],
             SamplingParams(max_tokens=300, temperature=0.8, seed=0),
