@@ -26,6 +26,7 @@ from warmline.options import Options
 LOAD = Load(streams=16, prompt_tokens=16, new_tokens=24)
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 TARGETS = {"attention": ATTENTION, "all linears": [*ATTENTION, "gate_proj", "up_proj", "down_proj"]}
+PLAIN = {"enable_prefix_caching": False, "speculative_model": "none"}
 RANDOM = np.random.default_rng(0)
 
 
@@ -70,7 +71,7 @@ class Peft:
 def mixed_batches(folders: dict[str, Path], peer: LlamaCpp, title: str, rounds: int) -> None:
     names, torch_peer = list(folders), Peft(folders)
     with (
-        LLM(MEDIUM, dtype="int8", lora_modules=folders, enable_prefix_caching=False) as llm,
+        LLM(MEDIUM, dtype="int8", lora_modules=folders, **PLAIN) as llm,
         peer.serving(LOAD.streams, adapters=list(folders.values())) as server,
     ):
         engines = {
@@ -96,7 +97,7 @@ def paging(folders: dict[str, Path], rounds: int) -> None:
         return 1 / (time.perf_counter() - started)
 
     print_row("Paging, with 64 resident", "Median (range)", is_header=True)
-    options = {"max_cpu_loras": 64, "max_num_seqs": 16, "enable_prefix_caching": False}
+    options = {"max_cpu_loras": 64, "max_num_seqs": 16, **PLAIN}
     with LLM(MEDIUM, dtype="int8", lora_modules=dict([*folders.items()][:64]), **options) as llm:
         rate(64)
         before = psutil.Process().memory_info().rss

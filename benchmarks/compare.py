@@ -24,7 +24,13 @@ class Warmline:
     name = "Warmline"
 
     def __init__(self, model: str, threads: int) -> None:
-        self._llm = LLM(model, dtype="int8", threads=threads, enable_prefix_caching=False)
+        self._llm = LLM(
+            model,
+            dtype="int8",
+            threads=threads,
+            enable_prefix_caching=False,
+            speculative_model="none",
+        )
         self._random = np.random.default_rng(0)
         self.speeds(STANDARD_LOADS)  # the peers are warmed too
 

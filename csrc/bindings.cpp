@@ -46,6 +46,7 @@ std::vector<Sequence> read_step(nb::handle step) {
   std::vector<Sequence> sequences(count);
   read_column(step.attr("starts"), sequences, &Sequence::start);
   read_column(step.attr("ends"), sequences, &Sequence::end);
+  read_column(step.attr("drafts"), sequences, &Sequence::drafts);
   read_column(step.attr("limits"), sequences, &Sequence::limit);
   read_column(step.attr("scored_from"), sequences, &Sequence::scored_from);
 
@@ -70,7 +71,7 @@ std::vector<Sequence> read_step(nb::handle step) {
   auto biases = read_ragged<float>(step.attr("biases"), count);
   auto masks = read_ragged<uint8_t>(step.attr("masks"), count);
   for (size_t i = 0; i < count; i++) {
-    sequences[i].sampling.mask = std::move(masks[i]);
+    sequences[i].masks = std::move(masks[i]);
     sequences[i].tokens = std::move(tokens[i]);
     sequences[i].blocks = std::move(blocks[i]);
     sequences[i].sampling.stop_tokens = std::move(stop_tokens[i]);
@@ -172,7 +173,11 @@ NB_MODULE(_native, m) {
                   "epsilon"_a, "y"_a)
       .def_static("activate", row_ops::activate, "kind"_a, "x"_a, "times"_a.none(), "y"_a)
       .def_static("quantize", row_ops::quantize)
-      .def_static("select", row_ops::select);
+      .def_static("select", row_ops::select)
+      .def_static("join", row_ops::join)
+      .def_static("spread", row_ops::spread)
+      .def_static("keep", row_ops::keep)
+      .def_static("recall", row_ops::recall);
   nb::class_<Stage>(m, "Stage")
       .def_static("rows", stages::rows)
       .def_static("linears", stages::linears)

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <climits>
 #include <memory>
+#include <span>
 #include <stdexcept>
 #include <vector>
 
@@ -40,6 +41,7 @@ struct Batch {
     int token, position;
     int source;  // after the last attention: the row of the whole batch that this one continues
     const Adapter* adapter;  // or null
+    std::span<const int32_t> blocks;
   };
   std::vector<Row> rows;
   std::vector<Span> spans;
@@ -48,6 +50,7 @@ struct Batch {
 // What a batch must stay within for its stages to stay within their memory.
 struct Limits {
   int rows = INT_MAX, sources = INT_MAX, tokens = INT_MAX, positions = INT_MAX, blocks = INT_MAX;
+  int first_position = 0;
   int scratch_floats = 0;  // needed by each thread
 
   template <class... Views>

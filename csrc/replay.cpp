@@ -21,8 +21,11 @@ void check(const std::vector<Sequence>& sequences, const Limits& limits) {
   for (const Sequence& s : sequences) {
     require(0 <= s.start && s.start < s.end && size_t(s.end) <= s.tokens.size() && s.limit >= 0,
             "a sequence's pending positions are not among its tokens");
-    const int64_t positions = int64_t(s.end) + std::max(s.limit - 1, 0);
-    require(positions <= limits.positions, "a sequence passes the model's last position");
+    require(s.drafts == 0 || (s.drafts > 0 && s.start < s.known() && s.end == s.known() + s.drafts),
+            "a draft must follow a pending token, and be computed whole");
+    const int64_t positions = int64_t(s.end) + std::max(s.limit - 1 - s.drafts, 0);
+    require(s.start >= limits.first_position && positions <= limits.positions,
+            "a sequence is outside the model's positions");
     require(positions <= int64_t(s.blocks.size()) * kBlockTokens, "a sequence has too few blocks");
     require(all_below(s.blocks, limits.blocks), "a block is outside the cache");
     require(all_below(s.tokens, limits.tokens) &&
@@ -30,7 +33,7 @@ void check(const std::vector<Sequence>& sequences, const Limits& limits) {
                 all_below(s.sampling.bias_tokens, limits.tokens),
             "a token is outside the vocabulary");
     require(s.sampling.biases.size() == s.sampling.bias_tokens.size(), "a bias has no token");
-    require(s.sampling.mask.empty() || s.sampling.mask.size() * 8 >= size_t(limits.tokens),
+    require(s.masks.empty() || s.mask_bytes() * 8 >= size_t(limits.tokens),
             "a mask is shorter than the vocabulary");
     rows += s.end - s.start;
   }
@@ -47,14 +50,12 @@ Graph::Graph(std::vector<Stage> body, std::vector<Stage> tail, Input logits)
       tail_limits(limits_of(tail)) {
   tail_limits.fit_rows(logits);
   require(logits.rows > 0 && logits.width > 0 && tail_limits.rows > 0, "there are no logits");
+  const int rows = body_limits.rows;
+  body_limits = combine(body_limits, tail_limits);
   require(logits.width <= body_limits.tokens, "a sampled token would have no embedding");
-  require(tail_limits.tokens == INT_MAX && tail_limits.positions == INT_MAX &&
-              tail_limits.blocks == INT_MAX,
-          "embeddings and attention belong in the body");
   body_limits.tokens = logits.width;
-  body_limits.rows = std::min({body_limits.rows, body_limits.sources, tail_limits.sources});
-  body_limits.need_scratch(
-      std::max(tail_limits.scratch_floats, Sampler::scratch_floats(logits.width)));
+  body_limits.rows = std::min(rows, body_limits.sources);
+  body_limits.need_scratch(Sampler::scratch_floats(logits.width));
 }
 
 void Replay::run(const Graph& graph, std::vector<Sequence>& sequences, int rounds, double seconds) {
@@ -91,7 +92,8 @@ void Replay::gather_rows(std::vector<Sequence>& sequences) {
     if (s.start == s.end) continue;
     batch_.spans.push_back({int(batch_.rows.size()), s.end - s.start, s.blocks.data()});
     for (int position = s.start; position < s.end; position++)
-      batch_.rows.push_back({s.tokens[position], position, int(batch_.rows.size()), s.adapter});
+      batch_.rows.push_back(
+          {s.tokens[position], position, int(batch_.rows.size()), s.adapter, s.blocks});
   }
 }
 
@@ -100,13 +102,13 @@ void Replay::gather_wanted(std::vector<Sequence>& sequences, int vocabulary) {
   int row = 0;
   for (Sequence& s : sequences)
     for (int position = s.start; position < s.end; position++, row++) {
-      const bool last = size_t(position) + 1 == s.tokens.size();
+      const bool samples = position + 1 >= s.known();
       const bool scored = s.prompt_logprobs >= 0 && position >= s.scored_from &&
                           position + 1 < s.sampling.prompt_length;
-      if (last ? s.limit == 0 : !scored) continue;
-      const int count = std::min(last ? s.logprobs : s.prompt_logprobs, vocabulary);
-      std::vector<Score>& scores = last ? s.scores : s.prompt_scores;
-      wanted_.push_back({&s, row, count < 0 ? -1 : int(scores.size()), last});
+      if (samples ? position + 1 - s.known() >= s.limit : !scored) continue;
+      const int count = std::min(samples ? s.logprobs : s.prompt_logprobs, vocabulary);
+      std::vector<Score>& scores = samples ? s.scores : s.prompt_scores;
+      wanted_.push_back({&s, row, count < 0 ? -1 : int(scores.size()), samples});
       if (count >= 0)
         scores.push_back({0, std::vector<int32_t>(count + 1), std::vector<float>(count + 1)});
     }
@@ -122,25 +124,49 @@ void Replay::read_logits(const Graph& graph, std::span<Wanted> wanted) {
     Sequence& s = *w.sequence;
     Sampler sampler(context.kernels, graph.logits[i], graph.logits.width, context.scratch(thread));
     if (!sampler.is_finite()) return;
-    w.token =
-        w.samples ? sampler.sample(s.sampling, s.tokens) : s.tokens[selected_.rows[i].position + 1];
+    const int next = selected_.rows[i].position + 1;
+    if (w.samples) {
+      const uint8_t* mask =
+          s.masks.empty() ? nullptr : &s.masks[(next - s.known()) * s.mask_bytes()];
+      w.token = sampler.sample(s.sampling, std::span(s.tokens).first(next), mask);
+    } else {
+      w.token = s.tokens[next];
+    }
     if (w.score >= 0) sampler.score(w.token, (w.samples ? s.scores : s.prompt_scores)[w.score]);
   });
 }
 
-// Feeds each sample back as its sequence's next row. The other sequences drop out.
 void Replay::advance(std::vector<Sequence>& sequences) {
   for (Sequence& s : sequences) s.start = s.end;
-  for (const Wanted& w : wanted_) {
-    Sequence& s = *w.sequence;
-    s.failed |= w.token < 0;
-    if (s.failed || !w.samples) continue;
-    s.tokens.push_back(w.token);
-    s.sampled++;
-    s.sampling.mask.clear();
-    const std::vector<int32_t>& stops = s.sampling.stop_tokens;
-    if (--s.limit > 0 && std::find(stops.begin(), stops.end(), w.token) == stops.end()) s.end++;
+  for (auto first = wanted_.begin(), end = first; first != wanted_.end(); first = end) {
+    while (end != wanted_.end() && end->sequence == first->sequence) end++;
+    for (; first != end && !first->samples; first++) first->sequence->failed |= first->token < 0;
+    if (first != end && !first->sequence->failed) verify({first, end});
   }
+}
+
+// Keeps a sequence's samples up to the first that differs from its draft, and makes the last of
+// them its next row. Plain decoding is an empty draft.
+void Replay::verify(std::span<const Wanted> samples) {
+  Sequence& s = *samples[0].sequence;
+  const std::vector<int32_t>& stops = s.sampling.stop_tokens;
+  size_t length = s.known();
+  bool goes_on = false;
+  for (const Wanted& w : samples) {
+    if ((s.failed = w.token < 0)) break;
+    const bool was_guessed = length < s.tokens.size() && s.tokens[length] == w.token;
+    if (length == s.tokens.size()) s.tokens.push_back(w.token);
+    s.tokens[length++] = w.token;
+    s.sampled++;
+    goes_on = --s.limit > 0 && std::find(stops.begin(), stops.end(), w.token) == stops.end();
+    if (!goes_on || !was_guessed) break;
+  }
+  s.tokens.resize(length);
+  s.scores.resize(std::min<size_t>(s.scores.size(), s.sampled));
+  s.drafts = 0;
+  s.masks.clear();
+  s.end = length;
+  s.start = length - (goes_on && !s.failed);
 }
 
 }  // namespace warmline

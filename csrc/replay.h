@@ -20,15 +20,20 @@ struct Sequence {
   std::vector<int32_t> tokens;  // all of them; samples are appended
   std::vector<int32_t> blocks;
   int start, end;                 // positions to compute in the next round
+  int drafts;                     // the last of `tokens`, which are only guesses
   int limit;                      // tokens that may still be sampled
   int scored_from;                // the first position whose known next token is scored
   int logprobs, prompt_logprobs;  // likeliest tokens to report; -1 for no scores
   Sampling sampling;
+  std::vector<uint8_t> masks;  // one for each sample of the first round, or none
   const Adapter* adapter = nullptr;
 
   int sampled = 0;
   std::vector<Score> prompt_scores, scores;
   bool failed = false;  // its logits were not finite
+
+  int known() const { return int(tokens.size()) - drafts; }
+  size_t mask_bytes() const { return masks.size() / (drafts + 1); }
 };
 
 class Replay {
@@ -58,6 +63,7 @@ class Replay {
   void gather_wanted(std::vector<Sequence>&, int vocabulary);
   void read_logits(const Graph&, std::span<Wanted>);
   void advance(std::vector<Sequence>&);
+  static void verify(std::span<const Wanted> samples);
 
   Batch batch_, selected_;
   std::vector<Wanted> wanted_;

@@ -1,5 +1,6 @@
 #include "row_ops.h"
 
+#include <bit>
 #include <cmath>
 
 namespace warmline::row_ops {
@@ -17,6 +18,19 @@ Limits rows_of(const Views&... views) {
 template <class... Views>
 void require_width(int width, const Views&... views) {
   require(width > 0 && ((views.width == width) && ...), "an op's arrays differ in width");
+}
+
+template <class Byte>
+Byte* kept_at(const View<Byte>& store, const Row& row, int lag) {
+  const int position = row.position - lag;
+  return store[row.blocks[position / kBlockTokens]] +
+         position % kBlockTokens * (store.width / kBlockTokens);
+}
+
+bool holds_float32(int store_width, int width) {
+  require(store_width == 2 * kBlockTokens * width || store_width == 4 * kBlockTokens * width,
+          "a store doesn't match its vectors");
+  return store_width == 4 * kBlockTokens * width;
 }
 
 }  // namespace
@@ -105,6 +119,55 @@ RowOp select(Input x, Output y) {
   limits.sources = x.rows;
   return {limits, [=](const Kernels&, const Row& row, int i, float*) {
             std::copy_n(x[row.source], y.width, y[i]);
+          }};
+}
+
+RowOp join(std::vector<Input> parts, float factor, Output y) {
+  Limits limits = rows_of(y);
+  int width = 0;
+  for (const Input& part : parts) limits.fit_rows(part), width += part.width;
+  require_width(width, y);
+  return {limits, [=](const Kernels&, const Row&, int i, float*) {
+            float* to = y[i];
+            for (const Input& x : parts)
+              to = std::transform(x[i], x[i] + x.width, to, [=](float v) { return v * factor; });
+          }};
+}
+
+RowOp spread(Input x, std::vector<int32_t> ids, Output y) {
+  require_width(ids.size(), x);
+  for (const int32_t id : ids) require(id >= 0 && id < y.width, "an id is outside the vocabulary");
+  return {rows_of(x, y), [=](const Kernels&, const Row&, int i, float*) {
+            std::fill_n(y[i], y.width, -1e30f);
+            for (int j = 0; j < x.width; j++) y[i][ids[j]] = x[i][j];
+          }};
+}
+
+RowOp keep(Input x, View<uint8_t> store) {
+  const bool float32 = holds_float32(store.width, x.width);
+  Limits limits = rows_of(x);
+  limits.blocks = store.rows;
+  return {limits, [=](const Kernels&, const Row& row, int i, float*) {
+            uint8_t* to = kept_at(store, row, 0);
+            if (float32) return void(std::copy_n(x[i], x.width, reinterpret_cast<float*>(to)));
+            std::transform(x[i], x[i] + x.width, reinterpret_cast<uint16_t*>(to),
+                           [](float v) { return (std::bit_cast<uint32_t>(v) + 0x8000) >> 16; });
+          }};
+}
+
+RowOp recall(View<const uint8_t> store, int lag, Output y) {
+  const bool float32 = holds_float32(store.width, y.width);
+  require(lag >= 0, "only the past can be recalled");
+  Limits limits = rows_of(y);
+  limits.blocks = store.rows;
+  limits.first_position = lag;
+  return {limits, [=](const Kernels&, const Row& row, int i, float*) {
+            const uint8_t* from = kept_at(store, row, lag);
+            if (float32)
+              return void(std::copy_n(reinterpret_cast<const float*>(from), y.width, y[i]));
+            const auto* halves = reinterpret_cast<const uint16_t*>(from);
+            std::transform(halves, halves + y.width, y[i],
+                           [](uint32_t half) { return std::bit_cast<float>(half << 16); });
           }};
 }
 

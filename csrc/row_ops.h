@@ -28,6 +28,15 @@ RowOp activate(Activation, Input x, Input times, Output y);
 RowOp quantize(Input x, Input factors, View<uint8_t> y);
 // Copies each row's source.
 RowOp select(Input x, Output y);
+// The inputs side by side, times `factor`.
+RowOp join(std::vector<Input> parts, float factor, Output y);
+// y[ids[j]] = x[j], and a logit that is never sampled elsewhere.
+RowOp spread(Input x, std::vector<int32_t> ids, Output y);
+
+// A store has a row a block, and in it a vector for each position, as float32 or bfloat16.
+RowOp keep(Input x, View<uint8_t> store);
+// What was kept `lag` positions before.
+RowOp recall(View<const uint8_t> store, int lag, Output y);
 
 }  // namespace row_ops
 }  // namespace warmline

@@ -55,8 +55,9 @@ Sampler::Sampler(const Kernels& kernels, const float* logits, int vocabulary, fl
       weights_(scratch + vocabulary),
       tokens_(reinterpret_cast<int32_t*>(scratch + 2 * vocabulary)) {}
 
-int32_t Sampler::sample(const Sampling& sampling, std::span<const int32_t> history) {
-  const float* logits = adjust(sampling, history);
+int32_t Sampler::sample(const Sampling& sampling, std::span<const int32_t> history,
+                        const uint8_t* mask) {
+  const float* logits = adjust(sampling, history, mask);
   const float peak = logits == logits_ ? peak_ : kernels_.peak(logits, vocabulary_);
   if (sampling.temperature == 0) return std::find(logits, logits + vocabulary_ - 1, peak) - logits;
   const float total =
@@ -65,10 +66,11 @@ int32_t Sampler::sample(const Sampling& sampling, std::span<const int32_t> histo
 }
 
 // The logits after biases, penalties and bans.
-const float* Sampler::adjust(const Sampling& s, std::span<const int32_t> history) {
+const float* Sampler::adjust(const Sampling& s, std::span<const int32_t> history,
+                             const uint8_t* mask) {
   const bool penalised = s.repetition_penalty != 1 || s.presence_penalty || s.frequency_penalty;
   const bool too_short = int(history.size()) < s.min_length;
-  if (!penalised && !too_short && s.bias_tokens.empty() && s.mask.empty()) return logits_;
+  if (!penalised && !too_short && s.bias_tokens.empty() && !mask) return logits_;
 
   std::copy_n(logits_, vocabulary_, adjusted_);
   const auto set = [&](int32_t token, float logit) {
@@ -92,9 +94,9 @@ const float* Sampler::adjust(const Sampling& s, std::span<const int32_t> history
   if (too_short)
     for (const int32_t token : s.stop_tokens) adjusted_[token] = -2 * kLargestLogit;
   // Below the ban on stopping, so that a grammar that allows nothing else can still end.
-  if (!s.mask.empty())
+  if (mask)
     for (int32_t token = 0; token < vocabulary_; token++)
-      if (!(s.mask[token / 8] >> token % 8 & 1)) adjusted_[token] = -3 * kLargestLogit;
+      if (!(mask[token / 8] >> token % 8 & 1)) adjusted_[token] = -3 * kLargestLogit;
   return adjusted_;
 }
 

@@ -18,7 +18,6 @@ struct Sampling {
   int min_length;  // no stop token is sampled at a position below this
   std::vector<int32_t> stop_tokens, bias_tokens;
   std::vector<float> biases;
-  std::vector<uint8_t> mask;  // a bit for each token that may come next; empty for all
 };
 
 // The model's own log probabilities: entry 0 is the token that came next, then the likeliest.
@@ -36,13 +35,13 @@ class Sampler {
 
   // The other methods need this to hold.
   bool is_finite() const { return peak_ == peak_; }
-  // The token that follows `history`.
-  int32_t sample(const Sampling&, std::span<const int32_t> history);
+  // The token that follows `history`. The mask has a bit for each that may, or is null for all.
+  int32_t sample(const Sampling&, std::span<const int32_t> history, const uint8_t* mask);
   // Fills the entries that `score` has room for.
   void score(int32_t token, Score& score);
 
  private:
-  const float* adjust(const Sampling&, std::span<const int32_t> history);
+  const float* adjust(const Sampling&, std::span<const int32_t> history, const uint8_t* mask);
   std::span<int32_t> shortlist(const Sampling&, const float* logits, float total);
   void sort_first(std::span<int32_t> tokens, size_t count, const float* logits) const;
 

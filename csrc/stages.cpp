@@ -18,6 +18,7 @@ Limits combine(Limits a, const Limits& b) {
   for (int Limits::*most :
        {&Limits::rows, &Limits::sources, &Limits::tokens, &Limits::positions, &Limits::blocks})
     a.*most = std::min(a.*most, b.*most);
+  a.first_position = std::max(a.first_position, b.first_position);
   a.need_scratch(b.scratch_floats);
   return a;
 }
@@ -118,6 +119,7 @@ struct Attention {
   Input queries, keys, values;
   int head_size;
   float scale;
+  int lag;
   View<uint8_t> cache;
   bool float32_cache;
   Output y;
@@ -139,7 +141,7 @@ struct Attention {
   void store(Context& context, const Batch& batch, const Batch::Span& span, int head,
              int thread) const {
     for (int row = span.first_row; row < span.first_row + span.rows; row++)
-      kernels(context).store(head_cache(span, head), batch.rows[row].position,
+      kernels(context).store(head_cache(span, head), batch.rows[row].position - lag,
                              keys[row] + head * head_size, values[row] + head * head_size,
                              context.scratch(thread));
   }
@@ -155,7 +157,7 @@ struct Attention {
         .group = group(),
         .first_row = tile * kQueryRows,
         .end_row = std::min((tile + 1) * kQueryRows, span.rows * group()),
-        .first_position = batch.rows[span.first_row].position,
+        .first_position = batch.rows[span.first_row].position - lag,
         .scale = scale,
     };
     kernels(context).attend(head_cache(span, head), tile_queries, context.scratch(thread));
@@ -203,16 +205,18 @@ Stage linears(std::vector<Linear> linears) {
   return {limits, Linears{linears}};
 }
 
-Stage attention(Input queries, Input keys, Input values, int head_size, float scale,
+Stage attention(Input queries, Input keys, Input values, int head_size, float scale, int lag,
                 View<uint8_t> cache, bool float32_cache, Output y) {
-  const Attention attention{queries, keys, values, head_size, scale, cache, float32_cache, y};
+  const Attention attention{queries, keys, values, head_size, scale, lag, cache, float32_cache, y};
   require(head_size > 0 && keys.width > 0 && keys.width % head_size == 0 &&
               values.width == keys.width && queries.width > 0 && queries.width % keys.width == 0 &&
-              y.width == queries.width && scale > 0,
+              y.width == queries.width && scale > 0 && lag >= 0,
           "attention's arrays don't match");
   require(cache.width == attention.key_heads() * attention.head_bytes(),
           "the cache doesn't match the heads");
-  Limits limits{.blocks = cache.rows, .scratch_floats = attention_scratch_floats(head_size)};
+  Limits limits{.blocks = cache.rows,
+                .first_position = lag,
+                .scratch_floats = attention_scratch_floats(head_size)};
   limits.fit_rows(queries, keys, values, y);
   return {limits, attention};
 }

@@ -29,7 +29,8 @@ Stage rows(std::vector<RowOp> ops);
 // None of them may write what another reads.
 Stage linears(std::vector<Linear> linears);
 // Stores the batch's keys and values in `cache`, a row a block, then attends over what is stored.
-Stage attention(Input queries, Input keys, Input values, int head_size, float scale,
+// Positions below `lag` are left out, and the rest are stored that much earlier.
+Stage attention(Input queries, Input keys, Input values, int head_size, float scale, int lag,
                 View<uint8_t> cache, bool float32_cache, Output y);
 
 }  // namespace stages

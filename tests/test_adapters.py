@@ -168,7 +168,7 @@ def test_the_memory_plan_counts_the_largest_that_can_be_resident(llama, folders,
         assert llm._service.blueprint.plan.memory.adapters == sum(sizes[-2:])
     with LLM(llama, kv_cache_memory_bytes=10**6) as llm:
         needed = llm._service.blueprint.plan.memory.total
-    monkeypatch.setattr("warmline.backends.native.backend.free_memory", lambda: needed + 1000)
+    monkeypatch.setattr("warmline.backends.native.plan.free_memory", lambda: needed + 1000)
     with LLM(llama, kv_cache_memory_bytes=10**6) as llm, pytest.raises(LoadError, match="memory"):
         llm.load_adapter("b", folders["b"])
 

@@ -14,6 +14,7 @@ ALONE = {
     "max_num_seqs": 1,
     "num_scheduler_steps": 1,
     "enable_prefix_caching": False,
+    "speculative_model": "none",
 }
 
 

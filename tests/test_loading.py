@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 import tiny
 from checks import SMOLLM, bits, greedy
 from warmline import LLM, InputError, LoadError, machine, models
-from warmline.backends.native import backend
+from warmline.backends.native import loaded
 
 DOWN = "model.layers.0.mlp.down_proj"
 
@@ -155,7 +155,7 @@ def test_packed_weights_are_reused_but_never_misread(folder, tmp_path, monkeypat
     (file,) = state.rglob("*.packed")
     whole = file.read_bytes()
     with monkeypatch.context() as patch:
-        patch.setattr(backend, "pack", None)
+        patch.setattr(loaded, "pack", None)
         assert answer(folder, state_dir=state) == expected
 
     for damaged in (b"", whole[:-1], whole[:5000] + bytes([whole[5000] ^ 1]) + whole[5001:]):

@@ -152,7 +152,7 @@ def test_a_row_that_overflows_harms_no_other(gpt2, tmp_path, dtype):
     with LLM(folder, dtype=dtype, enable_prefix_caching=False) as llm:
         params = greedy(40, logprobs=1, logit_bias={402: -100})
         (expected,) = llm.generate([5, 6], params)
-        good, bad = llm._service.requests([[5, 6], [402] * 30], params, Delivery())
+        good, bad = llm._service.requests([[5, 6], [402] * 30], params, None, Delivery())
         events = []
         llm._service.engine.submit([bad], events.append)
         assert [*map(bits, llm._service.run([good]))] == [bits(expected)]

@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from numbers import Integral, Real
 
+TORCH_EXTRA = "PyTorch: in Warmline's checkout, run pip install '.[torch]'"
+
 
 class InputError(ValueError):
     """A caller's mistake. The message names the cause."""

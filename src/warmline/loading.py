@@ -2,21 +2,27 @@
 
 import logging
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from hashlib import sha256
 from heapq import nlargest
 from pathlib import Path
 from typing import Any
 
 from warmline.backends.native.adapters import AdapterLayout
-from warmline.backends.native.backend import NativeBackend, NativePlan
+from warmline.backends.native.backend import NativeBackend
+from warmline.backends.native.plan import NativePlan
+from warmline.drafters.files import read_drafter
+from warmline.drafters.lookup import LookupDrafter
+from warmline.drafters.network import NetworkDrafter
+from warmline.engine.drafter import Drafter
 from warmline.engine.request import ModelFacts
-from warmline.engine.step import Entry, Settings, Step
+from warmline.engine.speculator import Speculator
+from warmline.engine.step import Backend, Entry, Settings, Step
 from warmline.errors import InputError, LoadError
 from warmline.models import family_of
-from warmline.models.family import Config
+from warmline.models.family import Config, Family
 from warmline.options import Options
+from warmline.program.ops import Program, Value
 from warmline.progress import track
 from warmline.sampling_params import SamplingParams
 from warmline.text.calibration_text import calibration_samples
@@ -29,8 +35,10 @@ from warmline.weights.checkpoint import (
     Checkpoint,
     RandomCheckpoint,
     SafetensorsCheckpoint,
+    stored_tensors,
 )
 from warmline.weights.folder import find_folder, find_model, read_json
+from warmline.weights.network import Network
 from warmline.weights.precision import plan_precision
 
 logger = logging.getLogger("warmline")
@@ -39,7 +47,13 @@ logger = logging.getLogger("warmline")
 class Blueprint:
     """A model's files, read and checked, and its plans. Holds no weights."""
 
-    def __init__(self, model: str | Path, options: Options) -> None:
+    def __init__(
+        self,
+        model: str | Path,
+        options: Options,
+        keeps: Callable[[Program], Mapping[str, Value]] | None = None,
+    ) -> None:
+        """`keeps` names values of the model for its blocks to carry, as a head's `reads` do."""
         self.name, self.options = str(model), options
         is_dummy = options.load_format == "dummy"
         self.folder = find_model(model, options.revision, with_weights=not is_dummy)
@@ -48,31 +62,48 @@ class Blueprint:
             raise LoadError(f"{model} has a quantization_config: {QUANTIZED_ADVICE}")
         family = family_of(self.config)
         self.program = family.trace(self.config)
-        self.checkpoint: Checkpoint = (
-            RandomCheckpoint()
-            if is_dummy
-            else SafetensorsCheckpoint(self.folder, self.program.tensors, family.base_prefix)
-        )
-        self.precision = plan_precision(self.program, self.checkpoint, options, family.keep_in_fp32)
+        self.checkpoint: Checkpoint = RandomCheckpoint() if is_dummy else self._checkpoint(family)
+        modules = self.program.modules
+        self.precision = plan_precision(modules, self.checkpoint, options, family.keep_in_fp32)
+        self.tokenizer, self.template = self._read_text_files()
+
         self._adapter_reader = AdapterReader(self.program, self.checkpoint, family.base_prefix)
         named = [*(options.lora_modules or {}).items()]
         self.adapters = [self.read_adapter(*pair) for pair in track(named, "Checking adapters")]
-        adapter_bytes = self._resident_bytes(self.adapters)
-        self.plan = NativePlan(
-            self.program, self.checkpoint, self.precision, adapter_bytes, options
-        )
 
-        tokenizer_config = {
+        target = Network(self.folder, (self.program,), self.checkpoint, self.precision)
+        self.drafter, kept, every_row = None, keeps(self.program) if keeps else {}, True
+        if options.speculative_model not in ("ngram", "none"):
+            self.drafter = read_drafter(options.speculative_model, target, self.tokenizer, options)
+            # A head with no attention reads only the state that a token was sampled from.
+            kept, every_row = self.drafter.reads, bool(self.drafter.network.programs[0].states)
+        self.plan = NativePlan(
+            replace(target, programs=(self.program.keeping(kept, every_row),)),
+            self.drafter.network if self.drafter else None,
+            self._resident_bytes(self.adapters),
+            options,
+        )
+        self.facts = self._facts(read_json(self.folder / "generation_config.json"))
+
+    def _checkpoint(self, family: Family) -> Checkpoint:
+        stored, declared = stored_tensors(self.folder), self.program.tensors
+        checkpoint = SafetensorsCheckpoint(self.folder, stored, declared, family.base_prefix)
+        if unused := checkpoint.unused:
+            logger.warning(
+                "config.json has no use for %d of the tensors, such as %s", len(unused), unused[0]
+            )
+        return checkpoint
+
+    def _read_text_files(self) -> tuple[Tokenizer, ChatTemplate]:
+        config = {
             name: value
             for file in ("special_tokens_map.json", "chat_template.json", "tokenizer_config.json")
             for name, value in read_json(self.folder / file).items()
             if value is not None
         }
-        special = special_tokens(tokenizer_config)
-        templates = read_templates(self.folder, tokenizer_config.get("chat_template"))
-        self.tokenizer = Tokenizer(self.folder / "tokenizer.json", special)
-        self.template = ChatTemplate(templates, special)
-        self.facts = self._facts(read_json(self.folder / "generation_config.json"))
+        special = special_tokens(config)
+        templates = read_templates(self.folder, config.get("chat_template"))
+        return Tokenizer(self.folder / "tokenizer.json", special), ChatTemplate(templates, special)
 
     def read_adapter(self, name: str, source: str | Path) -> Adapter:
         """Checks all of it, and keeps none of its weights."""
@@ -136,13 +167,20 @@ class Blueprint:
         samples = calibration_samples(
             self.tokenizer, self.template, self.facts.vocabulary, positions
         )
-        stem = self.options.cache_dir / "weights" / sha256(bytes(self.folder)).hexdigest()[:16]
-        backend = NativeBackend(self.plan, samples, stem, self._adapter_reader)
-        self._warm_up(backend)
-        return backend
-
-    def _warm_up(self, backend: NativeBackend) -> None:
-        """One real step, so that the first request pays for no page faults or thread starts."""
+        folder = self.options.cache_dir / "weights"
+        backend = NativeBackend(self.plan, samples, folder, self._adapter_reader)
+        # One real step, so that the first request pays for no page faults or thread starts.
         settings = Settings(temperature=1, logprobs=1)
         backend.submit(Step.of([Entry(array("i", [0]), array("i", [0]), 0, 1, 1, 0, settings)]))
         backend.result()
+        return backend
+
+    def speculator(self, backend: Backend) -> Speculator:
+        options = self.options
+        drafters: list[Drafter] = [] if options.speculative_model == "none" else [LookupDrafter()]
+        if self.drafter:
+            network = NetworkDrafter(self.drafter, backend, options.max_num_batched_tokens)
+            network.warm_up()
+            # A fixed length means the named drafter alone.
+            drafters = [network] if options.num_speculative_tokens else [*drafters, network]
+        return Speculator(drafters, options.num_speculative_tokens)

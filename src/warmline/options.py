@@ -1,5 +1,6 @@
 """The options of loading a model: `LLM`'s keywords, and the flags of every command."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -41,6 +42,9 @@ class Options:
     )
     max_lora_rank: int | None = _option(None, "Refuse adapters of a higher rank.")
     enable_lora: bool = _option(True, "For vLLM's sake: adapters are always enabled.")
+    speculative_model: str | Path = _option("ngram", "ngram, none, or a draft model or head.")
+    num_speculative_tokens: int | None = _option(None, "Guesses in a step; adaptive by default.")
+    speculative_config: Mapping[str, Any] | str | None = _option(None, "Those two, as in vLLM.")
     state_dir: str | Path | None = _option(None, "Where sessions and caches are kept.")
     disk_cache_bytes: int = _option(10**10, "Most that the disk cache holds; 0 turns it off.")
     load_format: str = _option("auto", "auto, or dummy: random weights, for benchmarks.")
@@ -54,6 +58,9 @@ class Options:
         return cls(**{name: value for name, value in keywords.items() if value is not None})
 
     def __post_init__(self) -> None:
+        if self.speculative_config is not None:
+            for name, value in _from_speculative_config(self.speculative_config).items():
+                object.__setattr__(self, name, value)
         check_choice("dtype", self.dtype, ("auto", *DTYPES))
         check_choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", "float32"))
         check_choice("device", self.device, ("auto", "cpu"))
@@ -66,6 +73,7 @@ class Options:
             "max_num_batched_tokens": 2**20,
             "kv_cache_memory_bytes": 2**50,
             "num_scheduler_steps": 2**16,
+            "num_speculative_tokens": 64,
             "max_loras": 2**16,
             "max_cpu_loras": 2**16,
             "max_lora_rank": 2**16,
@@ -97,3 +105,22 @@ class Options:
     def transcripts_file(self) -> Path:
         folder = Path(self.state_dir or platformdirs.user_data_path("warmline")).expanduser()
         return folder / "sessions.sqlite"
+
+
+def _from_speculative_config(given: object) -> dict[str, Any]:
+    try:
+        config = json.loads(given) if isinstance(given, str) else given
+    except ValueError as error:
+        raise InputError(f"speculative_config is not JSON: {error}") from error
+    # The kind is read from the drafter's files, and lookup weighs matches of every length.
+    hints = ("method", "prompt_lookup_min", "prompt_lookup_max", "draft_tensor_parallel_size")
+    known = ("model", "num_speculative_tokens", *hints)
+    if not isinstance(config, Mapping) or not set(config) <= set(known):
+        raise InputError(f"speculative_config takes {', '.join(known)}, not {given!r:.200}")
+    if not config.get("model") and config.get("method") not in ("ngram", "suffix"):
+        raise InputError("speculative_config needs a model, or the method ngram")
+    return {
+        "speculative_model": str(config.get("model") or "ngram").replace("[ngram]", "ngram"),
+        "num_speculative_tokens": config.get("num_speculative_tokens"),
+        "speculative_config": None,
+    }

@@ -57,6 +57,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     structured_outputs: StructuredOutputsParams | None = None  # or a dict of its fields
     skip_special_tokens: bool = True
+    prediction: str | None = None  # a guess at the reply, which can only make it come sooner
 
     def __post_init__(self) -> None:
         check_integer("n", self.n, 1, MAX_CHOICES)
@@ -84,6 +85,8 @@ class SamplingParams:
                 check_number(name, getattr(self, name), lowest, highest)
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise InputError(f"min_tokens {self.min_tokens} is above max_tokens {self.max_tokens}")
+        if not isinstance(self.prediction, str | None):
+            raise InputError("prediction must be text")
         self._check_collections()
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             try:

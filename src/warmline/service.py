@@ -47,7 +47,8 @@ class Service:
         transcripts = Transcripts(options.transcripts_file if keeps_sessions else None)
         self.sessions = Sessions(transcripts, disk)
         tier, adapters = DiskTier(disk, pool, backend), AdapterPool(backend, options)
-        engine = Engine(backend, Scheduler(pool, tier, adapters, options))
+        speculator = self.blueprint.speculator(backend)
+        engine = Engine(backend, Scheduler(pool, tier, adapters, speculator, options))
         parts = ExitStack()
         for part in (transcripts, disk, engine):
             parts.callback(part.close)

@@ -17,6 +17,7 @@ class MemoryPlan:
 
     free: int
     weights: int
+    drafter: int  # its weights; its cache and scratch are counted with the target's
     adapters: int  # the largest that can be resident together
     scratch: int
     block: int
@@ -31,18 +32,21 @@ class MemoryPlan:
         return self.blocks * BLOCK_TOKENS
 
     @property
+    def parts(self) -> dict[str, int]:
+        names = ("weights", "drafter", "adapters", "cache", "scratch")
+        return {name: getattr(self, name) for name in names} | {"margin": MARGIN}
+
+    @property
     def total(self) -> int:
-        return self.weights + self.adapters + self.scratch + self.cache + MARGIN
+        return sum(self.parts.values())
 
     def check(self) -> None:
         if self.total > self.free:
+            parts = ", ".join(f"{n} {size_text(size)}" for n, size in self.parts.items() if size)
             raise LoadError(
-                f"this model needs {size_text(self.total)} of memory (weights "
-                f"{size_text(self.weights)}, adapters {size_text(self.adapters)}, cache "
-                f"{size_text(self.cache)}, scratch {size_text(self.scratch)}, margin "
-                f"{size_text(MARGIN)}), but only {size_text(self.free)} is free; use a smaller "
-                "model or dtype, or lower kv_cache_memory_bytes, max_model_len, max_cpu_loras or "
-                "max_num_batched_tokens"
+                f"this model needs {size_text(self.total)} of memory ({parts}), but only "
+                f"{size_text(self.free)} is free; use a smaller model or dtype, or lower "
+                "kv_cache_memory_bytes, max_model_len, max_cpu_loras or max_num_batched_tokens"
             )
 
 

@@ -22,7 +22,10 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 # Repeated flags stand for lists, and for maps as KEY=VALUE.
 _MAPS = ("precision", "lora_modules")
-_OPTION_TYPES = {"keep_in_fp32": list[str], "state_dir": str} | dict.fromkeys(_MAPS, list[str])
+_OPTION_TYPES = {
+    "keep_in_fp32": list[str],
+    **dict.fromkeys(("state_dir", "speculative_model", "speculative_config"), str),
+} | dict.fromkeys(_MAPS, list[str])
 
 _SAMPLING_FLAGS: Mapping[str, tuple[Any, str]] = {
     "max_tokens": (int, "Most tokens in a reply. By default, until the model stops."),

@@ -49,7 +49,7 @@ def generate(
     is_streamed = not (as_json or file or len(jobs) > 1)
 
     with closing(Service(model, options)) as service:
-        requests = [_request(service, job, chat, is_streamed) for job in jobs]
+        requests = [request_for(service, job, chat, is_streamed) for job in jobs]
         with closing(service.run(requests)) as outputs:
             if is_streamed:
                 for output in outputs:
@@ -60,7 +60,7 @@ def generate(
                 print(json.dumps(_record(job, output), ensure_ascii=False), flush=True)
 
 
-def _request(service: Service, job: Job, chat: bool, is_streamed: bool) -> Request:
+def request_for(service: Service, job: Job, chat: bool, is_streamed: bool) -> Request:
     messages = job.messages
     if chat and isinstance(job.prompt, str):
         messages = [{"role": "user", "content": job.prompt}]

@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 
-from warmline.backends.memory import MARGIN, size_text
+from warmline.backends.memory import size_text
 from warmline.cli.flags import AsJson, Model, with_options
 from warmline.loading import Blueprint
 from warmline.options import Options
@@ -14,7 +14,7 @@ from warmline.options import Options
 def inspect(model: Model, as_json: AsJson = False, *, options: Options) -> None:
     """Show the precision plan, the memory plan and the instruction set, without loading."""
     blueprint = Blueprint(model, options)
-    plan, memory = blueprint.plan, blueprint.plan.memory
+    plan, memory, drafter = blueprint.plan, blueprint.plan.memory, blueprint.drafter
     summary = {
         "model": model,
         "architecture": blueprint.config.get("model_type"),
@@ -23,16 +23,10 @@ def inspect(model: Model, as_json: AsJson = False, *, options: Options) -> None:
         "max_model_len": blueprint.facts.context_length,
         "cache_dtype": "float32" if plan.is_float32_cache else "int16",
         "cache_tokens": memory.cache_tokens,
+        "drafter": drafter.kind if drafter else options.speculative_model,
+        "drafter_reads": "; ".join(drafter.reads if drafter else ()) or "tokens",
     }
-    sizes = {
-        "weights": memory.weights,
-        "adapters": memory.adapters,
-        "cache": memory.cache,
-        "scratch": memory.scratch,
-        "margin": MARGIN,
-        "total": memory.total,
-        "free": memory.free,
-    }
+    sizes = memory.parts | {"total": memory.total, "free": memory.free}
     if as_json:
         print(json.dumps(summary | {"memory": sizes, "precision": dict(blueprint.precision)}))
     else:

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from warmline.cli import bench, chat, generate, inspect, quality, serve, sessions
+from warmline.cli import bench, chat, fit_drafter, generate, inspect, quality, serve, sessions
 from warmline.cli.flags import repeat_map_flags
 from warmline.errors import EngineError, InputError
 
@@ -21,6 +21,7 @@ for command in (
     inspect.inspect,
     bench.bench,
     quality.quality,
+    fit_drafter.fit_drafter,
 ):
     app.command()(command)
 app.add_typer(sessions.app, name="sessions")

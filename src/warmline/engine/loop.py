@@ -94,7 +94,7 @@ class Engine:
             started = time.monotonic()
             self.backend.submit(plan.step)
             outcomes = self.backend.result()
-            self.scheduler.observe(plan, time.monotonic() - started)
+            self.scheduler.observe(plan, outcomes, time.monotonic() - started)
             self._commit(plan, outcomes, started)
             for request in at_risk:
                 self._emit(request)
@@ -116,7 +116,9 @@ class Engine:
         return len(self.scheduler.waiting) < waiting
 
     def _commit(self, plan: Plan, outcomes: list[Outcome], started: float) -> None:
-        for (sequence, rows), outcome in zip(plan.rows.items(), outcomes, strict=True):
+        for (sequence, rows), entry, outcome in zip(
+            plan.rows.items(), plan.entries, outcomes, strict=True
+        ):
             choice = self._choices.get(sequence)
             if choice is None:  # another choice of its request has just failed
                 continue
@@ -132,6 +134,9 @@ class Engine:
             except InputError as error:  # its grammar has passed a limit
                 self._fail([choice.request], error)
                 continue
+            if entry.drafts:
+                metrics.num_draft_tokens += entry.drafts
+                metrics.num_accepted_tokens += entry.accepted(kept)
             self.scheduler.commit(sequence, rows, kept)
             if choice.finish_reason:
                 self._retire(sequence)

@@ -47,6 +47,11 @@ class ModelFacts:
             )
         self.check_tokens("the prompt", tokens)
 
+    def predicted_tokens(self, text: str) -> tuple[int, ...]:
+        """Only guesses, so what the reply could never hold is left out."""
+        tokens = self.tokenizer.encode(text[: 16 * self.context_length], add_special_tokens=False)
+        return tuple(token for token in tokens if token < self.vocabulary)
+
     def check_tokens(self, where: str, tokens: list[int]) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < self.vocabulary:
@@ -98,6 +103,7 @@ class Request:
         constraint = model.grammars.compile(grammar) if grammar else None
         skipped = model.tokenizer.special_ids if params.skip_special_tokens else frozenset()
         skipped -= {*map(model.tokenizer.id_of, delivery.markers)}
+        prediction = model.predicted_tokens(params.prediction) if params.prediction else ()
         self.choices = [
             Choice(
                 self,
@@ -112,6 +118,7 @@ class Request:
                     is_streamed=delivery.is_streamed,
                     owner=delivery.owner,
                     adapter=delivery.adapter,
+                    prediction=prediction,
                 ),
                 Detokenizer(model.tokenizer, params.stop_strings, skipped),
                 constraint.copy() if constraint else None,
@@ -177,7 +184,8 @@ class Choice:
         self._stop_reason: int | str | None = None
         self._text = text
         self._constraint = constraint
-        sequence.mask = constraint.mask if constraint else b""
+        if constraint:
+            sequence.mask, sequence.preview = constraint.mask(), constraint.preview
         self._tokens: list[int] = []
         self._scores: list[Score] = []
         self._cumulative_logprob = 0.0
@@ -199,11 +207,11 @@ class Choice:
             if stop := self._text.push(token, may_stop=length > sequence.settings.min_length):
                 self.finish_reason, self._stop_reason = "stop", stop
                 break
-            if self._constraint:
-                if self._constraint.advance(token):
-                    self.finish_reason = "stop"
-                    break
-                sequence.mask = self._constraint.mask
+            if self._constraint and self._constraint.advance(token):
+                self.finish_reason = "stop"
+                break
+        if self._constraint and kept and not self.finish_reason:
+            sequence.mask = self._constraint.mask()
         is_full = len(sequence.tokens) + len(kept) == sequence.max_length
         if is_full and rows == sequence.pending:
             self.finish_reason = self.finish_reason or "length"

@@ -14,7 +14,8 @@ from warmline.engine.adapter_pool import AdapterPool
 from warmline.engine.blocks import BlockPool
 from warmline.engine.disk_tier import DiskTier
 from warmline.engine.sequence import Sequence
-from warmline.engine.step import BLOCK_TOKENS, Step
+from warmline.engine.speculator import Speculator
+from warmline.engine.step import BLOCK_TOKENS, Entry, Outcome, Step
 from warmline.options import Options
 
 # Adaptive steps run rounds for this long: soon enough to look like a stream, and long enough that
@@ -29,16 +30,22 @@ RESTORE_SECONDS = 0.1  # a step, reading blocks from disk while others are decod
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    rows: dict[Sequence, int]  # in the order of the step's entries
+    rows: dict[Sequence, int]  # in the order of the step's entries, drafts aside
+    entries: list[Entry]
     step: Step
 
 
 class Scheduler:
     def __init__(
-        self, pool: BlockPool, disk: DiskTier, adapters: AdapterPool, options: Options
+        self,
+        pool: BlockPool,
+        disk: DiskTier,
+        adapters: AdapterPool,
+        speculator: Speculator,
+        options: Options,
     ) -> None:
         self.pool, self.adapters = pool, adapters
-        self._disk = disk
+        self._disk, self._speculator = disk, speculator
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self._options = options
@@ -69,17 +76,22 @@ class Scheduler:
         if not self.running:
             return None
         rows = self._share_rows()
+        drafts = self._propose(rows)
         # A first token is sent at once, and the rest of a prompt is not kept waiting.
-        rounds = self._options.num_scheduler_steps or MAX_ADAPTIVE_ROUNDS
+        rounds = self._options.num_scheduler_steps or (1 if drafts else MAX_ADAPTIVE_ROUNDS)
         # A grammar needs Python after each token.
         if not all(s.is_decoding and s in rows and not s.mask for s in self.running):
             rounds = 1
-        entries = [s.entry(count, self._reserve_ahead(s, rounds)) for s, count in rows.items()]
+        entries = [
+            s.entry(count, self._reserve_ahead(s, rounds + len(drafts.get(s, ()))), drafts.get(s))
+            for s, count in rows.items()
+        ]
         seconds = math.inf if self._options.num_scheduler_steps else ROUNDS_SECONDS
-        return Plan(rows, Step.of(entries, rounds, seconds))
+        return Plan(rows, entries, Step.of(entries, rounds, seconds))
 
     def commit(self, sequence: Sequence, rows: int, tokens: list[int]) -> None:
         """Records computed rows, and those of the tokens sampled after them that were kept."""
+        self._speculator.judge(sequence, tokens)
         full_before = sequence.computed // BLOCK_TOKENS
         sequence.tokens.extend(tokens)
         sequence.computed += rows + max(0, len(tokens) - 1)
@@ -89,10 +101,25 @@ class Scheduler:
                 self.pool.publish(sequence.blocks[index], key)
             self._disk.keep(filled, sequence.owner, is_new=True)
 
-    def observe(self, plan: Plan, seconds: float) -> None:
-        rows = sum(plan.rows.values())
-        if rows >= MIN_PROMPT_ROWS and plan.step.rounds == 1:
-            self._seconds_a_row = seconds / rows
+    def observe(self, plan: Plan, outcomes: list[Outcome], seconds: float) -> None:
+        rows = int((plan.step.ends - plan.step.starts).sum())
+        if plan.step.rounds == 1:
+            self._speculator.observe(rows, 1, seconds)
+            if rows >= MIN_PROMPT_ROWS:
+                self._seconds_a_row = seconds / rows
+        elif rows == len(outcomes) and (rounds := max(len(o.tokens) for o in outcomes)):
+            self._speculator.observe(
+                sum(len(o.tokens) for o in outcomes) // rounds, rounds, seconds
+            )
+
+    def _propose(self, rows: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+        """Drafts take only rows and blocks that are to spare."""
+        most, taken = self._speculator.most, sum(rows.values())
+        spare = self._options.max_num_batched_tokens - taken
+        if not (most and spare):
+            return {}
+        room = {s: self._reserve_ahead(s, most + 1) - 1 for s in rows if s.is_decoding}
+        return self._speculator.propose(room, taken, spare) if room else {}
 
     def _make_room(self) -> bool:
         """Gives running sequences blocks for their tokens. False if the newest had to give way."""
@@ -195,7 +222,8 @@ class Scheduler:
         """How many tokens it may sample. Later rounds use only blocks that are to spare."""
         length = len(sequence.tokens)
         limit = min(rounds, sequence.max_length - length)
-        self._grow(sequence, length + limit - 1)
+        spare = (len(sequence.blocks) + self.pool.available) * BLOCK_TOKENS
+        self._grow(sequence, min(length + limit - 1, spare))
         return min(limit, len(sequence.blocks) * BLOCK_TOKENS - length + 1)
 
     def _grow(self, sequence: Sequence, positions: int) -> bool:

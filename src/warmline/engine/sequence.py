@@ -1,7 +1,7 @@
 """A growing list of tokens, and how much of it the cache holds."""
 
 from array import array
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
 
@@ -10,7 +10,7 @@ from warmline.engine.step import BLOCK_TOKENS, NO_ADAPTER, Entry, Settings
 from warmline.weights.adapters import Adapter
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     """`blocks` hold valid state for exactly `tokens[:computed]`."""
 
@@ -23,6 +23,9 @@ class Sequence:
     is_streamed: bool = False  # someone is waiting on each token
     owner: str | None = None  # whose deletion takes its blocks off the disk
     adapter: Adapter | None = None
+    prediction: tuple[int, ...] = ()  # the caller's guess at the reply
+    # The mask after each token of a draft, as far as its grammar allows them.
+    preview: Callable[[list[int]], list[bytes]] | None = None
 
     mask: bytes = b""  # what its grammar allows next
     computed: int = 0
@@ -75,18 +78,23 @@ class Sequence:
         self.computed += skipped
         self.cached_tokens += 0 if self.preemptions else skipped
 
-    def entry(self, rows: int, limit: int) -> Entry:
+    def entry(self, rows: int, limit: int, draft: list[int] | None = None) -> Entry:
+        draft, masks = draft or [], []
+        if draft and self.preview:
+            masks = self.preview(draft)
+            draft = draft[: len(masks)]
         return Entry(
-            tokens=self.tokens,
+            tokens=self.tokens + array("i", draft) if draft else self.tokens,
             blocks=self.blocks,
             start=self.computed,
-            end=self.computed + rows,
+            end=self.computed + rows + len(draft),
             limit=limit,
             scored_from=self.scored,
             settings=self.settings,
             stop_tokens=self.stop_tokens,
             bias_tokens=tuple(self.logit_bias),
             biases=tuple(self.logit_bias.values()),
-            mask=self.mask,
+            masks=b"".join([self.mask, *masks]),
+            drafts=len(draft),
             adapter_slot=self.seat.slot if self.seat else NO_ADAPTER,
         )

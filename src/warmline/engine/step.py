@@ -1,8 +1,10 @@
 """One call to a backend, and its result."""
 
+import operator
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -43,7 +45,8 @@ class Entry(NamedTuple):
     """One sequence's part in a step.
 
     The first round computes positions `start` to `end`. If that reaches the last token, it samples
-    the next, and each later round computes that sample, until `limit` or a stop token.
+    the next, and each later round computes that sample, until `limit` or a stop token. The last
+    `drafts` tokens are guesses: each is sampled too, and they are kept for as long as they agree.
     """
 
     tokens: "array[int]"  # all of them, which penalties and prompt scores need
@@ -56,8 +59,13 @@ class Entry(NamedTuple):
     stop_tokens: Sequence[int] = ()
     bias_tokens: Sequence[int] = ()
     biases: Sequence[float] = ()
-    mask: bytes = b""  # a bit for each token that the first round may sample; empty for all
+    masks: bytes = b""  # for each sample of the first round, a bit for each token that it may be
+    drafts: int = 0
     adapter_slot: int = NO_ADAPTER
+
+    def accepted(self, sampled: list[int]) -> int:
+        draft = self.tokens[len(self.tokens) - self.drafts :]
+        return sum(takewhile(bool, map(operator.eq, draft, sampled)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +91,7 @@ class Step:
     blocks: Ragged
     starts: NDArray[np.int32]
     ends: NDArray[np.int32]
+    drafts: NDArray[np.int32]
     limits: NDArray[np.int32]
     scored_from: NDArray[np.int32]
     settings: NDArray[np.void]
@@ -93,24 +102,29 @@ class Step:
     adapter_slots: NDArray[np.int32]
     rounds: int
     seconds: float  # no round starts after this long
+    program: int  # 0 is the target's, and the drafter's follow
 
     @classmethod
-    def of(cls, entries: Sequence[Entry], rounds: int = 1, seconds: float = 0) -> Self:
+    def of(
+        cls, entries: Sequence[Entry], rounds: int = 1, seconds: float = 0, program: int = 0
+    ) -> Self:
         return cls(
             tokens=Ragged.of([entry.tokens for entry in entries]),
             blocks=Ragged.of([entry.blocks for entry in entries]),
             starts=np.array([entry.start for entry in entries], np.int32),
             ends=np.array([entry.end for entry in entries], np.int32),
+            drafts=np.array([entry.drafts for entry in entries], np.int32),
             limits=np.array([entry.limit for entry in entries], np.int32),
             scored_from=np.array([entry.scored_from for entry in entries], np.int32),
             settings=np.array([entry.settings for entry in entries], _SETTINGS),
             stop_tokens=Ragged.of([entry.stop_tokens for entry in entries]),
             bias_tokens=Ragged.of([entry.bias_tokens for entry in entries]),
             biases=Ragged.of([entry.biases for entry in entries], "f"),
-            masks=Ragged.of([array("B", entry.mask) for entry in entries], "B"),
+            masks=Ragged.of([array("B", entry.masks) for entry in entries], "B"),
             adapter_slots=np.array([entry.adapter_slot for entry in entries], np.int32),
             rounds=rounds,
             seconds=seconds,
+            program=program,
         )
 
 

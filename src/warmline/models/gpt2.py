@@ -36,6 +36,7 @@ def trace(config: Config) -> Program:
     x = t.embed("transformer.wte", vocabulary, hidden, tied_to="lm_head" if tied else None)
     x = t.add(x, t.embed("transformer.wpe", positions, hidden, by_position=True))
     for index in range(config.size("n_layer", 12, most=MAX_LAYERS)):
+        t.begin_layer(x)
         layer = f"transformer.h.{index}"
         x = t.add(x, attention(t.layer_norm(x, f"{layer}.ln_1", epsilon), f"{layer}.attn", index))
         x = t.add(x, mlp(t.layer_norm(x, f"{layer}.ln_2", epsilon), f"{layer}.mlp"))

@@ -6,45 +6,59 @@ from warmline.program.ops import Program, Value
 from warmline.program.tracer import Tracer
 
 
-def trace(config: Config) -> Program:
-    vocabulary, hidden = config.size("vocab_size"), config.size("hidden_size")
-    heads = config.size("num_attention_heads")
-    key_heads = config.size("num_key_value_heads", heads)
-    if heads % key_heads:
-        raise config.refuse("num_key_value_heads", "it must divide num_attention_heads")
-    head_size = config.size("head_dim", hidden // heads)
-    epsilon = config.number("rms_norm_eps", 1e-6)
-    tied = config.flag("tie_word_embeddings", False)
-    rope = read_rope(config, head_size)
+class Blocks:
+    """The parts of a layer, which draft heads are made of too."""
 
-    t = Tracer()
+    def __init__(self, config: Config, t: Tracer) -> None:
+        self.config, self.t = config, t
+        self.hidden, self.heads = config.size("hidden_size"), config.size("num_attention_heads")
+        self.key_heads = config.size("num_key_value_heads", self.heads)
+        if self.heads % self.key_heads:
+            raise config.refuse("num_key_value_heads", "it must divide num_attention_heads")
+        self.head_size = config.size("head_dim", self.hidden // self.heads)
+        self.rope = read_rope(config, self.head_size)
+        self.angles = t.angles(self.rope.frequencies, self.rope.factor)
 
-    def attention(x: Value, name: str) -> Value:
-        bias = config.flag("attention_bias", False)
-        q = t.linear(x, f"{name}.q_proj", heads * head_size, bias=bias)
-        k = t.linear(x, f"{name}.k_proj", key_heads * head_size, bias=bias)
-        v = t.linear(x, f"{name}.v_proj", key_heads * head_size, bias=bias)
-        mixed = t.attention(t.rope(q, angles), t.rope(k, angles), v, head_size, head_size**-0.5)
-        return t.linear(mixed, f"{name}.o_proj", hidden, bias=bias)
+    def norm(self, x: Value, name: str) -> Value:
+        return self.t.rms_norm(x, name, self.config.number("rms_norm_eps", 1e-6))
 
-    def mlp(x: Value, name: str) -> Value:
+    def attention(self, x: Value, name: str, lag: int = 0) -> Value:
+        t, size, bias = self.t, self.head_size, self.config.flag("attention_bias", False)
+        q = t.linear(x, f"{name}.q_proj", self.heads * size, bias=bias)
+        k = t.linear(x, f"{name}.k_proj", self.key_heads * size, bias=bias)
+        v = t.linear(x, f"{name}.v_proj", self.key_heads * size, bias=bias)
+        q, k = t.rope(q, self.angles), t.rope(k, self.angles)
+        mixed = t.attention(q, k, v, size, size**-0.5, lag)
+        return t.linear(mixed, f"{name}.o_proj", self.hidden, bias=bias)
+
+    def mlp(self, x: Value, name: str) -> Value:
+        t, config = self.t, self.config
         width, bias = config.size("intermediate_size"), config.flag("mlp_bias", False)
         gate = t.linear(x, f"{name}.gate_proj", width, bias=bias)
         up = t.linear(x, f"{name}.up_proj", width, bias=bias)
         active = t.activate(gate, config.activation("hidden_act", "silu"), times=up)
-        return t.linear(active, f"{name}.down_proj", hidden, bias=bias)
+        return t.linear(active, f"{name}.down_proj", self.hidden, bias=bias)
 
-    angles = t.angles(rope.frequencies, rope.factor)
-    x = t.embed("model.embed_tokens", vocabulary, hidden, tied_to="lm_head" if tied else None)
+    def layer(self, x: Value, normed: Value, name: str, lag: int = 0) -> Value:
+        x = self.t.add(x, self.attention(normed, f"{name}.self_attn", lag))
+        normed = self.norm(x, f"{name}.post_attention_layernorm")
+        return self.t.add(x, self.mlp(normed, f"{name}.mlp"))
+
+
+def trace(config: Config) -> Program:
+    vocabulary, tied = config.size("vocab_size"), config.flag("tie_word_embeddings", False)
+    t = Tracer()
+    blocks = Blocks(config, t)
+    x = t.embed(
+        "model.embed_tokens", vocabulary, blocks.hidden, tied_to="lm_head" if tied else None
+    )
     for index in range(config.size("num_hidden_layers", most=MAX_LAYERS)):
+        t.begin_layer(x)
         layer = f"model.layers.{index}"
-        normed = t.rms_norm(x, f"{layer}.input_layernorm", epsilon)
-        x = t.add(x, attention(normed, f"{layer}.self_attn"))
-        normed = t.rms_norm(x, f"{layer}.post_attention_layernorm", epsilon)
-        x = t.add(x, mlp(normed, f"{layer}.mlp"))
-    x = t.rms_norm(x, "model.norm", epsilon)
+        x = blocks.layer(x, blocks.norm(x, f"{layer}.input_layernorm"), layer)
+    x = blocks.norm(x, "model.norm")
     t.linear(x, "lm_head", vocabulary, tied_to="model.embed_tokens" if tied else None)
-    return t.program(rope.context_length)
+    return t.program(blocks.rope.context_length)
 
 
 FAMILY = Family(trace, base_prefix="model.")

@@ -1,6 +1,8 @@
 """The ops that models are traced into. Values are float32, one row a token."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import count
 from typing import Literal
 
 ActivationKind = Literal["silu", "gelu", "gelu_tanh", "relu"]
@@ -23,6 +25,7 @@ class Tensor:
     shape: tuple[int, ...]
     transposed: bool = False  # stored as (inputs, outputs)
     tied_to: str | None = None  # stands in when the checkpoint leaves this one out
+    fill: float | None = None  # makes it a constant, which no checkpoint holds
 
 
 @dataclass(frozen=True)
@@ -96,12 +99,64 @@ class Attention(Op):
     layer: int  # an index into the program's states
     state: PagedState
     scale: float
+    lag: int = 0  # positions at the start that never have a row
+
+
+@dataclass(frozen=True)
+class Join(Op):
+    """The inputs side by side, times `factor`."""
+
+    factor: float = 1.0
+
+
+@dataclass(frozen=True)
+class Spread(Op):
+    """Logits over some of the vocabulary become logits over all of it."""
+
+    ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Keep(Op):
+    """Writes its input to a store, which has a vector for each position. Its output is empty."""
+
+    store: str
+    every_row: bool  # or only those that give logits
+
+
+@dataclass(frozen=True)
+class Recall(Op):
+    """What a store holds for the position `lag` before this one."""
+
+    store: str
+    lag: int
 
 
 @dataclass(frozen=True)
 class Program:
     ops: tuple[Op, ...]  # the last gives the logits
     context_length: int
+    layer_inputs: tuple[Value, ...] = ()
+
+    @property
+    def hidden(self) -> Value:
+        """What the head reads."""
+        return self.ops[-1].inputs[0]
+
+    def keeping(self, stores: Mapping[str, Value], every_row: bool) -> "Program":
+        """The same, but it also keeps these values."""
+        ops: list[Op] = []
+        sources = count(len(self.ops))
+        for op in self.ops:
+            ops.append(op)
+            for store in (store for store, value in stores.items() if value == op.output):
+                ops.append(Keep((op.output,), Value(next(sources), 0), store, every_row))
+        return replace(self, ops=tuple(ops))
+
+    @property
+    def stores(self) -> dict[str, int]:
+        """The width of each that it writes."""
+        return {op.store: op.inputs[0].width for op in self.ops if isinstance(op, Keep)}
 
     @property
     def logits(self) -> Value:

@@ -25,6 +25,7 @@ from warmline.server.openai_fields import (
 )
 from warmline.server.served import MAX_LOGPROBS, Served, Server, Usage
 from warmline.server.wire import Body, EventStream, Json, json_response
+from warmline.text.chat_template import content_text
 
 router = APIRouter()
 
@@ -71,6 +72,10 @@ class ChatFields(Body):
         )
 
 
+class Prediction(Body):
+    content: str | list[Json] = ""
+
+
 class ChatBody(ChatFields, Sampled):
     unsupported: ClassVar = Sampled.unsupported | {
         "modalities": (["text"],),
@@ -84,6 +89,7 @@ class ChatBody(ChatFields, Sampled):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     session_id: str | None = None
+    prediction: Prediction | None = None
 
 
 @router.post("/v1/chat/completions")
@@ -103,7 +109,9 @@ class _Completion:
             raise InputError("top_logprobs needs logprobs to be true")
         cap = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
         params = body.sampling_params(
-            max_tokens=cap, logprobs=body.top_logprobs if body.logprobs else None
+            max_tokens=cap,
+            logprobs=body.top_logprobs if body.logprobs else None,
+            prediction=content_text(body.prediction.content) if body.prediction else None,
         )
         chat = replace(body.chat(), adapter=model.adapter)
         self._turn = Turn(service, chat, params, is_streamed=body.stream, transcript=session)

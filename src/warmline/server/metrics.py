@@ -15,6 +15,8 @@ _COUNTERS = {
     "prefix_cache_queries": "Prompt tokens looked up in the cache.",
     "prefix_cache_hits": "Prompt tokens found in the cache, in memory or on disk.",
     "num_preemptions": "Times that a sequence gave up its blocks.",
+    "spec_decode_num_draft_tokens": "Guesses that were checked.",
+    "spec_decode_num_accepted_tokens": "Guesses that were right.",
 }
 _HISTOGRAMS = {
     "request_queue_time_seconds": "From arrival to the first step.",
@@ -93,6 +95,8 @@ class Metrics:
             seconds["time_to_first_token_seconds"] = first_token - times.arrival_time
         if times.finished_time:
             counts["num_preemptions"] = times.num_preemptions
+            counts["spec_decode_num_draft_tokens"] = times.num_draft_tokens
+            counts["spec_decode_num_accepted_tokens"] = times.num_accepted_tokens
             seconds["e2e_request_latency_seconds"] = times.finished_time - times.arrival_time
             if (gaps := tokens_before + tokens - 1) > 0:
                 decoding = times.finished_time - first_token

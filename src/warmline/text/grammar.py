@@ -79,8 +79,25 @@ class Constraint:
 
     def __init__(self, matcher: llguidance.LLMatcher) -> None:
         self._matcher = matcher
-        self.mask = matcher.compute_bitmask()  # a bit a token, the lowest first
         self._check()
+
+    def mask(self) -> bytes:
+        """A bit for each token that may come next, the lowest first."""
+        mask = self._matcher.compute_bitmask()
+        self._check()
+        return mask
+
+    def preview(self, draft: list[int]) -> list[bytes]:
+        """The mask after each token, up to the first that breaks the grammar or ends it."""
+        masks, consumed = [], 0
+        for token in draft[: self._matcher.validate_tokens(draft)]:
+            self._matcher.consume_token(token)
+            consumed += 1
+            if self._matcher.is_stopped():
+                break
+            masks.append(self._matcher.compute_bitmask())
+        self._matcher.rollback(consumed)
+        return masks
 
     def copy(self) -> "Constraint":
         return Constraint(self._matcher.deep_copy())
@@ -88,8 +105,6 @@ class Constraint:
     def advance(self, token: int) -> bool:
         """Returns whether the reply is now complete."""
         self._matcher.consume_token(token)
-        if not self._matcher.is_stopped():
-            self.mask = self._matcher.compute_bitmask()
         self._check()
         return self._matcher.is_stopped()
 

@@ -80,6 +80,11 @@ class Tokenizer:
                 break
         return ids
 
+    def agrees_with(self, other: "Tokenizer") -> bool:
+        """On all but added tokens, which models of one family often name differently."""
+        ours, theirs = (t._inner.get_vocab(with_added_tokens=False) for t in (self, other))
+        return bool(ours == theirs)
+
     def decode(self, ids: list[int]) -> str:
         text: str = self._inner.decode(ids, skip_special_tokens=False)
         return text

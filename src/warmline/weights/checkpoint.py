@@ -1,8 +1,7 @@
 """Tensors from safetensors files, checked against what a program declares."""
 
-import logging
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,8 +14,6 @@ from safetensors import SafetensorError, safe_open
 from warmline.errors import LoadError
 from warmline.program.ops import Tensor
 from warmline.weights.folder import GGUF_ADVICE, INDEX, read_json
-
-logger = logging.getLogger("warmline")
 
 _FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float32"}
 # Constants that older versions of transformers saved beside the weights.
@@ -76,15 +73,24 @@ def list_tensors(file: Path) -> dict[str, StoredTensor]:
         ) from error
 
 
+def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+    return {name: t for file in _weight_files(folder) for name, t in list_tensors(file).items()}
+
+
 class SafetensorsCheckpoint:
-    def __init__(self, folder: Path, tensors: Iterable[Tensor], base_prefix: str) -> None:
-        files = _weight_files(folder)
-        stored = {name: entry for file in files for name, entry in list_tensors(file).items()}
+    def __init__(
+        self,
+        folder: Path,
+        stored: Mapping[str, StoredTensor],
+        tensors: Iterable[Tensor],
+        base_prefix: str,
+    ) -> None:
+        files = sorted({entry.file for entry in stored.values()})
         self.stamp: str | None = repr(
             [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, files)]
         )
         self._stored: dict[str, StoredTensor] = {}
-        for tensor in tensors:
+        for tensor in (tensor for tensor in tensors if tensor.fill is None):
             names = [name for name in (tensor.name, tensor.tied_to) if name]
             names += [name.removeprefix(base_prefix) for name in names]
             entry = next((stored[name] for name in names if name in stored), None)
@@ -96,18 +102,19 @@ class SafetensorsCheckpoint:
             entry.check(tensor.shape[::-1] if tensor.transposed else tensor.shape)
             self._stored[tensor.name] = entry
         used = {entry.name for entry in self._stored.values()}
-        if unused := [name for name in stored if name not in used and not name.endswith(_BUFFERS)]:
-            logger.warning(
-                "config.json has no use for %d of the tensors, such as %s", len(unused), unused[0]
-            )
+        self.unused = [
+            e.name for e in stored.values() if e.name not in used and not e.name.endswith(_BUFFERS)
+        ]
 
     def stored_name(self, tensor: Tensor) -> str:
-        return self._stored[tensor.name].name
+        return self._stored[tensor.name].name if tensor.fill is None else tensor.name
 
     def dtype(self, tensor: Tensor) -> str:
         return _FLOAT_TYPES[self._stored[tensor.name].dtype]
 
     def read(self, tensor: Tensor, rows: slice = slice(None)) -> NDArray[np.float32]:
+        if tensor.fill is not None:
+            return np.full(tensor.shape, tensor.fill, np.float32)[rows]
         rows = slice(*rows.indices(tensor.shape[0]))
         if tensor.transposed:
             return np.ascontiguousarray(self._stored[tensor.name].read((slice(None), rows)).T)

@@ -6,17 +6,16 @@ from types import MappingProxyType
 
 from warmline.errors import LoadError
 from warmline.options import Options
-from warmline.program.ops import Embed, Linear, Module, Program
+from warmline.program.ops import Embed, Linear, Module
 from warmline.weights.checkpoint import Checkpoint
 
 PrecisionPlan = Mapping[str, str]
 
 
 def plan_precision(
-    program: Program, checkpoint: Checkpoint, options: Options, family_fp32: Sequence[str]
+    modules: Sequence[Module], checkpoint: Checkpoint, options: Options, family_fp32: Sequence[str]
 ) -> PrecisionPlan:
     """Later rules win: `dtype`, the family's float32 list, `precision` in order, `keep_in_fp32`."""
-    modules = program.modules
     dtype = "int8" if options.dtype == "auto" else options.dtype
     plan = {module.name: _nearest(dtype, module, checkpoint) for module in modules}
     for module in modules:

@@ -93,6 +93,14 @@ class RowOp:
     def quantize(x: _Array, factors: _Array, y: _Array, /) -> RowOp: ...
     @staticmethod
     def select(x: _Array, y: _Array, /) -> RowOp: ...
+    @staticmethod
+    def join(parts: list[_Array], factor: float, y: _Array, /) -> RowOp: ...
+    @staticmethod
+    def spread(x: _Array, ids: list[int], y: _Array, /) -> RowOp: ...
+    @staticmethod
+    def keep(x: _Array, store: _Array, /) -> RowOp: ...
+    @staticmethod
+    def recall(store: _Array, lag: int, y: _Array, /) -> RowOp: ...
 
 class Stage:
     @staticmethod
@@ -106,6 +114,7 @@ class Stage:
         values: _Array,
         head_size: int,
         scale: float,
+        lag: int,
         cache: _Array,
         float32_cache: bool,
         y: _Array,

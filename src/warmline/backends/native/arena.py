@@ -26,6 +26,12 @@ class Layout(Generic[Key]):
             size = math.prod(shape) * np.dtype(dtype).itemsize
             self.size += size + -size % CACHE_LINE
 
+    def spans(self) -> dict[Key, slice]:
+        return {
+            key: slice(offset, offset + math.prod(shape) * dtype.itemsize)
+            for key, (offset, shape, dtype) in self._entries.items()
+        }
+
     def views(self, memory: Array) -> dict[Key, Array]:
         return {
             key: np.ndarray(shape, dtype, memory, offset)

@@ -47,7 +47,7 @@ def calibrate(
         }
         layout = WeightLayout(modules, plan, checkpoint)
         weights = pack(layout, allocate(layout.arrays.size), {}, replay)
-        caches = {}
+        caches: dict[int | str, Array] = {}
         if isinstance(op, Attention):
             caches[op.layer] = np.zeros((blocks, state_bytes(op.state, is_float32=True)), np.uint8)
         (stage,) = Lowering(weights, buffers, caches, is_float32_cache=True).stages([op])

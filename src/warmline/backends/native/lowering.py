@@ -9,7 +9,7 @@ import numpy as np
 from warmline.backends.native import _native
 from warmline.backends.native._native import RowOp, Stage
 from warmline.backends.native.arena import Array
-from warmline.backends.native.formats import PackedWeights, balance_key
+from warmline.backends.native.formats import PackedWeights
 from warmline.backends.native.schedule import Buffers, Quantize, Select
 from warmline.program import ops
 
@@ -18,7 +18,7 @@ from warmline.program import ops
 class Lowering:
     weights: PackedWeights
     buffers: Buffers
-    caches: Mapping[int, Array]  # by layer, a row a block
+    caches: Mapping[int | str, Array]  # by layer or store, a row a block
     is_float32_cache: bool
     selected_from: Buffers | None = None
 
@@ -32,7 +32,7 @@ class Lowering:
                 cache, y = self.caches[op.layer], self.buffers[op.output]
                 head_size = op.state.head_size
                 return Stage.attention(
-                    q, k, v, head_size, op.scale, cache, self.is_float32_cache, y
+                    q, k, v, head_size, op.scale, op.lag, cache, self.is_float32_cache, y
                 )
             case ops.Linear():
                 return Stage.linears([self._linear(op) for op in run if isinstance(op, ops.Linear)])
@@ -41,17 +41,18 @@ class Lowering:
     def _linear(self, op: ops.Linear) -> _native.Linear:
         x, *rest = (self.buffers[value] for value in op.inputs)
         quantized = rest[0].view(np.uint8) if rest else None
-        matrix, y = self.weights.matrix(op), self.buffers[op.output]
+        matrix, y = self.weights.of(op).matrix(op), self.buffers[op.output]
         return _native.Linear(self._index(op), matrix, x, quantized, y)
 
     def _index(self, module: ops.Module) -> int:
-        return self.weights.layout.index_of[module.name]
+        return self.weights.of(module).layout.index_of[module.name]
 
     def _row_op(self, op: ops.Op) -> RowOp:
         x, y = [self.buffers[value] for value in op.inputs], self.buffers[op.output]
         match op:
             case ops.Embed():
-                return RowOp.embed(self._index(op), self.weights.matrix(op), op.by_position, y)
+                table = self.weights.of(op).matrix(op)
+                return RowOp.embed(self._index(op), table, op.by_position, y)
             case ops.Angles():
                 return RowOp.angles(np.array(op.frequencies, np.float32), op.factor, y)
             case ops.Rope():
@@ -63,8 +64,16 @@ class Lowering:
                 return RowOp.norm(self._index(op), x[0], weight, bias, op.centre, op.epsilon, y)
             case ops.Activate():
                 return RowOp.activate(_native.Activation[op.kind], x[0], x[1] if x[1:] else None, y)
+            case ops.Join():
+                return RowOp.join(x, op.factor, y)
+            case ops.Spread():
+                return RowOp.spread(x[0], list(op.ids), y)
+            case ops.Keep():
+                return RowOp.keep(x[0], self.caches[op.store])
+            case ops.Recall():
+                return RowOp.recall(self.caches[op.store], op.lag, y)
             case Quantize():
-                factors = self.weights.arrays[balance_key(op.inputs[0])]
+                factors = self.weights.of(op.reader).balance(op.reader)
                 return RowOp.quantize(x[0], factors, y.view(np.uint8))
             case Select() if self.selected_from:
                 return RowOp.select(self.selected_from[op.output], y)

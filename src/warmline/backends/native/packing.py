@@ -12,7 +12,7 @@ import numpy as np
 from warmline.backends.native import _native
 from warmline.backends.native._native import PANEL
 from warmline.backends.native.arena import Array
-from warmline.backends.native.formats import PackedWeights, WeightLayout, balance_key, scales_key
+from warmline.backends.native.formats import PackedWeights, WeightLayout, scales_key
 from warmline.errors import LoadError
 from warmline.program.ops import Module, Norm, Value
 from warmline.weights.checkpoint import Checkpoint
@@ -45,7 +45,7 @@ def pack(
             if x not in balanced:
                 balanced.add(x)
                 readers = [other for other in int8 if other.inputs == module.inputs]
-                packed.arrays[balance_key(x)][:] = _balance(readers, energies.get(x), checkpoint)
+                packed.balance(module)[:] = _balance(readers, energies.get(x), checkpoint)
             _pack_int8(module, packed, replay)
     return packed
 
@@ -72,7 +72,7 @@ def fill_panels(panels: Array, rows: Array) -> None:
 
 
 def _pack_int8(module: Module, packed: PackedWeights, replay: _native.Replay) -> None:
-    factors = 1 / packed.arrays[balance_key(module.inputs[0])]
+    factors = 1 / packed.balance(module)
     panels, scales = packed.weight(module), packed.arrays[scales_key(module)]
     for start, rows in _chunks(module, packed.layout.checkpoint):
         end = start + len(rows)

@@ -7,13 +7,15 @@ from itertools import count
 
 from warmline.backends.native import _native
 from warmline.backends.native.arena import Array, Layout, allocate
-from warmline.program.ops import Attention, Linear, Op, Program, Value
+from warmline.program.ops import Attention, Keep, Linear, Op, Program, Value
 from warmline.weights.precision import PrecisionPlan
 
 
 @dataclass(frozen=True)
 class Quantize(Op):
     """Prepares a value for the int8 linears that read it, which take this as a second input."""
+
+    reader: Linear  # the first of them
 
 
 @dataclass(frozen=True)
@@ -59,11 +61,11 @@ class Buffers:
 @dataclass(frozen=True)
 class Schedule:
     body: Section  # runs on every row
-    tail: Section  # what follows the last attention, which only rows that want logits need
+    tail: Section  # the rest, which only rows that give logits need
 
 
 def make_schedule(program: Program, plan: PrecisionPlan, rows: int, tail_rows: int) -> Schedule:
-    cut = 1 + max(index for index, op in enumerate(program.ops) if isinstance(op, Attention))
+    cut = max((at for at, op in enumerate(program.ops, 1) if _needs_every_row(op)), default=0)
     body, tail = program.ops[:cut], program.ops[cut:]
     read_later = {value.source for op in tail for value in op.inputs}
     carried = [op.output for op in body if op.output.source in read_later]
@@ -75,6 +77,10 @@ def make_schedule(program: Program, plan: PrecisionPlan, rows: int, tail_rows: i
     )
 
 
+def _needs_every_row(op: Op) -> bool:
+    return isinstance(op, Attention) or (isinstance(op, Keep) and op.every_row)
+
+
 def _quantize_inputs(
     ops: Iterable[Op], plan: PrecisionPlan, sources: Iterator[int]
 ) -> Iterator[Op]:
@@ -84,6 +90,6 @@ def _quantize_inputs(
             (x,) = op.inputs
             if x not in quantized:
                 quantized[x] = Value(next(sources), _native.quantized_row_bytes(x.width) // 4)
-                yield Quantize((x,), quantized[x])
+                yield Quantize((x,), quantized[x], op)
             op = replace(op, inputs=(x, quantized[x]))
         yield op

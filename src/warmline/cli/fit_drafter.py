@@ -1,0 +1,76 @@
+"""`warmline fit-drafter`."""
+
+from contextlib import closing
+from dataclasses import replace
+from importlib.util import find_spec
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from warmline.cli.flags import Model, with_options
+from warmline.cli.generate import request_for
+from warmline.cli.input_files import Job, read_jobs
+from warmline.drafters.files import HEADS
+from warmline.errors import TORCH_EXTRA, InputError, check_choice
+from warmline.fitting.prompts import default_prompts
+from warmline.options import Options
+from warmline.outputs import RequestOutput
+from warmline.progress import track
+from warmline.sampling_params import SamplingParams
+from warmline.service import Service, in_order
+
+
+@with_options
+def fit_drafter(
+    model: Model,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A new folder.")] = Path("drafter"),
+    kind: Annotated[str, typer.Option(help=", ".join(HEADS))] = "eagle3",
+    file: Annotated[
+        Path | None, typer.Option("--file", "-f", help="Prompts like yours, as for `generate`.")
+    ] = None,
+    replies: Annotated[int, typer.Option(min=2, help="To generate and learn from.")] = 500,
+    max_tokens: Annotated[int, typer.Option(min=8, help="In each reply.")] = 160,
+    epochs: Annotated[int, typer.Option(min=1)] = 3,
+    *,
+    options: Options,
+) -> None:
+    """Fit a draft head on the model's own replies, for use as --speculative-model."""
+    check_choice("--kind", kind, HEADS)
+    if not find_spec("torch"):
+        raise InputError(f"fit-drafter needs {TORCH_EXTRA}")
+    if output.exists() and any(output.iterdir()):
+        raise InputError(f"{output} is not empty; name a new folder with --output")
+    from warmline.fitting import samples, training
+
+    params = SamplingParams(max_tokens=max_tokens, temperature=0.7)
+    jobs = read_jobs(file, params) if file else [Job(p, params, p) for p in default_prompts()]
+    if len(jobs) < 2:
+        raise InputError("give at least two prompts: some are held out, to measure the head")
+    output.mkdir(parents=True, exist_ok=True)  # so that a bad path is reported before the work
+    # Held-out prompts are answered greedily, so that a guess is plainly right or wrong.
+    held_out = max(1, min(len(jobs), replies) // 20)
+    jobs = [*jobs[:held_out], *islice(cycle(jobs[held_out:]), replies - held_out)]
+    jobs = [
+        replace(
+            job, params=replace(job.params, seed=i, n=1, temperature=0 if i < held_out else 0.7)
+        )
+        for i, job in enumerate(jobs)
+    ]
+    with closing(Service(model, replace(options, disk_cache_bytes=0), False)) as service:
+        outputs = _answer(service, jobs)
+    found = samples.with_hidden_states(model, options, outputs)
+    head = training.fit(kind, service.blueprint, found[held_out:], epochs)
+    training.save(head, output)
+    print(
+        f"First guesses right, on held-out replies: {training.accuracy(head, found[:held_out]):.1%}"
+    )
+    print(f"Use it with --speculative-model {output.resolve()}")
+
+
+def _answer(service: Service, jobs: list[Job]) -> list[RequestOutput]:
+    is_chat = bool(service.blueprint.template.sources)
+    requests = [request_for(service, job, is_chat, is_streamed=False) for job in jobs]
+    with closing(service.run(requests)) as outputs:
+        return in_order(requests, track(outputs, "Generating", len(jobs)))

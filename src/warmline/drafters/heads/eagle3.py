@@ -1,0 +1,56 @@
+"""EAGLE-3: a Llama layer over a mix of three of the target's layers, with a head of its own."""
+
+from warmline.drafters.heads.eagle import layer_config
+from warmline.drafters.heads.head import STATE, Head, HeadSource
+from warmline.models.family import Config
+from warmline.models.llama import Blocks
+from warmline.program.ops import Program, Value
+from warmline.program.tracer import Tracer
+
+LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+
+
+def is_in(source: HeadSource) -> bool:
+    return "layers.0.hidden_norm.weight" in source.tensors
+
+
+def trace(source: HeadSource) -> Head:
+    config, hidden = source.config, source.shape("fc.weight", 0)
+    reads = layers_read(config, source.target)
+    source.check_hidden_size(source.shape("fc.weight", 1) // len(reads))
+    offsets = source.integers("d2t")
+    ids = offsets and [index + offset for index, offset in enumerate(offsets)]
+    norm_first = config.flag("norm_before_residual", "speculators_model_type" in config.fields)
+
+    def guess(is_first: bool) -> Program:
+        t = Tracer()
+        blocks = Blocks(layer_config(source), t)
+        if is_first:
+            x = t.join(*(t.recall(store, value.width, lag=1) for store, value in reads.items()))
+            x = blocks.norm(x, "input_norm") if config.flag("norm_before_fc", False) else x
+            x = source.linear(t, x, "fc", hidden)
+        else:
+            x = t.recall(STATE, hidden, lag=1)
+        token = blocks.norm(source.embed(t, "embed_tokens"), "layers.0.input_layernorm")
+        normed = blocks.norm(x, "layers.0.hidden_norm")
+        x = blocks.layer(normed if norm_first else x, t.join(token, normed), "layers.0", lag=1)
+        for index in range(1, source.count(r"layers\.(\d+)\.")):
+            layer = f"layers.{index}"
+            x = blocks.layer(x, blocks.norm(x, f"{layer}.input_layernorm"), layer, lag=1)
+        normed = blocks.norm(x, "norm")
+        t.keep(normed if config.flag("norm_output", False) else x, STATE)
+        return source.logits(t, normed, "lm_head", ids or None)
+
+    return Head([guess(True), guess(False)], True, reads)
+
+
+def layers_read(config: Config, target: Program) -> dict[str, Value]:
+    """The inputs of these layers of the target, by store."""
+    count, nested = len(target.layer_inputs), config.get("eagle_config")
+    nested_ids = nested.get(LAYER_IDS) if isinstance(nested, dict) else None
+    ids = config.get(LAYER_IDS) or nested_ids or [2, count // 2, count - 3]
+    if not isinstance(ids, list) or not all(type(id) is int and 0 <= id < count for id in ids):
+        raise config.refuse(LAYER_IDS, f"it must list some of the model's {count} layers")
+    return {
+        f"input {place}, of layer {id}": target.layer_inputs[id] for place, id in enumerate(ids)
+    }

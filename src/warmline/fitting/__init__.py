@@ -1,0 +1,1 @@
+"""Fits a draft head on a model's own output. Needs PyTorch."""

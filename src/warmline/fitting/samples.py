@@ -1,0 +1,59 @@
+"""A model's own replies, with its hidden states over them."""
+
+import math
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warmline.drafters.heads.eagle3 import layers_read
+from warmline.drafters.heads.head import HIDDEN
+from warmline.engine.step import BLOCK_TOKENS, Entry, Step
+from warmline.loading import Blueprint
+from warmline.models.family import Config
+from warmline.options import Options
+from warmline.outputs import RequestOutput
+from warmline.program.ops import Program, Value
+from warmline.progress import track
+
+
+@dataclass(frozen=True)
+class Sample:
+    tokens: Tensor
+    prompt_length: int
+    hidden: Tensor  # what the model's head reads, a row a token
+    layers: Tensor  # the inputs that EAGLE-3 reads, side by side
+
+
+def layer_ids(program: Program) -> list[int]:
+    """EAGLE-3's usual ones, kept within a model of few layers."""
+    count = len(program.layer_inputs)
+    return [min(2, count - 1), count // 2, max(count - 3, 0)]
+
+
+def with_hidden_states(
+    model: str | Path, options: Options, replies: Sequence[RequestOutput]
+) -> list[Sample]:
+    def keeps(program: Program) -> dict[str, Value]:
+        config = Config({"eagle_aux_hidden_state_layer_ids": layer_ids(program)})
+        return {HIDDEN: program.hidden} | layers_read(config, program)
+
+    blueprint = Blueprint(model, replace(options, speculative_model="none"), keeps)
+    backend, rows, samples = blueprint.load_backend(), options.max_num_batched_tokens, []
+    for reply in track(replies, "Reading hidden states"):
+        tokens = array("i", reply.prompt_token_ids + reply.outputs[0].token_ids)
+        blocks = array("i", range(math.ceil(len(tokens) / BLOCK_TOKENS)))
+        for start in range(0, len(tokens), rows):
+            backend.submit(Step.of([Entry(tokens, blocks, start, min(start + rows, len(tokens)))]))
+            backend.result()
+        hidden, *layers = (
+            torch.from_numpy(backend.read_store(store, blocks).astype(np.float32))[: len(tokens)]
+            for store in keeps(blueprint.program)
+        )
+        features = hidden.bfloat16(), torch.cat(layers, -1).bfloat16()
+        samples.append(Sample(torch.tensor(tokens), len(reply.prompt_token_ids), *features))
+    return samples

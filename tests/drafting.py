@@ -1,0 +1,38 @@
+"""Random heads of each kind, and what they guess according to PyTorch and transformers."""
+
+import torch
+
+from checks import reference_model
+from warmline.fitting import training
+from warmline.fitting.heads import KINDS, Eagle3, Target
+
+LAYER_IDS = [1, 0, 1]
+
+
+def save_head(model, kind, folder):
+    torch.manual_seed(0)
+    reference = reference_model(model)
+    embedding, head = reference.get_input_embeddings(), reference.get_output_embeddings()
+    everything = torch.arange(len(head.weight))
+    ids = everything[5::2] if kind in ("eagle3", "medusa") else everything
+    head = KINDS[kind](Target(embedding.weight.detach(), head.weight.detach(), ids, LAYER_IDS))
+    head.depth = 3
+    with torch.no_grad():
+        for parameter in head.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    training.save(head, folder)
+    return head
+
+
+@torch.no_grad()
+def guess_logprobs(model, head, tokens, guesses):
+    """Of each guess's whole vocabulary, after `tokens` and the guesses before it."""
+    everything = torch.tensor([tokens + guesses])
+    states = model(everything, output_hidden_states=True).hidden_states
+    hidden = (
+        torch.cat([states[i] for i in LAYER_IDS], -1) if isinstance(head, Eagle3) else states[-1]
+    )
+    rows = torch.full((len(guesses), len(head.target.head)), -torch.inf)
+    for depth, state in enumerate(head(hidden, everything)[: len(guesses)]):
+        rows[depth, head.target.ids] = head.logits(state[0, len(tokens) - 2], depth).log_softmax(-1)
+    return rows
