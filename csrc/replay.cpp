@@ -72,6 +72,7 @@ void Replay::run(const Graph& graph, std::vector<Sequence>& sequences, int round
     for (size_t done = 0, most = graph.tail_limits.rows; done < wanted_.size(); done += most)
       read_logits(graph, std::span(wanted_).subspan(done, std::min(most, wanted_.size() - done)));
     advance(sequences);
+    if (round + 1 == rounds) break;  // leaving an interrupt for a step that it can shorten
     if (interrupted_.exchange(false) || std::chrono::steady_clock::now() >= deadline) break;
   }
 }

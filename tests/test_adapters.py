@@ -158,6 +158,8 @@ def test_vllms_names(llama, folders, replies):
         for name in "ac":
             request = LoRARequest("same name", 1, str(folders[name]))
             assert bits(llm.generate(PROMPT, REPLY, lora_request=request)[0]) == replies[name]
+        with pytest.raises(ValueError, match="two paths"):
+            llm.generate([PROMPT] * 2, lora_request=[request, LoRARequest("same name", 2, "b")])
         with pytest.raises(LoadError, match="rank of 20"):
             llm.load_adapter("b", folders["b"])
 

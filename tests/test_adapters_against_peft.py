@@ -39,6 +39,7 @@ KINDS = {
     "lora bias": ("gpt2", {"lora_bias": True}),
     "gpt2": ("gpt2", {"target_modules": ["c_attn", "c_proj", "c_fc", "wpe"]}),
     "gpt2 dora and biases": ("gpt2", {"use_dora": True, "bias": "all"}),
+    "gpt2 biases saved twice": ("gpt2", {"modules_to_save": ["ln_f", "c_fc"], "bias": "all"}),
     "gpt2 saved weights": ("gpt2", {"modules_to_save": ["c_proj"], "use_dora": True}),
     "gpt2 saved modules": ("gpt2", {"modules_to_save": ["ln_1", "c_fc"], "bias": "lora_only"}),
 }

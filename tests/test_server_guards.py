@@ -219,3 +219,18 @@ def test_sigterm_lets_requests_finish(server):
             *_, last, done = filter(None, lines)
         assert ('"length"' in last, done) == (True, "data: [DONE]")
         assert (process.wait(30), process.stderr.read()) == (0, "")
+
+
+def test_a_request_that_outlasts_the_drain_gets_an_error_to_retry_on(llama):
+    command = [sys.executable, "-m", "warmline", "serve", llama, "--dtype", "int8"]
+    flags = ["--port", "0", "--drain-seconds", "0", "--max-num-seqs", "1"]
+    with subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True) as process:
+        url = process.stderr.readline().split()[-1]
+        body = {"prompt": "a", "n": 256, "max_tokens": 500, "ignore_eos": True, "stream": True}
+        with httpx.stream("POST", f"{url}/v1/completions", json=body) as response:
+            lines = response.iter_lines()
+            next(lines)
+            process.send_signal(signal.SIGTERM)
+            *_, last, _ = filter(None, lines)
+        assert "shutting_down" in last
+        assert (process.wait(30), process.stderr.read()) == (0, "")

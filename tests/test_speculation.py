@@ -21,6 +21,7 @@ from warmline.fitting.heads import KINDS
 
 PROMPT = tiny.random_tokens(random.Random(0), 40)
 GRAMMARS = [None, None, {"regex": "([a-e]{2} )+end"}, {"json": {"type": "array"}}]
+GRAMMARS += [{"grammar": 'start: a "END"\na[max_tokens=30]: /[a-z ]+/'}]  # has no rollback
 
 
 @pytest.fixture(scope="module")

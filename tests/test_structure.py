@@ -6,7 +6,7 @@ import warmline
 SOURCE = Path(warmline.__file__).parent
 # A part may import only from the layers above its own.
 LAYERS = (
-    {"errors", "outputs", "machine", "progress", "program", "lora"},
+    {"errors", "outputs", "machine", "progress", "program", "lora", "worker"},
     {"options", "sampling_params", "models"},
     {"text", "weights"},
     {"storage"},

@@ -6,6 +6,7 @@ import re
 
 import pytest
 import tokenizers
+import transformers
 
 import tiny
 from checks import bits, greedy
@@ -156,6 +157,16 @@ def test_a_forced_call_in_each_format(folder, sign, markers):
             [("f", "{}"), ("g", "{}")],
         ),
         (hermes.FORMAT, '<tool_call>{"name": "f", "arguments": {"a": "cu', [("f", '{"a": "cu')]),
+        (
+            hermes.FORMAT,
+            '<tool_call>{"name": "f", "arguments": {"a": 1</tool_call> b',
+            [("f", '{"a": 1'), ("text", "b")],
+        ),
+        (
+            llama3.FORMAT,
+            '{"name": "x", "parameters": {}}',
+            [("text", '{"name": "x", "parameters": {}}')],
+        ),
         (hermes.FORMAT, "<tool_call>no call", [("text", "<tool_call>no call")]),
         (llama3.FORMAT, f'{{"name": "f", "parameters": {TRICKY}}}', [("f", TRICKY)]),
         (llama3.FORMAT, '<|python_tag|>{"name": "f", "parameters": {}}', [("f", "{}")]),
@@ -178,7 +189,7 @@ def test_a_forced_call_in_each_format(folder, sign, markers):
 def test_a_reply_parses_the_same_however_it_is_cut(format, text, expected):
     rng = random.Random(0)
     for size in (1, 3, 10, 1000):
-        reply, streamed, at = Reply("maybe", format), {}, 0
+        reply, streamed, at = Reply("maybe", format, ("f", "g")), {}, 0
         while at < len(text):
             start, at = at, at + rng.randint(1, size)
             for delta in reply.feed(text[start:at], final=at >= len(text)):
@@ -207,3 +218,60 @@ def test_a_system_message_stays_in_place(folder):
             prompt = llm.chat(messages, greedy(1))[0].prompt
         assert prompt.startswith("<|start|>system\nA")
         assert f"C<|end|>\n<|start|>{expected}" in prompt
+
+
+def test_tool_choice_binds_and_keeps_the_prompt(folder):
+    call = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
+    tiny.edit_json(folder / "config.json", max_position_embeddings=2048)
+    capped = SamplingParams(max_tokens=120, seed=0)
+    with LLM(folder) as llm, saying(llm, f"{call}\n{call}"):
+
+        def calls(params=capped, **fields):
+            return len(reply_to(llm, params, tools=TOOLS, **fields).calls)
+
+        assert calls() == calls(constrained(json=SCHEMA)) == calls(tool_choice="required") == 2
+        assert calls(parallel_tool_calls=False) == 1
+        assert calls(tool_choice="required", allowed_tools=["now"]) == 1
+        assert calls(allowed_tools=["weather"]) == 0
+        text = reply_to(llm, capped, tools=TOOLS, tool_choice="none").joined("text")
+        assert (text[:10], "<tool_call>" in text) == ("<tool_call", False)
+        chats = [Chat(messages=ASKED, tools=TOOLS, tool_choice=c) for c in ("auto", "none")]
+        assert len({Turn(llm._service, chat, capped).request.prompt for chat in chats}) == 1
+
+
+def test_a_history_is_put_as_the_template_needs_it():
+    calls = [{"id": f"call_number_{index}"} for index in range(2)]
+    results = [{"role": "tool", "tool_call_id": call["id"]} for call in calls]
+    history = [{"role": "assistant", "tool_calls": calls}, *results, *ASKED]
+    split = llama3.FORMAT.adapt(history)
+    assert [m.get("tool_calls") or m for m in split] == [
+        calls[:1],
+        results[0],
+        calls[1:],
+        results[1],
+        *ASKED,
+    ]
+    called, *answered, _ = mistral.LIST_FORMAT.adapt(history)
+    ids = [call["id"] for call in called["tool_calls"]]
+    assert ids == [m["tool_call_id"] for m in answered]
+    assert {len(id) for id in ids} == {9}
+
+
+def test_a_begun_reply_is_rendered_as_in_transformers(folder):
+    opening = "{% if add_generation_prompt %}<think>{% endif %}{# </think> #}"
+    (folder / "chat_template.jinja").write_text(tiny.TEMPLATE + opening)
+    messages = [*ASKED, {"role": "assistant", "content": "It is"}]
+    expected = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        messages, continue_final_message=True, tokenize=False
+    )
+    with LLM(folder) as llm:
+        chat = Chat(messages=messages, continue_final_message=True)
+        assert Turn(llm._service, chat, None).request.prompt == expected
+
+
+def test_a_grammar_that_fails_in_mid_reply_loses_no_other_result(llm):
+    endless = constrained(grammar='start: "ab" x\nx: x "c"')
+    with pytest.raises(InputError, match="grammar") as caught:
+        llm.generate(["a", "b"], [endless, greedy(300)])
+    failed, finished = caught.value.outputs
+    assert (failed, bits(finished)) == (None, bits(llm.generate("b", greedy(300))[0]))

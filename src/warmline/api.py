@@ -15,7 +15,7 @@ from warmline.options import Options
 from warmline.outputs import RequestOutput
 from warmline.progress import track
 from warmline.sampling_params import SamplingParams
-from warmline.service import Names, Params, Prompt, Service, for_each, in_order
+from warmline.service import Names, Params, Prompt, Service, for_each, gathering, in_order
 from warmline.session import AsyncSession, Session
 from warmline.text.chat_template import Message
 
@@ -118,9 +118,12 @@ class _LoadedModel(Generic[S]):
             return adapter
         if adapter is not None:
             raise InputError("give adapter or lora_request, not both")
-        if isinstance(requests, list | tuple):
-            return [name_of(request) for request in requests]
-        return name_of(requests)
+        if not isinstance(requests, list | tuple):
+            return name_of(requests)
+        sources = {(r.lora_name, r.lora_path) for r in requests if isinstance(r, LoRARequest)}
+        if len(dict(sources)) < len(sources):
+            raise InputError("lora_request gives one lora_name two paths; name them apart")
+        return [name_of(request) for request in requests]
 
 
 class LLM(_LoadedModel[Session]):
@@ -234,7 +237,10 @@ class AsyncLLM(_LoadedModel[AsyncSession]):
         await asyncio.to_thread(self.close)
 
     async def _finish(self, requests: list[Request]) -> list[RequestOutput]:
-        return in_order(requests, [output async for output in self._service.run_async(requests)])
+        with gathering(requests) as by_id:
+            async for output in self._service.run_async(requests):
+                by_id[output.request_id] = output
+        return list(by_id.values())
 
 
 def _is_list_of(items: object, *kinds: type) -> bool:

@@ -1,6 +1,6 @@
 """What Warmline raises."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 
 TORCH_EXTRA = "PyTorch: in Warmline's checkout, run pip install '.[torch]'"
@@ -8,6 +8,8 @@ TORCH_EXTRA = "PyTorch: in Warmline's checkout, run pip install '.[torch]'"
 
 class InputError(ValueError):
     """A caller's mistake. The message names the cause."""
+
+    outputs: Sequence[object] = ()  # if it came in mid-batch: each result, or None
 
 
 class LoadError(InputError):
@@ -32,6 +34,8 @@ class StorageError(OSError):
 
 class EngineError(RuntimeError):
     """A valid request that the engine could not finish."""
+
+    outputs: Sequence[object] = ()  # each result of the batch, or None
 
 
 def check_integer(name: str, value: object, least: int, most: int = 2**31 - 1) -> None:

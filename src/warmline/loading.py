@@ -72,13 +72,12 @@ class Blueprint:
         self.adapters = [self.read_adapter(*pair) for pair in track(named, "Checking adapters")]
 
         target = Network(self.folder, (self.program,), self.checkpoint, self.precision)
-        self.drafter, kept, every_row = None, keeps(self.program) if keeps else {}, True
+        self.drafter, kept = None, keeps(self.program) if keeps else {}
         if options.speculative_model not in ("ngram", "none"):
             self.drafter = read_drafter(options.speculative_model, target, self.tokenizer, options)
-            # A head with no attention reads only the state that a token was sampled from.
-            kept, every_row = self.drafter.reads, bool(self.drafter.network.programs[0].states)
+            kept = self.drafter.reads
         self.plan = NativePlan(
-            replace(target, programs=(self.program.keeping(kept, every_row),)),
+            replace(target, programs=(self.program.keeping(kept),)),
             self.drafter.network if self.drafter else None,
             self._resident_bytes(self.adapters),
             options,
@@ -170,8 +169,10 @@ class Blueprint:
         folder = self.options.cache_dir / "weights"
         backend = NativeBackend(self.plan, samples, folder, self._adapter_reader)
         # One real step, so that the first request pays for no page faults or thread starts.
-        settings = Settings(temperature=1, logprobs=1)
-        backend.submit(Step.of([Entry(array("i", [0]), array("i", [0]), 0, 1, 1, 0, settings)]))
+        rows = min(4, self.options.max_num_batched_tokens, self.facts.context_length)
+        tokens, settings = array("i", [0] * rows), Settings(temperature=1, logprobs=1)
+        entry = Entry(tokens, array("i", [0]), 0, rows, rows, 0, settings, drafts=rows - 1)
+        backend.submit(Step.of([entry]))
         backend.result()
         return backend
 

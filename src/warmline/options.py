@@ -45,6 +45,7 @@ class Options:
     speculative_model: str | Path = _option("ngram", "ngram, none, or a draft model or head.")
     num_speculative_tokens: int | None = _option(None, "Guesses in a step; adaptive by default.")
     speculative_config: Mapping[str, Any] | str | None = _option(None, "Those two, as in vLLM.")
+    tensor_parallel_size: int = _option(1, "Only 1, so far.")
     state_dir: str | Path | None = _option(None, "Where sessions and caches are kept.")
     disk_cache_bytes: int = _option(10**10, "Most that the disk cache holds; 0 turns it off.")
     load_format: str = _option("auto", "auto, or dummy: random weights, for benchmarks.")
@@ -61,9 +62,11 @@ class Options:
         if self.speculative_config is not None:
             for name, value in _from_speculative_config(self.speculative_config).items():
                 object.__setattr__(self, name, value)
+            object.__setattr__(self, "speculative_config", None)
         check_choice("dtype", self.dtype, ("auto", *DTYPES))
         check_choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", "float32"))
         check_choice("device", self.device, ("auto", "cpu"))
+        check_choice("tensor_parallel_size", self.tensor_parallel_size, (1,))
         check_choice("load_format", self.load_format, ("auto", "dummy"))
         check_choice("enable_prefix_caching", self.enable_prefix_caching, (True, False))
         for name, most in {
@@ -119,8 +122,6 @@ def _from_speculative_config(given: object) -> dict[str, Any]:
         raise InputError(f"speculative_config takes {', '.join(known)}, not {given!r:.200}")
     if not config.get("model") and config.get("method") not in ("ngram", "suffix"):
         raise InputError("speculative_config needs a model, or the method ngram")
-    return {
-        "speculative_model": str(config.get("model") or "ngram").replace("[ngram]", "ngram"),
-        "num_speculative_tokens": config.get("num_speculative_tokens"),
-        "speculative_config": None,
-    }
+    length = {n: config[n] for n in ["num_speculative_tokens"] if config.get(n) is not None}
+    model = str(config.get("model") or "ngram").replace("[ngram]", "ngram")
+    return {"speculative_model": model, **length}

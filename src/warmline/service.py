@@ -3,8 +3,16 @@
 import asyncio
 import operator
 import weakref
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
@@ -19,7 +27,7 @@ from warmline.engine.disk_tier import DiskTier
 from warmline.engine.loop import Engine
 from warmline.engine.request import Delivery, Request
 from warmline.engine.scheduler import Scheduler
-from warmline.errors import ContextLengthError, InputError
+from warmline.errors import ContextLengthError, EngineError, InputError
 from warmline.loading import Blueprint
 from warmline.options import Options
 from warmline.outputs import RequestOutput
@@ -111,23 +119,29 @@ class Service:
         return for_each(_as_batch(prompts), params, adapter, make)
 
     def run(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
-        """Outputs as they come. Leaving early, by Ctrl-C too, cancels what is unfinished."""
-        engine, unfinished = self.engine, len(requests)
+        """Outputs as they come. A request's failure is raised once the others have finished.
+
+        Leaving early, by Ctrl-C too, cancels what is unfinished.
+        """
+        engine, unfinished, failure = self.engine, len(requests), None
         events: SimpleQueue[RequestOutput | Exception] = SimpleQueue()
         try:
             engine.submit(requests, events.put)
             while unfinished:
                 event = events.get()
                 if isinstance(event, Exception):
-                    raise event
-                unfinished -= event.finished
-                yield event
+                    unfinished, failure = unfinished - 1, failure or event
+                else:
+                    unfinished -= event.finished
+                    yield event
+            if failure:
+                raise failure
         finally:
             if unfinished:
                 engine.abort(requests)
 
     async def run_async(self, requests: list[Request]) -> AsyncGenerator[RequestOutput, None]:
-        engine, unfinished = self.engine, len(requests)
+        engine, unfinished, failure = self.engine, len(requests), None
         events: asyncio.Queue[RequestOutput | Exception] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
@@ -140,9 +154,12 @@ class Service:
             while unfinished:
                 event = await events.get()
                 if isinstance(event, Exception):
-                    raise event
-                unfinished -= event.finished
-                yield event
+                    unfinished, failure = unfinished - 1, failure or event
+                else:
+                    unfinished -= event.finished
+                    yield event
+            if failure:
+                raise failure
         finally:
             if unfinished:
                 engine.abort(requests)
@@ -189,6 +206,18 @@ def _as_batch(prompts: Any) -> list[Any]:
     return [batch] if batch and isinstance(batch[0], Integral) else batch
 
 
+@contextmanager
+def gathering(requests: list[Request]) -> Iterator[dict[str, Any]]:
+    """For outputs by request id, in order. An error takes along those that had finished."""
+    by_id = dict.fromkeys(request.id for request in requests)
+    try:
+        yield by_id
+    except (InputError, EngineError) as error:
+        error.outputs = list(by_id.values())
+        raise
+
+
 def in_order(requests: list[Request], outputs: Iterable[RequestOutput]) -> list[RequestOutput]:
-    by_id = {output.request_id: output for output in outputs}
-    return [by_id[request.id] for request in requests]
+    with gathering(requests) as by_id:
+        by_id.update((output.request_id, output) for output in outputs)
+    return list(by_id.values())

@@ -10,14 +10,14 @@ from typing import Any, Literal
 
 from warmline.chat import tool_fallback
 from warmline.chat.formats import format_of
-from warmline.chat.formats.format import ToolFormat
+from warmline.chat.formats.format import Messages, ToolFormat
 from warmline.errors import InputError
 from warmline.text.chat_template import ChatTemplate, Message
-from warmline.text.grammar import Grammar, Spell, json_rule
+from warmline.text.grammar import Grammar, Spell, json_rule, quote
 
 MAX_TOOLS = 512
 
-Messages = list[dict[str, Any]]
+_GOES_ON = "WARMLINE_CONTINUES_HERE"
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -57,27 +57,53 @@ class Chat:
 class Renderer:
     def __init__(self, template: ChatTemplate, chat: Chat, now: datetime | None) -> None:
         self._template, self._chat, self._now = template, chat, now
-        self._functions = chat.functions()
+        self.functions = chat.functions()
         self._native_format = format_of("".join(template.sources.values()))
         self.tool_format: ToolFormat | None = None
-        if self._functions:
+        if self.functions:
             self.tool_format = self._native_format or tool_fallback.FORMAT
 
     def render(self, messages: Messages) -> str:
-        chat, begun = self._chat, ""
-        if chat.continue_final_message:
-            if len(messages) < 2 or messages[-1]["role"] != "assistant":
-                raise InputError("only an assistant's message, after a user's, can be continued")
-            messages, begun = messages[:-1], messages[-1]["content"]
-        # A forced call is left to the grammar, so that forcing one does not change the prompt.
+        if not self._chat.continue_final_message:
+            return self._render(messages)
+        if len(messages) < 2 or messages[-1]["role"] != "assistant":
+            raise InputError("only an assistant's message, after a user's, can be continued")
+        begun = messages[-1] | {"content": messages[-1]["content"] + _GOES_ON}
+        text, found, _ = self._render([*messages[:-1], begun]).rpartition(_GOES_ON)
+        if not found:
+            raise InputError("the chat template leaves out the message that is to be continued")
+        return text
+
+    def grammar(self, answer: Grammar | None, spell: Spell) -> Grammar | None:
+        """Enforces `tool_choice`. `answer` is what a reply that makes no call must be."""
+        chat = self._chat
+        if chat.tool_choice == "none" and chat.tools:
+            return answer or _no_call(self._native_format or tool_fallback.FORMAT)
+        if not self.tool_format or (chat.tool_choice == "auto" and not answer):
+            return answer
+        rules = {name: f"arguments_{index}" for index, name in enumerate(self.functions)}
+        is_named = chat.tool_choice == "required" and len(chat.allowed_tools or ()) == 1
+        lines = [self.tool_format.grammar(rules, chat.parallel_tool_calls and not is_named, spell)]
+        for name, function in self.functions.items():
+            schema = function.get("parameters") or _NO_PARAMETERS
+            if isinstance(schema, dict) and "properties" in schema:  # no made-up arguments
+                schema = {"type": "object", "additionalProperties": False} | schema
+            lines.append(f"{rules[name]}: {json_rule(schema)}")
+        calls = Grammar("\n".join(lines))
+        return calls.either(answer) if answer and chat.tool_choice == "auto" else calls
+
+    def _render(self, messages: Messages) -> str:
+        chat = self._chat
+        # Forcing or forbidding a call is left to the grammar, so that the cache stays valid.
         tools = [
             tool
-            for tool in (chat.tools if self._functions else ())
-            if chat.tool_choice == "required"
-            or tool.get("function", tool)["name"] in self._functions
+            for tool in chat.tools
+            if chat.tool_choice != "auto" or tool.get("function", tool)["name"] in self.functions
         ]
         messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        if not self._native_format:
+        if self._native_format:
+            messages = self._native_format.adapt(messages)
+        else:
             messages, tools = tool_fallback.with_tools_as_text(messages, tools), []
 
         # Where a template refuses a system message or leaves it out, it becomes a user's text.
@@ -86,30 +112,25 @@ class Renderer:
             with suppress(InputError):
                 text = self._fill(messages[:kept] + _system_as_user(messages[kept:]), tools)
                 if all(content in text for content in systems):
-                    return text + begun
-        return self._fill(_system_as_user(messages) if systems else messages, tools) + begun
-
-    def call_grammar(self, spell: Spell) -> Grammar | None:
-        if self._chat.tool_choice != "required" or not self.tool_format:
-            return None
-        rules = {name: f"arguments_{index}" for index, name in enumerate(self._functions)}
-        lines = [self.tool_format.grammar(rules, self._chat.parallel_tool_calls, spell)]
-        for name, function in self._functions.items():
-            schema = function.get("parameters") or _NO_PARAMETERS
-            if isinstance(schema, dict) and "properties" in schema:  # no made-up arguments
-                schema = {"type": "object", "additionalProperties": False} | schema
-            lines.append(f"{rules[name]}: {json_rule(schema)}")
-        return Grammar("\n".join(lines))
+                    return text
+        return self._fill(_system_as_user(messages) if systems else messages, tools)
 
     def _fill(self, messages: Messages, tools: list[Mapping[str, Any]]) -> str:
         return self._template.render(
             messages,
             tools=tools or None,
             add_generation_prompt=self._chat.add_generation_prompt
-            or self._chat.continue_final_message,
+            and not self._chat.continue_final_message,
             variables=self._chat.variables,
             now=self._now,
         )
+
+
+def _no_call(format: ToolFormat) -> Grammar:
+    """Any text without its opener. Special tokens never match text."""
+    call = f"ANY {quote(format.opener)} ANY"
+    call += ' | /\\s*\\{\\s*"(name|type)"/ ANY' if format.opener_is_optional else ""
+    return Grammar(f"start: TEXT\nTEXT: ANY & ~({call})\nANY: /(.|\\n)*/")
 
 
 def _system_as_user(messages: Messages) -> Messages:

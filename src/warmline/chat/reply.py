@@ -3,7 +3,7 @@
 import json
 import secrets
 import string
-from collections.abc import Generator
+from collections.abc import Container, Generator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -42,9 +42,17 @@ class Delta(NamedTuple):
 class Reply:
     """The parts are the same however the text is cut up. Space between parts is dropped."""
 
-    def __init__(self, thinking: Thinking = "never", tools: ToolFormat | None = None) -> None:
+    def __init__(
+        self,
+        thinking: Thinking = "never",
+        tools: ToolFormat | None = None,
+        names: Container[str] = (),
+        is_parallel: bool = True,
+    ) -> None:
+        """A call of anything but `names` stays text. Unless `is_parallel`, only one is kept."""
         self.parts: list[Part] = []
-        self._tools = tools
+        self._tools, self._names, self._is_parallel = tools, names, is_parallel
+        self._is_surplus = False  # of the call being read
         self._buffer = ""
         self._has_ended = False
         self._deltas: list[Delta] = []
@@ -115,13 +123,15 @@ class Reply:
                 return False
             yield
 
+        if head["name"] not in self._names:
+            return False
         self._begin_call(head["name"])
         self._buffer = self._buffer[head.end() :]
-        arguments = _JsonScanner()
-        while not (end := arguments.scan(self._buffer, 0)) and not self._has_ended:
+        arguments = _JsonScanner(breaks_at=tools.closer[:1])
+        while (end := arguments.scan(self._buffer, 0)) is None and not self._has_ended:
             self._move(len(self._buffer), "call")
             yield
-        self._move(end or len(self._buffer), "call")
+        self._move(len(self._buffer) if end is None else end, "call")
         if tools.head is JSON_HEAD:
             yield from self._skip_rest_of_call()
         return True
@@ -134,7 +144,7 @@ class Reply:
         rest = _JsonScanner(depth=1)
         while not (end := rest.scan(self._buffer, rest.position)) and not self._has_ended:
             yield
-        self._buffer = self._buffer[end:]
+        self._buffer = self._buffer[end or 0 :]
 
     def _take_whole_call(self, start: int, end: int, is_announced: bool) -> bool:
         try:
@@ -143,10 +153,10 @@ class Reply:
             return False
         # With no opener and no arguments, it is more likely an answer that has a name in it.
         is_call = is_announced or call.keys() & {"arguments", "parameters"}
-        if not (is_call and isinstance(call.get("name"), str) and call.keys() <= _CALL_KEYS):
+        if not (is_call and str(call.get("name")) in self._names and call.keys() <= _CALL_KEYS):
             return False
         arguments = call.get("arguments") or call.get("parameters") or {}
-        self._begin_call(call["name"])
+        self._begin_call(str(call["name"]))
         self._add("call", arguments if isinstance(arguments, str) else json.dumps(arguments))
         self._buffer = self._buffer[end:]
         return True
@@ -184,6 +194,9 @@ class Reply:
         self._buffer = self._buffer.lstrip()
 
     def _begin_call(self, name: str) -> None:
+        self._is_surplus = bool(self.calls) and not self._is_parallel
+        if self._is_surplus:
+            return
         # Mistral's templates accept only ids of nine letters and digits.
         id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
         self.parts.append(Part("call", name, id))
@@ -194,7 +207,7 @@ class Reply:
         self._buffer = self._buffer[length:]
 
     def _add(self, kind: Kind, text: str) -> None:
-        if not text:
+        if not text or (kind == "call" and self._is_surplus):
             return
         is_first = not self.parts or self.parts[-1].kind != kind
         if is_first:
@@ -206,13 +219,15 @@ class Reply:
 class _JsonScanner:
     """Finds where a JSON object ends, in text that comes in pieces."""
 
-    def __init__(self, depth: int = 0) -> None:
+    def __init__(self, depth: int = 0, breaks_at: str = "") -> None:
+        """`breaks_at`, outside a string, ends an object that was never closed."""
+        self._breaks_at = breaks_at
         self.position = 0  # in the last text given
         self._depth = depth
         self._in_string = self._is_escaped = False
 
-    def scan(self, text: str, start: int) -> int:
-        """The index after the object's end, or 0 if that is still to come."""
+    def scan(self, text: str, start: int) -> int | None:
+        """The index after the object's end, or None if that is still to come."""
         for index in range(start, len(text)):
             letter = text[index]
             if self._in_string:
@@ -220,9 +235,11 @@ class _JsonScanner:
                 self._is_escaped = letter == "\\" and not self._is_escaped
             elif letter == '"':
                 self._in_string = True
+            elif letter == self._breaks_at:
+                return index
             elif letter in "{}":
                 self._depth += 1 if letter == "{" else -1
                 if not self._depth:
                     return index + 1
         self.position = len(text)
-        return 0
+        return None

@@ -5,7 +5,8 @@ from dataclasses import replace
 from datetime import datetime
 from itertools import accumulate
 
-from warmline.chat.conversation import Chat, Messages, Renderer, drop_oldest_turns
+from warmline.chat.conversation import Chat, Renderer, drop_oldest_turns
+from warmline.chat.formats.format import Messages
 from warmline.chat.reply import END_THINK, THINK, Delta, Reply, Thinking
 from warmline.engine.request import Delivery
 from warmline.errors import ContextLengthError, InputError
@@ -33,6 +34,7 @@ class Turn:
         is_streamed: bool = False,
         transcript: Transcript | None = None,
         preface: Messages | None = None,
+        will_save: bool = True,
     ) -> None:
         params = service.checked(params)
         if transcript and params.n != 1:
@@ -42,7 +44,8 @@ class Turn:
         blueprint = service.blueprint
         self._history = TokenHistory(blueprint.tokenizer.digest)
         if transcript and transcript.history.tokenizer == self._history.tokenizer:
-            self._history = transcript.history
+            fits = max(transcript.history.token_ids, default=0) < blueprint.facts.vocabulary
+            self._history = transcript.history if fits else self._history
         now = datetime.fromtimestamp(transcript.created) if transcript else None
         renderer = Renderer(blueprint.template, chat, now)
 
@@ -55,7 +58,7 @@ class Turn:
 
         thinking = _thinking(text, "".join(blueprint.template.sources.values()), chat)
         spell, tools = blueprint.facts.grammars.spell, renderer.tool_format
-        grammar = renderer.call_grammar(spell) or Grammar.of(params.structured_outputs)
+        grammar = renderer.grammar(Grammar.of(params.structured_outputs), spell)
         markers = [THINK, END_THINK] if thinking != "never" else []
         markers += [tools.opener, tools.closer, *tools.other_markers] if tools else []
         self.request = service.request(
@@ -65,13 +68,14 @@ class Turn:
                 is_streamed=is_streamed,
                 adapter=service.adapters.get(chat.adapter),
                 cache_salt=chat.cache_salt,
-                owner=transcript.owner if transcript else None,
+                owner=transcript.owner if transcript and will_save else None,
                 markers=tuple(markers),
                 dropped_messages=len(everything) - len(shown),
             ),
             grammar and _after_thinking(grammar, thinking, spell),
         )
-        self.replies = [Reply(thinking, tools) for _ in range(params.n)]
+        names, is_parallel = renderer.functions, chat.parallel_tool_calls
+        self.replies = [Reply(thinking, tools, names, is_parallel) for _ in range(params.n)]
         self._texts: list[str] = []
         self._tokens: list[int] = []
         self._last: CompletionOutput | None = None
@@ -110,7 +114,7 @@ class Turn:
         if isinstance(self._last.stop_reason, str):
             mark = Mark(len(messages), 0, 0, len(tokens))
         history = TokenHistory(self._history.tokenizer, text, tokens, [*self._marks, mark])
-        self._service.sessions.transcripts.save(
+        self._service.sessions.save_turn(
             replace(self._transcript, messages=messages, history=history, response=response)
         )
 
@@ -120,7 +124,11 @@ class Turn:
         marks = [m for m in history.marks if text.startswith(history.text[: m.characters])]
         last = max(marks, key=lambda mark: mark.tokens, default=Mark(0, 0, 0, 0))
         # The template writes any special tokens itself.
-        rest = self._service.encode(text[last.characters :], add_special_tokens=False)
+        new, tokenizer = text[last.characters :], self._service.blueprint.tokenizer
+        rest = self._service.encode(new, add_special_tokens=False)
+        has_gained_space = rest and tokenizer.token_bytes(rest[0])[:1] == b" " and new[0] != " "
+        if last.characters and has_gained_space:  # which SentencePiece puts before a text
+            rest = tokenizer.encode_fragment(new)
         return history.token_ids[: last.tokens] + rest, marks
 
     def _fit(self, messages: Messages, renderer: Renderer, params: SamplingParams) -> Messages:

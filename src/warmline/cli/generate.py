@@ -1,6 +1,7 @@
 """`warmline generate`."""
 
 import json
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -14,7 +15,7 @@ from warmline.chat.turn import Turn
 from warmline.cli.flags import Adapter, AsJson, Model, with_options, with_sampling
 from warmline.cli.input_files import Job, read_jobs
 from warmline.engine.request import Delivery, Request
-from warmline.errors import InputError
+from warmline.errors import EngineError, InputError
 from warmline.options import Options
 from warmline.outputs import RequestOutput
 from warmline.progress import track
@@ -56,8 +57,10 @@ def generate(
                     print(output.outputs[0].text, end="\n" if output.finished else "", flush=True)
                 return
             finished = track(outputs, "Generating", len(jobs))
-            for output, job in zip(_as_soon_as_in_order(requests, finished), jobs, strict=True):
-                print(json.dumps(_record(job, output), ensure_ascii=False), flush=True)
+            for job, result in _as_soon_as_in_order(
+                dict(zip(requests, jobs, strict=True)), finished
+            ):
+                print(json.dumps(_record(job, result), ensure_ascii=False), flush=True)
 
 
 def request_for(service: Service, job: Job, chat: bool, is_streamed: bool) -> Request:
@@ -79,19 +82,24 @@ def request_for(service: Service, job: Job, chat: bool, is_streamed: bool) -> Re
 
 
 def _as_soon_as_in_order(
-    requests: list[Request], outputs: Iterable[RequestOutput]
-) -> Iterator[RequestOutput]:
-    """So that an interrupted run keeps what it finished."""
+    jobs: dict[Request, Job], outputs: Iterable[RequestOutput]
+) -> Iterator[tuple[Job, RequestOutput | None]]:
+    """So that an interrupted run keeps what it finished. None for a request that failed."""
     early: dict[str, RequestOutput] = {}
-    position = 0
-    for output in outputs:
-        early[output.request_id] = output
-        while position < len(requests) and requests[position].id in early:
-            yield early.pop(requests[position].id)
-            position += 1
+    due = deque(jobs)
+    try:
+        for output in outputs:
+            early[output.request_id] = output
+            while due and due[0].id in early:
+                yield jobs[due[0]], early.pop(due.popleft().id)
+    except (InputError, EngineError):
+        yield from ((jobs[request], early.get(request.id)) for request in due)
+        raise
 
 
-def _record(job: Job, output: RequestOutput) -> dict[str, object]:
+def _record(job: Job, output: RequestOutput | None) -> dict[str, object]:
+    if output is None:
+        return {"id": job.id, "error": f"{job.where} failed"}
     whole = asdict(output)
     record = {"id": job.id} | {
         name: whole[name] for name in ("adapter", "prompt", "prompt_logprobs", "outputs")

@@ -43,7 +43,7 @@ def serve(
 ) -> None:
     """Serve the OpenAI and Anthropic APIs, sessions and a chat page."""
     # Slow to import, so kept from the other commands.
-    from warmline.server.app import make_app, make_server, serve_until_signal
+    from warmline.server.app import DrainingServer, serve_until_signal
     from warmline.server.guard import Access, is_loopback
     from warmline.server.served import Served
 
@@ -57,11 +57,12 @@ def serve(
             print(
                 "With no --api-key, anyone who can connect can read every session.", file=sys.stderr
             )
-        app = make_app(Served(service, served_model_name or [model], lora_dir), access)
+        served = Served(service, served_model_name or [model], lora_dir)
+        server = DrainingServer(served, access, drain_seconds)
         listener.listen()
         shown = f"[{host}]" if ":" in host else host
         print(f"Serving {model} at http://{shown}:{port}", file=sys.stderr, flush=True)
-        serve_until_signal(make_server(app, drain_seconds), listener)
+        serve_until_signal(server, listener)
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -21,7 +21,6 @@ from warmline.program.ops import Program, Tensor, Value
 from warmline.text.tokenizer import Tokenizer
 from warmline.weights.checkpoint import (
     Checkpoint,
-    RandomCheckpoint,
     SafetensorsCheckpoint,
     StoredTensor,
     list_tensors,
@@ -36,8 +35,9 @@ HEADS = MappingProxyType(
     {"eagle3": eagle3, "eagle": eagle, "medusa": medusa, "mlp_speculator": mlp_speculator}
 )
 UNLIMITED = 2**31
+MOST_PADDING = 512  # by which the sizes of one vocabulary differ
 
-_SMALL_FILES = ("config.json", "tokenizer.json", INDEX)
+_FILES = ("config.json", "tokenizer.json", INDEX, "model*.safetensors", "medusa*.safetensors")
 _PICKLES = ("pytorch_model.bin", "medusa_lm_head.pt")
 _PREFIX = re.compile(r"^(model|speculator|medusa_heads?)\.")
 _NOT_WEIGHTS = re.compile(r"d2t|t2d|token_map|verifier_.*|.*\.inv_freq")
@@ -55,19 +55,12 @@ class DraftNetwork:
 def read_drafter(
     name: str | Path, target: Network, tokenizer: Tokenizer, options: Options
 ) -> DraftNetwork:
-    # Patterns are the target's alone.
-    options = Options(
-        dtype=options.dtype, load_format=options.load_format, state_dir=options.state_dir
-    )
+    options = Options(dtype=options.dtype, state_dir=options.state_dir)  # the rest are the target's
     try:
-        weights = (
-            () if options.load_format == "dummy" else ("model*.safetensors", "medusa*.safetensors")
-        )
-        folder = find_folder(name, None, _SMALL_FILES + weights)
-        if weights and not any(folder.glob("*.safetensors")):
+        folder = find_folder(name, None, _FILES)
+        if not any(folder.glob("*.safetensors")):
             folder = find_folder(name, None, _PICKLES)
-        config = Config(read_json(folder / "config.json"))
-        tensors = _tensors(folder, options) if weights else {}
+        config, tensors = Config(read_json(folder / "config.json")), _tensors(folder, options)
         named = {
             _PREFIX.sub("", n).replace("midlayer.", "layers.0."): t for n, t in tensors.items()
         }
@@ -83,6 +76,8 @@ def _read_head(
     kind: str, folder: Path, source: HeadSource, target: Network, options: Options
 ) -> DraftNetwork:
     head = HEADS[kind].trace(source)
+    if size := eagle.layer_config(source).get("vocab_size"):
+        _check_vocabulary(size, target.programs[0])
     network = Network(
         folder, tuple(head.programs), target.checkpoint, {}, frozenset(source.borrowed), True
     )
@@ -121,9 +116,11 @@ def _read_model(
     ):
         raise LoadError("it has another tokenizer than the model")
     stored = family.trace(config)
-    checkpoint: Checkpoint = RandomCheckpoint()
-    if tensors:
-        checkpoint = SafetensorsCheckpoint(folder, tensors, stored.tensors, family.base_prefix)
+    if not own_tokenizer.is_present:
+        _check_vocabulary(stored.logits.width, target)
+    checkpoint: Checkpoint = SafetensorsCheckpoint(
+        folder, tensors, stored.tensors, family.base_prefix
+    )
     # The same tokenizer may be padded to another size.
     program = family.trace(Config({**config.fields, "vocab_size": target.logits.width}))
     checkpoint = _Resized(checkpoint, stored)
@@ -132,6 +129,12 @@ def _read_model(
     return DraftNetwork(
         "model", Network(folder, (program,), checkpoint, precision), positions=positions
     )
+
+
+def _check_vocabulary(size: object, target: Program) -> None:
+    """Where there is no tokenizer to compare."""
+    if not isinstance(size, int) or abs(size - target.logits.width) > MOST_PADDING:
+        raise LoadError(f"it is for another tokenizer, of {size!r:.20} tokens")
 
 
 class _Resized:

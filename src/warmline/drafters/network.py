@@ -80,13 +80,18 @@ class NetworkDrafter:
         return rows
 
     def warm_up(self) -> None:
-        """Runs each program on the first block, where the target has just left hidden states."""
-        tokens, start = array("i", [0] * (self._first_position + 1)), self._first_position
-        for made in range(self._programs):
-            entry = Entry(tokens, array("i", [0, 0]), start, start + 1, 1, 0, Settings(logprobs=0))
-            self._run([entry], made)
-            tokens, start = tokens + array("i", [0]), start + 1
-        self._cost = CostCurve()  # those paid for page faults
+        """Reads a run of rows, then guesses with each program, on the target's first block."""
+        settings, blocks = Settings(temperature=1, logprobs=0), array("i", [0] * 8)
+        length = min(self._first_position + min(self._rows, BLOCK_TOKENS), self._positions)
+        for _ in ("with page faults", "timed"):
+            self._cost = CostCurve()
+            tokens = array("i", [0] * length)
+            self._run([Entry(tokens, blocks, self._first_position, length, 1, 0, settings)], 0)
+            for made in range(self._programs):
+                end = length + made
+                self._run(
+                    [Entry(array("i", [0] * end), blocks, end - 1, end, 1, 0, settings)], made
+                )
 
     def _run(self, entries: list[Entry], made: int) -> list[Outcome]:
         started = time.monotonic()

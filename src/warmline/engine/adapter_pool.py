@@ -2,14 +2,16 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from weakref import WeakSet
 
 from warmline.engine.step import Backend
 from warmline.options import Options
 from warmline.weights.adapters import Adapter
+from warmline.worker import Worker
 
 
 @dataclass(eq=False, slots=True)
@@ -37,7 +39,7 @@ class AdapterPool:
         self._wanted: Counter[Adapter] = Counter()  # by sequences, seated or not
         self._retired: WeakSet[Adapter] = WeakSet()
         # One thread, so that what is done to a slot happens in order.
-        self._reader = ThreadPoolExecutor(1, "warmline-adapters")
+        self._reader = Worker("warmline-adapters")
 
     @property
     def resident(self) -> int:
@@ -84,7 +86,9 @@ class AdapterPool:
 
     def close(self) -> None:
         self.on_loaded = None
-        self._reader.shutdown(wait=False, cancel_futures=True)
+        for seat in self._seats.values():
+            seat.loading.cancel()
+        self._reader.close()
 
     def _page_in(self, adapter: Adapter) -> Seat:
         if len(self._seats) == self._size:
@@ -92,7 +96,7 @@ class AdapterPool:
             self._evict(min(idle, key=self._wanted.__contains__))
         taken = {seat.slot for seat in self._seats.values()}
         slot = next(slot for slot in count() if slot not in taken)
-        loading = self._reader.submit(self._backend.load_adapter, slot, adapter)
+        loading = self._reader.submit(partial(self._backend.load_adapter, slot, adapter))
         loading.add_done_callback(lambda _: self.on_loaded and self.on_loaded())
         self.page_ins += 1
         self._seats[adapter] = Seat(slot, loading)
@@ -101,4 +105,4 @@ class AdapterPool:
     def _evict(self, adapter: Adapter) -> None:
         if seat := self._seats.pop(adapter, None):
             seat.loading.cancel()
-            self._reader.submit(self._backend.drop_adapter, seat.slot)
+            self._reader.submit(partial(self._backend.drop_adapter, seat.slot))

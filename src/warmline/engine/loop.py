@@ -14,6 +14,7 @@ from warmline.engine.sequence import Sequence
 from warmline.engine.step import Backend, Outcome
 from warmline.errors import EngineError, InputError
 from warmline.weights.adapters import about_adapter
+from warmline.worker import settle
 
 logger = logging.getLogger("warmline")
 
@@ -43,14 +44,17 @@ class Engine:
         self._send_unless_closed(lambda: self._add(requests, listener))
 
     def call(self, function: Callable[[], T]) -> T:
-        """Runs it between steps, where it may change the scheduler's state. It must not raise."""
+        """Runs it between steps, where it may change the scheduler's state."""
         result: Future[T] = Future()
-        self._send_unless_closed(lambda: result.set_result(function()))
+        self._send_unless_closed(lambda: settle(result, function))
         return result.result()
 
     def abort(self, requests: list[Request]) -> None:
         """Their listener hears no more. Requests that have ended are passed over."""
         self._send(lambda: self._drop(requests))
+
+    def fail_all(self, error: Exception) -> None:
+        self._send(lambda: self._fail(self._listeners, error))
 
     def close(self) -> None:
         with self._closing:

@@ -31,7 +31,7 @@ class Sample:
 
 def layer_ids(program: Program) -> list[int]:
     """EAGLE-3's usual ones, kept within a model of few layers."""
-    count = len(program.layer_inputs)
+    count = len(program.layer_inputs) - 1
     return [min(2, count - 1), count // 2, max(count - 3, 0)]
 
 

@@ -40,6 +40,7 @@ def trace(config: Config) -> Program:
         layer = f"transformer.h.{index}"
         x = t.add(x, attention(t.layer_norm(x, f"{layer}.ln_1", epsilon), f"{layer}.attn", index))
         x = t.add(x, mlp(t.layer_norm(x, f"{layer}.ln_2", epsilon), f"{layer}.mlp"))
+    t.begin_layer(x)
     x = t.layer_norm(x, "transformer.ln_f", epsilon)
     t.linear(x, "lm_head", vocabulary, tied_to="transformer.wte" if tied else None)
     return t.program(config.context_length(positions, positions))

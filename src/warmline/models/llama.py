@@ -56,6 +56,7 @@ def trace(config: Config) -> Program:
         t.begin_layer(x)
         layer = f"model.layers.{index}"
         x = blocks.layer(x, blocks.norm(x, f"{layer}.input_layernorm"), layer)
+    t.begin_layer(x)
     x = blocks.norm(x, "model.norm")
     t.linear(x, "lm_head", vocabulary, tied_to="model.embed_tokens" if tied else None)
     return t.program(blocks.rope.context_length)

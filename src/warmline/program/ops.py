@@ -136,21 +136,21 @@ class Recall(Op):
 class Program:
     ops: tuple[Op, ...]  # the last gives the logits
     context_length: int
-    layer_inputs: tuple[Value, ...] = ()
+    layer_inputs: tuple[Value, ...] = ()  # the last is the final norm's
 
     @property
     def hidden(self) -> Value:
         """What the head reads."""
         return self.ops[-1].inputs[0]
 
-    def keeping(self, stores: Mapping[str, Value], every_row: bool) -> "Program":
+    def keeping(self, stores: Mapping[str, Value]) -> "Program":
         """The same, but it also keeps these values."""
         ops: list[Op] = []
         sources = count(len(self.ops))
         for op in self.ops:
             ops.append(op)
             for store in (store for store, value in stores.items() if value == op.output):
-                ops.append(Keep((op.output,), Value(next(sources), 0), store, every_row))
+                ops.append(Keep((op.output,), Value(next(sources), 0), store, every_row=True))
         return replace(self, ops=tuple(ops))
 
     @property

@@ -1,5 +1,6 @@
 """Puts the routes together, and runs them until a signal comes."""
 
+import asyncio
 import signal
 import socket
 from pathlib import Path
@@ -68,17 +69,24 @@ def make_app(served: Served, access: Access) -> ASGIApp:
     return guarded(app, access)
 
 
-def make_server(app: ASGIApp, drain_seconds: int) -> uvicorn.Server:
-    return uvicorn.Server(
-        uvicorn.Config(
-            app,
+class DrainingServer(uvicorn.Server):
+    def __init__(self, served: Served, access: Access, drain_seconds: int) -> None:
+        self._served, self._drain_seconds = served, drain_seconds
+        config = uvicorn.Config(
+            make_app(served, access),
             log_level="warning",
             lifespan="off",
             ws="none",
             timeout_keep_alive=75,  # longer than clients keep a connection, so that they close it
-            timeout_graceful_shutdown=drain_seconds,
+            timeout_graceful_shutdown=drain_seconds + 10,  # for the last step, and the errors
         )
-    )
+        super().__init__(config)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        failure = Failure(503, "the server is shutting down", "shutting_down")
+        fail_all = self._served.service.engine.fail_all
+        asyncio.get_running_loop().call_later(self._drain_seconds, fail_all, failure)
+        await super().shutdown(sockets)
 
 
 def serve_until_signal(server: uvicorn.Server, listener: socket.socket) -> None:

@@ -20,7 +20,11 @@ router = APIRouter()
 
 
 class CompletionBody(Sampled):
-    unsupported: ClassVar = Sampled.unsupported | {"suffix": ("",), "prompt_embeds": ()}
+    unsupported: ClassVar = Sampled.unsupported | {
+        "suffix": ("",),
+        "prompt_embeds": (),
+        "session_id": (),
+    }
 
     prompt: str | list[str] | list[StrictInt] | list[list[StrictInt]]
     max_tokens: int | None = 16

@@ -89,7 +89,7 @@ class OutputConfig(Body):
 
 
 class CountBody(Body):
-    unsupported: ClassVar = {"container": (), "mcp_servers": ([],)}
+    unsupported: ClassVar = {"container": (), "mcp_servers": ([],), "session_id": ()}
 
     model: str | None = None
     messages: list[InputMessage] = Field(min_length=1)

@@ -65,6 +65,7 @@ class _Response:
             body.sampling_params(),
             is_streamed=body.stream,
             transcript=transcript,
+            will_save=body.store,
             preface=[{"role": "system", "content": body.instructions}] if body.instructions else [],
         )
         self._served, self._body = served, body

@@ -50,7 +50,7 @@ class ResponseBody(Body):
         "background": (False,),
         "top_logprobs": (0,),
         "context_management": ([],),
-        **dict.fromkeys(("conversation", "prompt", "moderation"), ()),
+        **dict.fromkeys(("conversation", "prompt", "moderation", "session_id"), ()),
     }
 
     model: str | None = None

@@ -1,12 +1,12 @@
 """Does the disk cache's writing, in order, on a thread of its own."""
 
 import logging
-import threading
 from collections.abc import Callable, Sequence
-from queue import SimpleQueue
+from concurrent.futures import Future
 
 from warmline.options import Options
 from warmline.storage.block_files import BlockFiles
+from warmline.worker import Worker
 
 logger = logging.getLogger("warmline")
 
@@ -18,10 +18,7 @@ class DiskCache:
     def __init__(self, options: Options) -> None:
         self._is_on = options.disk_cache_bytes > 0 and options.enable_prefix_caching
         self._files = BlockFiles(options.cache_dir / "blocks", options.disk_cache_bytes)
-        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        # Not an executor, which would refuse the last writes while the interpreter exits.
-        self._thread = threading.Thread(target=self._run, name="warmline-disk", daemon=True)
-        self._thread.start()
+        self._writer, self._has_warned = Worker("warmline-disk"), False
 
     def read(self, key: bytes, size: int) -> memoryview | None:
         return self._files.read(key, size) if self._is_on else None
@@ -32,26 +29,21 @@ class DiskCache:
         Blocks that were just computed replace what is there, which may be damaged.
         """
         if self._is_on and keys:
-            self._jobs.put(lambda: self._keep(keys, source, owner, is_new))
+            self._later(lambda: self._keep(keys, source, owner, is_new))
 
     def inherit(self, owner: str, heir: str) -> None:
-        self._jobs.put(lambda: self._files.inherit(owner, heir))
+        self._later(lambda: self._files.inherit(owner, heir))
 
     def forget(self, owner: str) -> None:
         """Removes the blocks that only this owner used, and waits until they are gone."""
-        self._jobs.put(lambda: self._files.forget(owner))
+        self._later(lambda: self._files.forget(owner))
         self.flush()
 
     def flush(self) -> None:
-        done = threading.Event()
-        self._jobs.put(done.set)
-        while self._thread.is_alive() and not done.wait(0.1):
-            pass
+        self._writer.flush()
 
     def close(self) -> None:
-        self._jobs.put(None)
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        self._writer.close()
 
     def _keep(self, keys: Sequence[bytes], source: Source, owner: str | None, is_new: bool) -> None:
         if owner:
@@ -63,13 +55,10 @@ class DiskCache:
         if owner:
             self._files.claim(owner, ())
 
-    def _run(self) -> None:
-        has_warned = False
-        while job := self._jobs.get():
-            try:
-                job()
-            except OSError as error:
-                if not has_warned:
-                    logger.warning("the disk cache can't be written, so it will miss: %s", error)
-                has_warned = True
-            del job  # which may hold the last reference to a closed model's memory
+    def _later(self, job: Callable[[], None]) -> None:
+        self._writer.submit(job).add_done_callback(self._warn_once)
+
+    def _warn_once(self, done: Future[None]) -> None:
+        if (error := done.exception()) and not self._has_warned:
+            logger.warning("the disk cache can't be written, so it will miss: %s", error)
+            self._has_warned = True

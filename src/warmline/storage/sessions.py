@@ -35,6 +35,16 @@ class Sessions:
             return self.create(id, system, adapter)
         return self._agreeing(self.transcripts.get(id), system, adapter)
 
+    def save_turn(self, transcript: Transcript) -> None:
+        try:
+            self.transcripts.save(transcript)
+        except ConflictError:
+            try:
+                self.transcripts.get(transcript.id, transcript.kind)
+            except NotFoundError:  # it was deleted while this turn was writing blocks
+                self._disk_cache.forget(transcript.owner)
+            raise
+
     def fork(self, id: str, new_id: str | None) -> Transcript:
         original = self.transcripts.get(id)
         copy = self.transcripts.save(replace(original, id=_or_new(new_id), revision=None))

@@ -46,6 +46,8 @@ class ChatTemplate:
         name = "tool_use" if tools and "tool_use" in self.sources else "default"
         if name not in self.sources:
             raise InputError("this model has no chat template; give it plain prompts with generate")
+        if not isinstance(variables or {}, Mapping):
+            raise InputError("chat_template_kwargs must map names to values")
         context = {
             "documents": None,
             **self._special_tokens,
@@ -118,11 +120,11 @@ def _decode_arguments(calls: Any) -> list[dict[str, Any]]:
 
 
 def _decoded(arguments: str) -> object:
-    """A call that was cut short stays text, or its conversation could never go on."""
+    """A call that was cut short is still a mapping, or templates would end its conversation."""
     try:
         return json.loads(arguments or "{}")
     except (ValueError, RecursionError):
-        return arguments
+        return {"unfinished": arguments}
 
 
 class _GenerationTag(Extension):

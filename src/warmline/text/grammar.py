@@ -1,6 +1,7 @@
 """Constrains a reply to a grammar, through llguidance."""
 
 import json
+import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,8 @@ from warmline.sampling_params import StructuredOutputsParams
 from warmline.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
+# Masks hold up every request. Ordinary ones take well under a millisecond.
+MASK_SECONDS, MASK_SECONDS_A_TOKEN = 2.0, 0.02
 
 # With free whitespace, a model can write spaces until its cap.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -51,6 +54,9 @@ class Grammar:
         except Exception as error:  # the GBNF reader raises no narrower type
             raise InputError(f"structured_outputs can't be read: {error}") from error
 
+    def either(self, other: "Grammar") -> "Grammar":
+        return Grammar("start: @first | @second", (("first", self.lark), ("second", other.lark)))
+
     def inside(self, lark: str) -> "Grammar":
         """A grammar that refers to this one as @inner."""
         return Grammar(lark, (("inner", self.lark), *self.parts))
@@ -78,25 +84,34 @@ class Constraint:
     """Follows one reply. After each token, it says which may come next."""
 
     def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self._matcher = matcher
+        self._matcher, self._seconds_left = matcher, MASK_SECONDS
         self._check()
 
     def mask(self) -> bytes:
         """A bit for each token that may come next, the lowest first."""
+        started = time.thread_time()
         mask = self._matcher.compute_bitmask()
         self._check()
+        self._seconds_left -= time.thread_time() - started
+        if self._seconds_left < 0:
+            raise InputError("the grammar is too slow to follow; make it less ambiguous")
+        self._seconds_left = min(self._seconds_left + MASK_SECONDS_A_TOKEN, MASK_SECONDS)
         return mask
 
     def preview(self, draft: list[int]) -> list[bytes]:
         """The mask after each token, up to the first that breaks the grammar or ends it."""
-        masks, consumed = [], 0
-        for token in draft[: self._matcher.validate_tokens(draft)]:
-            self._matcher.consume_token(token)
-            consumed += 1
-            if self._matcher.is_stopped():
+        # A copy, since some grammars can't be rolled back, and a guess may pass a parser's limit.
+        matcher, masks = self._matcher.deep_copy(), []
+        deadline = time.thread_time() + MASK_SECONDS_A_TOKEN
+        for token in draft:
+            if time.thread_time() > deadline:
                 break
-            masks.append(self._matcher.compute_bitmask())
-        self._matcher.rollback(consumed)
+            if not matcher.try_consume_tokens([token]) or matcher.is_stopped():
+                break
+            mask = matcher.compute_bitmask()
+            if matcher.is_error():
+                break
+            masks.append(mask)
         return masks
 
     def copy(self) -> "Constraint":

@@ -3,7 +3,6 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -87,29 +86,29 @@ class AdapterReader:
         config = PeftConfig(fields)
         parts: defaultdict[str, dict[str, Array]] = defaultdict(dict)
         for key, tensor in tensors:
-            module, role = self._place(key, parts)
+            if ".original_module." in key:  # what a saved module stands in for
+                continue
+            module, role = self._place(key)
             if tensor["dtype"] not in _DTYPES:
                 raise LoadError(f"{key} is stored as {tensor['dtype']}, not as floats")
             values = np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]])
-            parts[module.name][role] = values.astype(np.float32, copy=False).reshape(
-                tensor["shape"]
-            )
-            if not known_digest and not np.isfinite(parts[module.name][role]).all():
+            values = values.astype(np.float32, copy=False).reshape(tensor["shape"])
+            if not known_digest and not np.isfinite(values).all():
                 raise LoadError(f"{key} has values that are not finite")
+            first = parts[module.name].setdefault(role, values)
+            if first is not values and not np.array_equal(first, values):
+                raise LoadError(f"{key} is there twice, with different values")
         if not parts:
             raise LoadError(f"{folder / WEIGHTS} has no tensors")
         self._share_base_weights(parts)
         patches = [self._patch(m, parts[m.name], config) for m in self._modules if m.name in parts]
         return AdapterContents(config, patches, digest)
 
-    def _place(self, key: str, taken: Mapping[str, Mapping[str, Array]]) -> tuple[Module, str]:
+    def _place(self, key: str) -> tuple[Module, str]:
         match = _KEY.fullmatch(_WRAPPING.sub("", key))
         if not match or match[1] not in self._named:
             raise LoadError(f"{key:.200} matches no module; is it for another base model?")
-        module, role = self._named[match[1]], _ROLES[match[2]]
-        if role in taken.get(module.name, ()):
-            raise LoadError(f"{key:.200} is there twice, under two names")
-        return module, role
+        return self._named[match[1]], _ROLES[match[2]]
 
     def _share_base_weights(self, parts: defaultdict[str, dict[str, Array]]) -> None:
         """peft loads these into the base model, where a tied module sees them too."""

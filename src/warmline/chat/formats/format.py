@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from warmline.text.grammar import Spell, quote
 
@@ -11,6 +12,8 @@ JSON_HEAD = re.compile(
     r'\s*\[?\s*\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"(?P<name>[^"\\]+)"\s*,\s*'
     r'"(?:arguments|parameters)"\s*:\s*(?=\{)'
 )
+
+Messages = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class ToolFormat:
     grammar: Callable[[Mapping[str, str], bool, Spell], str]
     opener_is_optional: bool = False  # at the start of a reply
     other_markers: tuple[str, ...] = ()
+    # Rewrites earlier calls and their results into the form that its templates insist on.
+    adapt: Callable[[Messages], Messages] = list
 
 
 def json_call_rule(tools: Mapping[str, str], arguments_key: str) -> str:

@@ -1,8 +1,10 @@
 """Llama 3: a reply that is {"name": ..., "parameters": ...}, perhaps after <|python_tag|>."""
 
+from collections import deque
 from collections.abc import Mapping
+from typing import Any
 
-from warmline.chat.formats.format import JSON_HEAD, ToolFormat, json_call_rule
+from warmline.chat.formats.format import JSON_HEAD, Messages, ToolFormat, json_call_rule
 from warmline.text.grammar import Spell
 
 
@@ -11,4 +13,27 @@ def _grammar(tools: Mapping[str, str], parallel: bool, spell: Spell) -> str:
     return "start: call\n" + json_call_rule(tools, "parameters")
 
 
-FORMAT = ToolFormat("ipython", "<|python_tag|>", "", JSON_HEAD, _grammar, opener_is_optional=True)
+def _one_call_a_message(messages: Messages) -> Messages:
+    """Each call is followed by its result, taken in order."""
+    adapted: Messages = []
+    waiting: deque[dict[str, Any]] = deque()
+    for message in messages:
+        if message["role"] != "tool":
+            adapted += waiting
+            calls = message.get("tool_calls", ())
+            waiting = deque([message | {"tool_calls": [call]} for call in calls] or [message])
+            adapted.append(waiting.popleft())
+        else:
+            adapted += [message, waiting.popleft()] if waiting else [message]
+    return adapted + list(waiting)
+
+
+FORMAT = ToolFormat(
+    "ipython",
+    "<|python_tag|>",
+    "",
+    JSON_HEAD,
+    _grammar,
+    opener_is_optional=True,
+    adapt=_one_call_a_message,
+)

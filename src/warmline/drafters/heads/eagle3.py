@@ -26,7 +26,10 @@ def trace(source: HeadSource) -> Head:
         t = Tracer()
         blocks = Blocks(layer_config(source), t)
         if is_first:
-            x = t.join(*(t.recall(store, value.width, lag=1) for store, value in reads.items()))
+            parts = [t.recall(store, value.width, lag=1) for store, value in reads.items()]
+            if config.flag("fc_norm", False):
+                parts = [blocks.norm(part, f"fc_norm.{i}") for i, part in enumerate(parts)]
+            x = t.join(*parts)
             x = blocks.norm(x, "input_norm") if config.flag("norm_before_fc", False) else x
             x = source.linear(t, x, "fc", hidden)
         else:
@@ -46,11 +49,13 @@ def trace(source: HeadSource) -> Head:
 
 def layers_read(config: Config, target: Program) -> dict[str, Value]:
     """The inputs of these layers of the target, by store."""
-    count, nested = len(target.layer_inputs), config.get("eagle_config")
+    count, nested = len(target.layer_inputs) - 1, config.get("eagle_config")
     nested_ids = nested.get(LAYER_IDS) if isinstance(nested, dict) else None
     ids = config.get(LAYER_IDS) or nested_ids or [2, count // 2, count - 3]
-    if not isinstance(ids, list) or not all(type(id) is int and 0 <= id < count for id in ids):
+    if not isinstance(ids, list) or not all(type(id) is int and 0 <= id <= count for id in ids):
         raise config.refuse(LAYER_IDS, f"it must list some of the model's {count} layers")
+    if not config.get(LAYER_IDS) and nested_ids and ids[0] == 1 and max(ids) < count:
+        ids = [id + 1 for id in ids]  # SGLang's, which number the layers' outputs
     return {
         f"input {place}, of layer {id}": target.layer_inputs[id] for place, id in enumerate(ids)
     }

@@ -1,6 +1,7 @@
 """Medusa: for each guess, residual layers and a matrix of its own, over one hidden state."""
 
 from warmline.drafters.heads.head import HIDDEN, Head, HeadSource
+from warmline.errors import check_integer
 from warmline.program.ops import Program
 from warmline.program.tracer import Tracer
 
@@ -15,6 +16,7 @@ def trace(source: HeadSource) -> Head:
     hidden = source.shape(f"{layer_name.format(0, 0)}.weight", 1)
     source.check_hidden_size(hidden)
     heads = source.count(layer_name.format(r"(\d+)", 0))
+    check_integer("its number of heads", heads, 1, 64)
     layers = source.count(layer_name.format(0, r"(\d+)"))
 
     def guess(index: int) -> Program:
