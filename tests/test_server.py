@@ -104,7 +104,7 @@ def test_chat_reasoning_and_tool_calls(server):
     }
     prompt = prompt_of(server, messages=[*ASKED, message.model_dump(), result], tools=TOOLS)
     assert all(
-        part in prompt for part in ("Does it.", '"arguments": {"ok": true}', "<tool_response>\n42")
+        part in prompt for part in ("Does it.", '"arguments": {"ok": true}', "of the call: 42")
     )
 
 

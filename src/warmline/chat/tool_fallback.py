@@ -10,15 +10,14 @@ from warmline.chat.formats import hermes
 FORMAT = hermes.FORMAT
 
 INSTRUCTIONS = """\
-You can call functions to answer the user. These are the functions:
+You have these functions:
 <tools>{tools}</tools>
 
-To call one, reply with only a JSON list between tags, in this format:
-<tool_call>[
-{{"name": "function_name", "arguments": {{"argument": "value"}}}}
-]</tool_call>
-Its result will come between <tool_response> tags. If no function is needed, answer in \
-plain text."""
+If a function is needed to answer, reply with only this:
+<tool_call>[{{"name": "function_name", "arguments": {{"argument": "value"}}}}]</tool_call>
+Otherwise, answer in plain text."""
+# Small models copy any tag put around a result, and repeat the call unless told to answer.
+RESULT, AFTER_RESULTS = "Result of the call: {}\n\n", "Use this to answer in plain text."
 
 
 def with_tools_as_text(
@@ -27,8 +26,8 @@ def with_tools_as_text(
     plain = []
     for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
-            results = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in run)
-            plain.append({"role": "user", "content": "\n".join(results)})
+            results = "".join(RESULT.format(message["content"]) for message in run)
+            plain.append({"role": "user", "content": results + AFTER_RESULTS})
         else:
             plain += map(_calls_as_text, run)
     if not tools:
