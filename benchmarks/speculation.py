@@ -19,7 +19,7 @@ from warmline.machine import usable_cores
 from warmline.measure.speculation import PROMPTS, decode
 from warmline.weights.folder import find_model
 
-TOKENS = 128
+TOKENS = 160
 
 
 def load(model: str, drafter: str) -> LLM:

@@ -157,3 +157,11 @@ def test_the_length_follows_acceptance_and_cost():
     assert not any(draft_lengths(useless, 1, [8])[10:])
     assert not any(draft_lengths(crowded, 32, [7] * 16))
     assert (useless.calls < 15, crowded.calls) == (True, 0)
+
+
+def test_lookup_goes_on_copying_after_a_changed_token():
+    speculator, source = Speculator([LookupDrafter()], 3), list(range(100, 130))
+    sequence = Sequence(array("i", source + source[:10]), 999, Settings())
+    assert speculator.propose({sequence: 3}, 1, 9) == {sequence: [110, 111, 112]}
+    sequence.tokens.extend([110, 7])
+    assert speculator.propose({sequence: 3}, 1, 9) == {sequence: [112, 113, 114]}

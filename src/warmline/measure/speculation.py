@@ -33,7 +33,10 @@ national grant."""
 PROMPTS = {
     "chat": "I have never cooked before. How do I make a simple tomato soup?",
     "code": "Write a Python class for a bank account, with deposit and withdraw methods.",
-    "editing": f"Rename `result` to `totals` in this code. Reply with the code.\n\n{_FUNCTION}",
+    "editing prose": f"Repeat this, with museum in place of library.\n\n{_NOTICE}",
+    "editing code": (
+        f"Rename `result` to `totals` in this code. Reply with the code.\n\n{_FUNCTION}"
+    ),
     "summary": f"Summarise this notice.\n\n{_NOTICE}",
 }
 
