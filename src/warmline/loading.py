@@ -123,7 +123,7 @@ class Blueprint:
         if base and Path(base).name.lower() != Path(self.name).name.lower():
             logger.warning("the adapter %r was trained on %s, not on %s", name, base, self.name)
         size = AdapterLayout(contents.patches, self.precision).arrays.size
-        return Adapter(name, str(source), folder, contents.digest, size)
+        return Adapter(name, str(source), folder, contents.digest, contents.checksum, size)
 
     def check_room_for(self, adapters: Iterable[Adapter]) -> None:
         replace(self.plan.memory, adapters=self._resident_bytes(adapters)).check()

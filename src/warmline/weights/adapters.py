@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError, deserialize
+from xxhash import xxh3_128_digest
 
 from warmline.errors import LoadError
 from warmline.program.ops import Embed, Module, Norm, Program
@@ -46,7 +47,8 @@ class Adapter:
     name: str
     source: str  # as the user gave it
     folder: Path
-    digest: bytes
+    digest: bytes  # keys its blocks, so no other adapter can be made to have it
+    checksum: bytes  # quicker, for noticing that its files have changed
     size: int  # in bytes, when resident
 
 
@@ -55,6 +57,7 @@ class AdapterContents:
     config: PeftConfig
     patches: list[Patch]  # in the order that the model runs them
     digest: bytes
+    checksum: bytes
 
 
 class AdapterReader:
@@ -63,8 +66,8 @@ class AdapterReader:
         self._named = {m.name.removeprefix(base_prefix): m for m in self._modules}
         self._named |= {module.name: module for module in self._modules}
 
-    def read(self, folder: Path, known_digest: bytes | None = None) -> AdapterContents:
-        """With `known_digest`, refuses files that have changed since they were first read."""
+    def read(self, folder: Path, known: Adapter | None = None) -> AdapterContents:
+        """A `known` adapter is not checked again, but is refused if its files have changed."""
         if not (folder / CONFIG).is_file():
             raise LoadError(f"{folder} has no {CONFIG}; name a folder that peft saved")
         if not (folder / WEIGHTS).is_file():
@@ -75,8 +78,10 @@ class AdapterReader:
         fields = read_json(folder / CONFIG)
         try:
             stored = (folder / WEIGHTS).read_bytes()
-            digest = sha256(json.dumps(fields).encode() + sha256(stored).digest()).digest()
-            if known_digest not in (None, digest):
+            settings = json.dumps(fields).encode()
+            checksum = xxh3_128_digest(settings) + xxh3_128_digest(stored)
+            digest = known.digest if known else sha256(settings + sha256(stored).digest()).digest()
+            if known and known.checksum != checksum:
                 raise LoadError(f"the files in {folder} have changed; load it again")
             tensors = deserialize(stored)  # type: ignore[no-untyped-call]
         except (OSError, SafetensorError) as error:
@@ -93,7 +98,7 @@ class AdapterReader:
                 raise LoadError(f"{key} is stored as {tensor['dtype']}, not as floats")
             values = np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]])
             values = values.astype(np.float32, copy=False).reshape(tensor["shape"])
-            if not known_digest and not np.isfinite(values).all():
+            if not known and not np.isfinite(values).all():
                 raise LoadError(f"{key} has values that are not finite")
             first = parts[module.name].setdefault(role, values)
             if first is not values and not np.array_equal(first, values):
@@ -102,7 +107,7 @@ class AdapterReader:
             raise LoadError(f"{folder / WEIGHTS} has no tensors")
         self._share_base_weights(parts)
         patches = [self._patch(m, parts[m.name], config) for m in self._modules if m.name in parts]
-        return AdapterContents(config, patches, digest)
+        return AdapterContents(config, patches, digest, checksum)
 
     def _place(self, key: str) -> tuple[Module, str]:
         match = _KEY.fullmatch(_WRAPPING.sub("", key))

@@ -29,7 +29,7 @@ class AdapterLayout:
                     self.arrays.add((name, role), (patch.module.output.width,))
 
     def pack(self, checkpoint: Checkpoint) -> Array:
-        memory = allocate(self.arrays.size)
+        memory = allocate(self.arrays.size, is_all_used=True)
         arrays = self.arrays.views(memory)
         for patch in self._patches:
             name = patch.module.name

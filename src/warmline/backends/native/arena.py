@@ -3,6 +3,7 @@
 import math
 import mmap
 from collections.abc import Hashable
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -39,6 +40,13 @@ class Layout(Generic[Key]):
         }
 
 
-def allocate(size: int) -> NDArray[np.uint8]:
-    """Page-aligned zeros, which become resident only when they are touched."""
-    return np.frombuffer(mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE), np.uint8, size)
+def allocate(size: int, is_all_used: bool = False) -> NDArray[np.uint8]:
+    """Page-aligned zeros, which become resident only when they are touched.
+
+    What is all used gets huge pages, which take fewer faults and fewer address translations.
+    """
+    memory = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
+    if is_all_used:
+        with suppress(AttributeError, OSError):  # where the system has none
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8, size)

@@ -36,7 +36,7 @@ class NativeBackend:
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         network = self._plan.network
-        patches = self._adapter_reader.read(adapter.folder, adapter.digest).patches
+        patches = self._adapter_reader.read(adapter.folder, adapter).patches
         layout = AdapterLayout(patches, network.precision)
         build = partial(layout.pack, network.checkpoint)
         if any(patch.magnitude is not None for patch in patches):

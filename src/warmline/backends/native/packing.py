@@ -64,8 +64,9 @@ def _pack_floats(module: Module, packed: PackedWeights) -> None:
 def fill_panels(panels: Array, rows: Array) -> None:
     """Float panels, from the first on. Lanes after the last row are left as they are."""
     whole, rest = divmod(len(rows), PANEL)
-    lanes = panels.reshape(len(panels), -1, PANEL).transpose(0, 2, 1)
-    rows = rows.astype(panels.dtype, copy=False)
+    bits = f"u{panels.itemsize}"  # which NumPy moves faster than a type that it does not know
+    lanes = panels.view(bits).reshape(len(panels), -1, PANEL).transpose(0, 2, 1)
+    rows = rows.astype(panels.dtype, copy=False).view(bits)
     lanes[:whole] = rows[: whole * PANEL].reshape(whole, PANEL, rows.shape[1])
     if rest:
         lanes[whole, :rest] = rows[-rest:]
