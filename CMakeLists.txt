@@ -10,17 +10,35 @@ find_package(Threads REQUIRED)
 # Order matters: of an inline function that several files emit, the linker keeps the first copy,
 # so those built for newer processors come last.
 nanobind_add_module(_native NOMINSIZE NOSTRIP
-  csrc/adapter.cpp csrc/bindings.cpp csrc/pool.cpp csrc/replay.cpp csrc/row_ops.cpp
-  csrc/sampler.cpp csrc/stages.cpp csrc/weights.cpp
+  csrc/adapter.cpp csrc/bindings.cpp csrc/link.cpp csrc/pool.cpp csrc/replay.cpp csrc/row_ops.cpp
+  csrc/sampler.cpp csrc/weights.cpp
+  csrc/stages/attention.cpp csrc/stages/experts.cpp csrc/stages/gather.cpp csrc/stages/linears.cpp
+  csrc/stages/recurrence.cpp csrc/stages/rows.cpp
   csrc/kernels/usable.cpp csrc/kernels/portable.cpp)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(_native PRIVATE csrc/kernels/avx2.cpp csrc/kernels/avx512.cpp)
+
+function(add_kernels name)
+  target_sources(_native PRIVATE csrc/kernels/${name}.cpp)
+  set_source_files_properties(csrc/kernels/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
+set(processor "${CMAKE_SYSTEM_PROCESSOR}")
+if(CMAKE_OSX_ARCHITECTURES)
+  set(processor "${CMAKE_OSX_ARCHITECTURES}")
+endif()
+if(processor MATCHES "^(x86_64|AMD64)$")
   target_compile_definitions(_native PRIVATE WARMLINE_X86)
-  set_source_files_properties(csrc/kernels/avx2.cpp PROPERTIES
-    COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
-  # GCC 12 warns of its own AVX-512 headers.
-  set_source_files_properties(csrc/kernels/avx512.cpp PROPERTIES
-    COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vnni;-mfma;-Wno-uninitialized;-Wno-maybe-uninitialized")
+  set(avx512 -mavx512f -mavx512bw -mfma)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")  # GCC 12 warns of its own AVX-512 headers
+    list(APPEND avx512 -Wno-uninitialized -Wno-maybe-uninitialized)
+  endif()
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx_vnni -mavx2 -mfma -mf16c -mavxvnni)
+  add_kernels(avx512 ${avx512})
+  add_kernels(avx512_vnni ${avx512} -mavx512vnni)
+elseif(processor MATCHES "^(aarch64|arm64)$")
+  target_compile_definitions(_native PRIVATE WARMLINE_ARM)
+  add_kernels(neon -march=armv8.2-a+dotprod)
+  add_kernels(neon_i8mm -march=armv8.2-a+dotprod+i8mm)
 endif()
 
 # Contraction would round differently from one instruction set or loop shape to the next.

@@ -30,7 +30,7 @@ def python_share() -> None:
     print_row("Streams", "Percent of the time outside the native call, 135M", is_header=True)
     with tempfile.TemporaryDirectory() as state, LLM(SMALL, dtype="int8", state_dir=state) as llm:
         backend = llm._service.engine.backend
-        replay = backend._replay = TimedReplay(backend._replay)
+        replay = backend.replay = TimedReplay(backend.replay)
         for streams in (1, 16):
             shares = []
             for round in range(ROUNDS):

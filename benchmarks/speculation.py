@@ -91,15 +91,19 @@ def no_gain(model: str, rounds: int) -> None:
             return time.perf_counter() - started
 
         print_row("Speed over plain decoding's", *drafters, is_header=True)
-        for name, streams, tokens in (("Random text", 1, 96), ("16 streams", 16, 48)):
+        for name, streams, tokens in (
+            ("Random text", 1, 64),
+            ("Greedy text", 1, 64),
+            ("16 streams", 16, 32),
+        ):
             times = np.zeros((rounds, len(llms)))
             for round in range(rounds):
                 prompts = [f"Chapter {round}.{i}. It was the" for i in range(streams)]
-                if streams == 1:
+                if name == "Random text":
                     prompts = random.integers(49152, size=(1, 32)).tolist()
                 params = SamplingParams(
                     max_tokens=tokens,
-                    temperature=5 if streams == 1 else 0,
+                    temperature=5 if name == "Random text" else 0,
                     seed=round,
                     ignore_eos=True,
                 )

@@ -7,7 +7,7 @@ Patch::Patch(Site site, std::optional<Weights> replaced, std::optional<Weights> 
     : site(site), replaced(replaced), down(down), up(up), scale(scale), shift(shift) {
   const auto maps = [](const std::optional<Weights>& weights, int from, int to, bool is_table) {
     if (is_table) std::swap(from, to);
-    return !weights || (weights->matrix.format != Format::int8 && weights->matrix.inputs == from &&
+    return !weights || (!weights->matrix.is_quantized() && weights->matrix.inputs == from &&
                         weights->matrix.outputs == to);
   };
   const bool is_table = site.kind == Site::Kind::embed;

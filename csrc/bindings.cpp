@@ -1,8 +1,10 @@
 // The Python module. Its types are declared in _native.pyi.
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "link.h"
 #include "replay.h"
 #include "view_caster.h"
 
@@ -66,6 +68,7 @@ std::vector<Sequence> read_step(nb::handle step) {
 
   auto tokens = read_ragged<int32_t>(step.attr("tokens"), count);
   auto blocks = read_ragged<int32_t>(step.attr("blocks"), count);
+  auto passing_blocks = read_ragged<int32_t>(step.attr("passing_blocks"), count);
   auto stop_tokens = read_ragged<int32_t>(step.attr("stop_tokens"), count);
   auto bias_tokens = read_ragged<int32_t>(step.attr("bias_tokens"), count);
   auto biases = read_ragged<float>(step.attr("biases"), count);
@@ -74,6 +77,7 @@ std::vector<Sequence> read_step(nb::handle step) {
     sequences[i].masks = std::move(masks[i]);
     sequences[i].tokens = std::move(tokens[i]);
     sequences[i].blocks = std::move(blocks[i]);
+    sequences[i].passing_blocks = std::move(passing_blocks[i]);
     sequences[i].sampling.stop_tokens = std::move(stop_tokens[i]);
     sequences[i].sampling.bias_tokens = std::move(bias_tokens[i]);
     sequences[i].sampling.biases = std::move(biases[i]);
@@ -114,9 +118,9 @@ nb::list run(Replay& replay, const Graph& graph, nb::handle step, nb::tuple adap
   return outcomes;
 }
 
-const Kernels& kernels_named(const std::string& name) {
-  for (const Kernels* kernels : usable_kernels())
-    if (name == kernels->name) return *kernels;
+Kernels kernels_named(const std::string& name) {
+  for (const Kernels& kernels : usable_kernels())
+    if (name == kernels.name) return kernels;
   throw std::invalid_argument("this processor can't run " + name);
 }
 
@@ -126,21 +130,31 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // an engine may well be alive when the interpreter exits
   m.attr("PANEL") = kPanel;
   m.attr("BLOCK_TOKENS") = kBlockTokens;
+  m.attr("LINK_COUNT_BYTES") = Link::kCountBytes;
   m.def("padded_width", padded_width);
   m.def("quantized_row_bytes", quantized_row_bytes);
   m.def("head_cache_bytes", head_cache_bytes);
+  m.def("delta_block_floats", delta_block_floats);
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
-    for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
+    for (const Kernels& kernels : usable_kernels()) names.push_back(kernels.name);
     return names;
   });
 
   nb::enum_<Format>(m, "Format")
+      .value("int4", Format::int4)
       .value("int8", Format::int8)
       .value("bfloat16", Format::bfloat16)
       .value("float16", Format::float16)
       .value("float32", Format::float32);
+  nb::enum_<CacheFormat>(m, "CacheFormat")
+      .value("int8", CacheFormat::int8)
+      .value("int16", CacheFormat::int16)
+      .value("float32", CacheFormat::float32);
   nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::none)
+      .value("sigmoid", Activation::sigmoid)
+      .value("tanh", Activation::tanh)
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
@@ -152,6 +166,10 @@ NB_MODULE(_native, m) {
   nb::class_<Linear>(m, "Linear")
       .def(nb::init<int, Weights, Input, View<const uint8_t>, Output>(), "module"_a, "weights"_a,
            "x"_a, "quantized"_a.none(), "y"_a);
+  nb::class_<Experts>(m, "Experts")
+      .def(nb::init<std::vector<Weights>, Input, View<const uint8_t>, Output>(), "weights"_a, "x"_a,
+           "quantized"_a.none(), "y"_a);
+  nb::class_<State>(m, "State").def(nb::init<View<uint8_t>, bool>());
 
   nb::enum_<Site::Kind>(m, "Kind")
       .value("linear", Site::Kind::linear)
@@ -165,14 +183,19 @@ NB_MODULE(_native, m) {
   nb::class_<Adapter>(m, "Adapter").def(nb::init<std::vector<Patch>>());
 
   nb::class_<RowOp>(m, "RowOp")
-      .def_static("embed", row_ops::embed)
+      .def_static("embed", row_ops::embed, "module"_a, "table"_a, "balance"_a.none(),
+                  "by_position"_a, "y"_a)
       .def_static("angles", row_ops::angles)
       .def_static("rope", row_ops::rope)
       .def_static("add", row_ops::add)
       .def_static("norm", row_ops::norm, "module"_a, "x"_a, "weight"_a, "bias"_a.none(), "centre"_a,
                   "epsilon"_a, "y"_a)
-      .def_static("activate", row_ops::activate, "kind"_a, "x"_a, "times"_a.none(), "y"_a)
-      .def_static("quantize", row_ops::quantize)
+      .def_static("activate", row_ops::activate, "kind"_a, "x"_a, "times"_a.none(), "limit"_a,
+                  "y"_a)
+      .def_static("quantize", row_ops::quantize, "x"_a, "factors"_a, "route"_a.none(), "y"_a)
+      .def_static("pick", row_ops::pick)
+      .def_static("route", row_ops::route, "logits"_a, "gains"_a.none(), "sums_to_one"_a, "y"_a)
+      .def_static("mix", row_ops::mix)
       .def_static("select", row_ops::select)
       .def_static("join", row_ops::join)
       .def_static("spread", row_ops::spread)
@@ -181,8 +204,15 @@ NB_MODULE(_native, m) {
   nb::class_<Stage>(m, "Stage")
       .def_static("rows", stages::rows)
       .def_static("linears", stages::linears)
-      .def_static("attention", stages::attention);
-  nb::class_<Graph>(m, "Graph").def(nb::init<std::vector<Stage>, std::vector<Stage>, Input>());
+      .def_static("experts", stages::experts)
+      .def_static("attention", stages::attention, "queries"_a, "keys"_a.none(), "values"_a.none(),
+                  "head_size"_a, "scale"_a, "window"_a, "lag"_a, "cache"_a, "format"_a, "y"_a)
+      .def_static("convolve", stages::convolve)
+      .def_static("delta_rule", stages::delta_rule)
+      .def_static("gather", stages::gather);
+  nb::class_<Graph>(m, "Graph")
+      .def(nb::init<std::vector<Stage>, std::vector<Stage>, Input>())
+      .def_ro("seconds", &Graph::seconds);
 
   nb::class_<Replay>(m, "Replay")
       .def("__init__",
@@ -196,9 +226,17 @@ NB_MODULE(_native, m) {
              nb::gil_scoped_release unlocked;
              replay.apply(stage, sequences);
            })
-      .def("pack_int8",
-           [](Replay& replay, Input rows, Input factors, View<uint8_t> panels, Output scales) {
-             pack_int8(replay.context, rows, factors, panels, scales);
+      .def("pack",
+           [](Replay& replay, Format format, Input rows, Input factors, View<uint8_t> panels,
+              Output scales) {
+             nb::gil_scoped_release unlocked;
+             pack(replay.context, format, rows, factors, panels, scales);
            })
+      .def(
+          "join",
+          [](Replay& replay, int rank, View<uint8_t> memory, std::optional<Link::Carrier> carrier) {
+            replay.context.link = std::make_shared<Link>(rank, memory, carrier.value_or(nullptr));
+          },
+          "rank"_a, "memory"_a, "carrier"_a.none())
       .def("interrupt", &Replay::interrupt);
 }

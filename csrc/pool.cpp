@@ -1,33 +1,10 @@
 #include "pool.h"
 
-#include <chrono>
 #include <stdexcept>
 
+#include "spin.h"
+
 namespace warmline {
-namespace {
-
-// Long enough to span Python's work between two steps.
-constexpr auto kSpinTime = std::chrono::milliseconds(1);
-
-// Waits without sleeping, and returns false if `ready` did not come true in kSpinTime.
-template <class Ready>
-bool spin_until(const Ready& ready) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-  do {
-    for (int i = 0; i < 1024; i++) {
-      if (ready()) return true;
-#if defined(__x86_64__)
-      __builtin_ia32_pause();
-#elif defined(__aarch64__)
-      asm volatile("yield");
-#endif
-    }
-    std::this_thread::yield();  // the thread that we wait for may need this core
-  } while (std::chrono::steady_clock::now() < deadline);
-  return false;
-}
-
-}  // namespace
 
 Pool::Pool(int threads)
     : shares_(threads > 0 ? threads : throw std::invalid_argument("no threads")) {
@@ -64,8 +41,7 @@ void Pool::run_job(int count) {
     wake_.notify_all();
   }
   work(0);
-  while (!spin_until([&] { return unfinished_.load(std::memory_order_acquire) == 0; }))
-    std::this_thread::sleep_for(std::chrono::microseconds(20));
+  wait_until([&] { return unfinished_.load(std::memory_order_acquire) == 0; });
 }
 
 void Pool::work(int thread) {

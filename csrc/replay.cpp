@@ -1,6 +1,8 @@
 #include "replay.h"
 
-#include <chrono>
+#include <utility>
+
+#include "link.h"
 
 namespace warmline {
 namespace {
@@ -27,7 +29,12 @@ void check(const std::vector<Sequence>& sequences, const Limits& limits) {
     require(s.start >= limits.first_position && positions <= limits.positions,
             "a sequence is outside the model's positions");
     require(positions <= int64_t(s.blocks.size()) * kBlockTokens, "a sequence has too few blocks");
-    require(all_below(s.blocks, limits.blocks), "a block is outside the cache");
+    require(limits.passing_blocks == INT_MAX ||
+                positions <= int64_t(s.passing_blocks.size()) * kBlockTokens,
+            "a sequence has too few passing blocks");
+    require(
+        all_below(s.blocks, limits.blocks) && all_below(s.passing_blocks, limits.passing_blocks),
+        "a block is outside the cache");
     require(all_below(s.tokens, limits.tokens) &&
                 all_below(s.sampling.stop_tokens, limits.tokens) &&
                 all_below(s.sampling.bias_tokens, limits.tokens),
@@ -47,7 +54,8 @@ Graph::Graph(std::vector<Stage> body, std::vector<Stage> tail, Input logits)
       tail(tail),
       logits(logits),
       body_limits(limits_of(body)),
-      tail_limits(limits_of(tail)) {
+      tail_limits(limits_of(tail)),
+      seconds(body.size() + tail.size() + 1) {
   tail_limits.fit_rows(logits);
   require(logits.rows > 0 && logits.width > 0 && tail_limits.rows > 0, "there are no logits");
   const int rows = body_limits.rows;
@@ -68,13 +76,28 @@ void Replay::run(const Graph& graph, std::vector<Sequence>& sequences, int round
     gather_rows(sequences);
     if (batch_.rows.empty()) break;
     gather_wanted(sequences, graph.logits.width);
-    for (const Stage& stage : graph.body) stage.run(context, batch_);
+    lap();
+    run_stages(graph.body, batch_, graph.seconds.data());
     for (size_t done = 0, most = graph.tail_limits.rows; done < wanted_.size(); done += most)
       read_logits(graph, std::span(wanted_).subspan(done, std::min(most, wanted_.size() - done)));
     advance(sequences);
     if (round + 1 == rounds) break;  // leaving an interrupt for a step that it can shorten
-    if (interrupted_.exchange(false) || std::chrono::steady_clock::now() >= deadline) break;
+    const bool is_time =
+        interrupted_.exchange(false) || std::chrono::steady_clock::now() >= deadline;
+    if (context.link ? context.link->any(is_time) : is_time) break;
   }
+}
+
+void Replay::run_stages(const std::vector<Stage>& stages, const Batch& batch, double* seconds) {
+  for (const Stage& stage : stages) {
+    stage.run(context, batch);
+    *seconds++ += lap();
+  }
+}
+
+double Replay::lap() {
+  const auto now = std::chrono::steady_clock::now();
+  return std::chrono::duration<double>(now - std::exchange(lap_started_, now)).count();
 }
 
 void Replay::apply(const Stage& stage, std::vector<Sequence>& sequences) {
@@ -91,10 +114,10 @@ void Replay::gather_rows(std::vector<Sequence>& sequences) {
   batch_.spans.clear();
   for (const Sequence& s : sequences) {
     if (s.start == s.end) continue;
-    batch_.spans.push_back({int(batch_.rows.size()), s.end - s.start, s.blocks.data()});
+    batch_.spans.push_back({int(batch_.rows.size()), s.end - s.start});
     for (int position = s.start; position < s.end; position++)
-      batch_.rows.push_back(
-          {s.tokens[position], position, int(batch_.rows.size()), s.adapter, s.blocks});
+      batch_.rows.push_back({s.tokens[position], position, int(batch_.rows.size()), s.adapter,
+                             s.blocks.data(), s.passing_blocks.data()});
   }
 }
 
@@ -117,8 +140,12 @@ void Replay::gather_wanted(std::vector<Sequence>& sequences, int vocabulary) {
 
 void Replay::read_logits(const Graph& graph, std::span<Wanted> wanted) {
   selected_.rows.clear();
-  for (const Wanted& w : wanted) selected_.rows.push_back(batch_.rows[w.row]);
-  for (const Stage& stage : graph.tail) stage.run(context, selected_);
+  selected_.spans.clear();
+  for (const Wanted& w : wanted) {
+    selected_.spans.push_back({int(selected_.rows.size()), 1});
+    selected_.rows.push_back(batch_.rows[w.row]);
+  }
+  run_stages(graph.tail, selected_, &graph.seconds[graph.body.size()]);
 
   context.pool.run(int(wanted.size()), [&](int i, int thread) {
     Wanted& w = wanted[i];
@@ -135,6 +162,7 @@ void Replay::read_logits(const Graph& graph, std::span<Wanted> wanted) {
     }
     if (w.score >= 0) sampler.score(w.token, (w.samples ? s.scores : s.prompt_scores)[w.score]);
   });
+  graph.seconds.back() += lap();
 }
 
 void Replay::advance(std::vector<Sequence>& sequences) {

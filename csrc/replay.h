@@ -1,8 +1,10 @@
 // Runs a lowered program over a step's sequences, for one round or many.
 #pragma once
 
+#include <chrono>
+
 #include "sampler.h"
-#include "stages.h"
+#include "stages/stages.h"
 
 namespace warmline {
 
@@ -13,12 +15,14 @@ struct Graph {
   std::vector<Stage> body, tail;
   Input logits;
   Limits body_limits, tail_limits;
+  // Spent so far in each stage of the body, then of the tail, then in the sampler.
+  mutable std::vector<double> seconds;
 };
 
 // One sequence's part in a step. See engine/step.py.
 struct Sequence {
   std::vector<int32_t> tokens;  // all of them; samples are appended
-  std::vector<int32_t> blocks;
+  std::vector<int32_t> blocks, passing_blocks;
   int start, end;                 // positions to compute in the next round
   int drafts;                     // the last of `tokens`, which are only guesses
   int limit;                      // tokens that may still be sampled
@@ -40,7 +44,8 @@ class Replay {
  public:
   Replay(const Kernels& kernels, int threads) : context(kernels, threads) {}
 
-  // Ends early, between rounds, once `seconds` have passed or `interrupt` was called.
+  // Ends early, between rounds, once `seconds` have passed or `interrupt` was called, on any
+  // rank. Ranks sample from the same logits with the same noise, so they agree on the rest.
   void run(const Graph&, std::vector<Sequence>&, int rounds, double seconds);
   // Runs one stage on every pending row, and samples nothing.
   void apply(const Stage&, std::vector<Sequence>&);
@@ -59,6 +64,8 @@ class Replay {
     int32_t token = -1;  // that comes next; stays -1 if the logits are not finite
   };
 
+  void run_stages(const std::vector<Stage>&, const Batch&, double* seconds);
+  double lap();
   void gather_rows(std::vector<Sequence>&);
   void gather_wanted(std::vector<Sequence>&, int vocabulary);
   void read_logits(const Graph&, std::span<Wanted>);
@@ -67,6 +74,7 @@ class Replay {
 
   Batch batch_, selected_;
   std::vector<Wanted> wanted_;
+  std::chrono::steady_clock::time_point lap_started_;
   std::atomic<bool> interrupted_{false};
 };
 

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cmath>
+#include <numeric>
 
 namespace warmline::row_ops {
 namespace {
@@ -35,17 +36,22 @@ bool holds_float32(int store_width, int width) {
 
 }  // namespace
 
-RowOp embed(int module, Weights table, bool by_position, Output y) {
+RowOp embed(int module, Weights table, Input balance, bool by_position, Output y) {
   require_width(table.matrix.inputs, y);
-  require(table.matrix.format != Format::int8, "an embedding is stored as floats");
+  require(
+      table.matrix.format != Format::int4 && balance.width == table.matrix.is_quantized() * y.width,
+      "an embedding is stored as floats, or as int8 with its balance");
   Limits limits = rows_of(y);
   (by_position ? limits.positions : limits.tokens) = table.matrix.outputs;
-  limits.need_scratch(kMaxRank);
+  limits.need_scratch(std::max(kMaxRank, padded_width(y.width)));
   const Site site{module, Site::Kind::embed, table.matrix.outputs, y.width};
   return {limits, [=](const Kernels& kernels, const Row& row, int i, float* low) {
             const int id = by_position ? row.position : row.token;
             const Patch* patch = patch_of(row, site);
-            kernels.lookup((patch && patch->replaced ? *patch->replaced : table).matrix, id, y[i]);
+            const Matrix& matrix = (patch && patch->replaced ? *patch->replaced : table).matrix;
+            kernels.lookup(matrix, id, matrix.is_quantized() ? low : y[i]);
+            if (matrix.is_quantized())
+              std::transform(low, low + y.width, balance.data, y[i], std::multiplies());
             if (patch && patch->down) kernels.lookup(patch->down->matrix, id, low);
             if (patch) patch->finish(kernels, low, 1, y[i], y.stride);
           }};
@@ -64,14 +70,16 @@ RowOp angles(Input frequencies, float factor, Output y) {
           }};
 }
 
-RowOp rope(Input x, Input angles, Output y) {
-  const int head_size = angles.width;
+RowOp rope(Input x, Input angles, int head_size, Output y) {
+  const int turned = angles.width;
   require_width(x.width, y);
-  require(head_size > 0 && head_size % 2 == 0 && x.width % head_size == 0,
+  require(turned > 0 && turned % 2 == 0 && turned <= head_size && x.width % head_size == 0,
           "angles don't fit heads");
   return {rows_of(x, angles, y), [=](const Kernels& kernels, const Row&, int i, float*) {
-            for (int head = 0; head < x.width; head += head_size)
-              kernels.rope(x[i] + head, angles[i], head_size / 2, y[i] + head);
+            for (int head = 0; head < x.width; head += head_size) {
+              kernels.rope(x[i] + head, angles[i], turned / 2, y[i] + head);
+              std::copy_n(x[i] + head + turned, head_size - turned, y[i] + head + turned);
+            }
           }};
 }
 
@@ -83,33 +91,86 @@ RowOp add(Input a, Input b, Output y) {
 }
 
 RowOp norm(int module, Input x, Input weight, Input bias, bool centre, float epsilon, Output y) {
-  require_width(x.width, weight, bias.data ? bias : x, y);
-  const Site site{module, Site::Kind::norm, x.width, y.width};
+  const int size = weight.width;
+  require_width(x.width, y);
+  require_width(size, bias.data ? bias : weight);
+  require(x.width % size == 0, "a norm's weight doesn't fit its input");
+  const Site site{module, Site::Kind::norm, size, size};
   return {rows_of(x, y), [=](const Kernels& kernels, const Row& row, int i, float*) {
             const Patch* patch = patch_of(row, site);
             const float* scale = patch && patch->scale.data ? patch->scale.data : weight.data;
             const float* shift = patch && patch->shift.data ? patch->shift.data : bias.data;
-            kernels.norm(x[i], scale, shift, centre, epsilon, y.width, y[i]);
+            for (int at = 0; at < x.width; at += size)
+              kernels.norm(x[i] + at, scale, shift, centre, epsilon, size, y[i] + at);
           }};
 }
 
-RowOp activate(Activation kind, Input x, Input times, Output y) {
-  require_width(x.width, times.data ? times : x, y);
+RowOp activate(Activation kind, Input x, Input times, float limit, Output y) {
+  const bool is_scalar = times.width == 1;
+  require_width(x.width, times.data && !is_scalar ? times : x, y);
   return {rows_of(x, times, y), [=](const Kernels& kernels, const Row&, int i, float*) {
-            kernels.activate(kind, x[i], times[i], y.width, y[i]);
+            kernels.activate(kind, x[i], 1 / limit, is_scalar ? limit * *times[i] : limit,
+                             is_scalar ? nullptr : times[i], y.width, y[i]);
           }};
 }
 
-RowOp quantize(Input x, Input factors, View<uint8_t> y) {
-  require_width(x.width, factors);
-  require_width(quantized_row_bytes(x.width), y);
-  const int padded = padded_width(x.width);
-  Limits limits = rows_of(x, y);
+RowOp quantize(Input x, Input factors, Input route, View<uint8_t> y) {
+  const int n = factors.width, padded = padded_width(n), slots = std::max(1, route.width / 2);
+  require_width(n * slots, x);
+  require_width(quantized_row_bytes(n) * slots, y);
+  Limits limits = rows_of(x, route, y);
   limits.need_scratch(padded + padded / 4);
-  return {limits, [=](const Kernels& kernels, const Row&, int i, float* scratch) {
-            auto* integers = reinterpret_cast<int8_t*>(scratch + padded);
-            const float scale = kernels.quantize(x[i], factors.data, x.width, scratch, integers);
-            kernels.arrange(integers, padded, scale, y[i]);
+  return {limits, [=](const Kernels& kernels, const Row&, int i, float* rotated) {
+            auto* integers = reinterpret_cast<int8_t*>(rotated + padded);
+            for (int slot = 0; slot < slots; slot++) {
+              const int expert = route.data ? chosen_expert(route[i], slot, factors.rows) : 0;
+              const bool is_spiky = kernels.rotate(x[i] + slot * n, factors[expert], n, rotated);
+              uint8_t* row = y[i] + slot * quantized_row_bytes(n);
+              for (int part = 0; part <= is_spiky; part++) {
+                const float scale = kernels.round_to_int8(rotated, padded, integers);
+                kernels.arrange(integers, padded, scale, row + part * layout_bytes(n));
+              }
+              reinterpret_cast<QuantizedHeader*>(row)->has_remainder = is_spiky;
+            }
+          }};
+}
+
+RowOp pick(Input x, int period, int offset, Output y) {
+  const int parts = period > 0 ? x.width / period : 0, size = parts ? y.width / parts : 0;
+  require(size > 0 && offset >= 0 && offset <= period - size, "the columns to pick are not there");
+  return {rows_of(x, y), [=](const Kernels&, const Row&, int i, float*) {
+            for (int part = 0; part < parts; part++)
+              std::copy_n(x[i] + part * period + offset, size, y[i] + part * size);
+          }};
+}
+
+RowOp route(Input logits, Input gains, bool sums_to_one, Output y) {
+  const int experts = logits.width, slots = y.width / 2;
+  require_width(experts, gains.data ? gains : logits);
+  require(slots > 0 && slots <= experts, "a route has too many experts");
+  Limits limits = rows_of(logits, y);
+  limits.need_scratch(experts);
+  return {limits, [=](const Kernels& kernels, const Row&, int i, float* odds) {
+            const float peak = kernels.peak(logits[i], experts);
+            const float total = kernels.exponentiate(logits[i], peak, 1, experts, odds);
+            float *numbers = y[i], *weights = y[i] + slots;
+            for (int slot = 0; slot < slots; slot++) {
+              float* best = std::max_element(odds, odds + experts);
+              numbers[slot] = best - odds, weights[slot] = *best, *best = -1;
+            }
+            const float mass = sums_to_one ? std::accumulate(weights, weights + slots, 0.f) : total;
+            for (int slot = 0; slot < slots; slot++)
+              weights[slot] *= (gains.data ? gains.data[int(numbers[slot])] : 1) / mass;
+          }};
+}
+
+RowOp mix(Input x, Input route, Output y) {
+  const int slots = route.width / 2;
+  require_width(y.width * slots, x);
+  return {rows_of(x, route, y), [=](const Kernels& kernels, const Row&, int i, float*) {
+            std::fill_n(y[i], y.width, 0.f);
+            for (int slot = 0; slot < slots; slot++)
+              kernels.add_scaled(x[i] + slot * y.width, route[i][slots + slot], y.width, y[i]);
           }};
 }
 

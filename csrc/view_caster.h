@@ -20,7 +20,9 @@ struct type_caster<warmline::View<T>> {
     const size_t rows = last ? array.shape(0) : 1, width = array.shape(last);
     const int64_t stride = rows > 1 ? array.stride(0) : width;
     if (!rows || !width || rows > INT_MAX || width > INT_MAX) return false;
-    if ((width > 1 && array.stride(last) != 1) || stride < int64_t(width)) return false;
+    const bool is_repeated = stride == 0 && std::is_const_v<T>;
+    if ((width > 1 && array.stride(last) != 1) || (stride < int64_t(width) && !is_repeated))
+      return false;
     value = {array.data(), int(rows), int(width), size_t(stride),
              std::make_shared<decltype(array)>(array)};
     return true;

@@ -13,32 +13,53 @@ Weights::Weights(Format format, int inputs, int outputs, View<const uint8_t> pan
               size_t(panels.width) == matrix.panel_bytes() && panels.stride == size_t(panels.width),
           "panels don't match the matrix");
   require(!bias.data || bias.width == outputs, "the bias doesn't match the matrix");
-  if (format != Format::int8) return;
+  if (!matrix.is_quantized()) return;
   require(scales.width == panels.rows * kPanel, "scales don't match the matrix");
   require(inputs <= 1 << 19, "an int8 sum over so many inputs could pass 32 bits");
 }
 
-void pack_int8(Context& context, View<const float> rows, View<const float> factors,
-               View<uint8_t> panels, View<float> scales) {
+void compute(const Kernels& kernels, Product p, float* scratch) {
+  constexpr int kRowsWorthUnpacking = 12;
+  if (!p.matrix.is_quantized()) return kernels.float_linear(p);
+  if (p.matrix.format == Format::int4 && p.rows >= kRowsWorthUnpacking) {
+    kernels.unpack(p.matrix, reinterpret_cast<uint8_t*>(scratch));
+    p.matrix.format = Format::int8, p.matrix.panels = reinterpret_cast<uint8_t*>(scratch);
+  }
+  kernels.quantized_linear(p);
+
+  p.matrix.bias = nullptr;
+  for (int row = 0; row < p.rows; row++, p.x += p.x_stride, p.y += p.y_stride)
+    if (reinterpret_cast<const QuantizedHeader*>(p.x)->has_remainder)
+      kernels.quantized_linear(
+          {p.matrix, 1, p.x + layout_bytes(p.matrix.inputs), 0, p.y, 0, /*adds_to_y=*/true});
+}
+
+void pack(Context& context, Format format, View<const float> rows, View<const float> factors,
+          View<uint8_t> panels, View<float> scales) {
+  const Matrix matrix{format, rows.width};
   const int padded = padded_width(rows.width);
-  require(factors.width == rows.width && rows.rows == panels.rows * kPanel &&
-              panels.width == padded * kPanel && scales.width == rows.rows,
+  require(matrix.is_quantized() && factors.width == rows.width &&
+              rows.rows == panels.rows * kPanel && size_t(panels.width) == matrix.panel_bytes() &&
+              scales.width == rows.rows,
           "the arrays to pack don't match");
   context.reserve_scratch(padded + padded / 4);
   context.pool.run(panels.rows, [&](int panel, int thread) {
-    float* scratch = context.scratch(thread);
-    auto* integers = reinterpret_cast<int8_t*>(scratch + padded);
+    const Kernels& kernels = context.kernels;
+    float* rotated = context.scratch(thread);
+    auto* integers = reinterpret_cast<int8_t*>(rotated + padded);
+    const auto* quads = reinterpret_cast<const uint32_t*>(integers);
+    const bool is_int4 = format == Format::int4;
     for (int lane = 0; lane < kPanel; lane++) {
       const int row = panel * kPanel + lane;
-      const float scale =
-          context.kernels.quantize(rows[row], factors.data, rows.width, scratch, integers);
+      kernels.rotate(rows[row], factors.data, rows.width, rotated);
+      const float scale = is_int4 ? kernels.round_to_int4(rotated, padded, integers)
+                                  : kernels.round_to_int8(rotated, padded, integers);
       // The two rotations, of weights and of activations, together multiply by their width.
       scales.data[row] = scale / rotation_width(padded);
-      for (int i = 0; i < padded; i += 4) {
-        uint32_t quad;
-        std::memcpy(&quad, integers + i, 4);
-        quad ^= 0x80808080;
-        std::memcpy(panels[panel] + i * kPanel + 4 * lane, &quad, 4);
+      for (int line = 0; line < panels.width / 64; line++) {
+        const uint32_t bytes =
+            is_int4 ? quads[2 * line] | quads[2 * line + 1] << 4 : quads[line] ^ 0x80808080;
+        std::memcpy(panels[panel] + 64 * line + 4 * lane, &bytes, 4);
       }
     }
   });

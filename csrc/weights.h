@@ -1,4 +1,5 @@
-// A packed matrix with the memory that it points to, and the packing of int8 ones.
+// A packed matrix with the memory that it points to, its products, and the packing of quantised
+// ones.
 #pragma once
 
 #include "context.h"
@@ -17,12 +18,18 @@ struct Weights {
 inline Product whole_product(const Matrix& floats, int rows, const float* x, size_t x_stride,
                              float* y, size_t y_stride, bool adds_to_y = false) {
   const auto* bytes = reinterpret_cast<const uint8_t*>(x);
-  const int panels = ceil_div(floats.outputs, kPanel);
-  return {floats, 0, panels, rows, bytes, x_stride * sizeof(float), y, y_stride, adds_to_y};
+  return {floats, rows, bytes, x_stride * sizeof(float), y, y_stride, adds_to_y};
+}
+
+// A product of any format, over at most kMostTaskPanels panels.
+void compute(const Kernels&, Product, float* scratch);
+
+constexpr int product_scratch_floats(const Matrix& matrix) {
+  return matrix.format == Format::int4 ? kMostTaskPanels * matrix.panel_bytes() / 2 : 0;
 }
 
 // Quantises rows * factors into panels and scales. The rows fill whole panels.
-void pack_int8(Context&, View<const float> rows, View<const float> factors, View<uint8_t> panels,
-               View<float> scales);
+void pack(Context&, Format, View<const float> rows, View<const float> factors, View<uint8_t> panels,
+          View<float> scales);
 
 }  // namespace warmline

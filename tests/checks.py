@@ -36,6 +36,26 @@ def reference_model(model):
     return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
 
 
+def exact_table(model, tokens):
+    with torch.no_grad():
+        return model(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1).numpy()
+
+
+def as_q8_0(model):
+    """Rounds its linears' weights and inputs as llama.cpp does: to int8, in groups of 32."""
+
+    def rounded(x):
+        groups = torch.nn.functional.pad(x, (0, -x.shape[-1] % 32)).unflatten(-1, (-1, 32))
+        step = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+        return ((groups / step).round() * step).flatten(-2)[..., : x.shape[-1]].contiguous()
+
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.weight = torch.nn.Parameter(rounded(module.weight.detach()))
+            module.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0]))
+    return model
+
+
 def largest_error(result, reference):
     """Over every log probability that a result reports, in its prompt and its reply."""
     (reply,) = result.outputs
@@ -60,7 +80,8 @@ def assert_idle(llm):
     """No sequence is left, and no block has leaked."""
     scheduler = llm._service.engine.scheduler
     wait_until(lambda: not scheduler.running and not scheduler.waiting)
-    wait_until(lambda: scheduler.pool.available == scheduler.pool.size)
+    pools = (scheduler.cache.pool, scheduler.cache.passing.tier.pool)
+    wait_until(lambda: all(pool.available == pool.size for pool in pools))
 
 
 def record_steps(llm):
@@ -76,4 +97,4 @@ def rows_in(steps):
 
 
 def cache_bytes(model, blocks, **options):
-    return blocks * Blueprint(model, Options(**options)).plan.memory.block
+    return blocks * Blueprint(model, Options(**options)).memory.block

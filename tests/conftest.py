@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 from pathlib import Path
@@ -7,6 +8,7 @@ from huggingface_hub import constants
 
 import tiny
 from checks import SMOLLM
+from families import FAMILIES, save_family
 from warmline import LLM
 from warmline.options import Options
 
@@ -32,6 +34,16 @@ def llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def gpt2(tmp_path_factory):
     return tiny.save_gpt2(tmp_path_factory.mktemp("gpt2"))
+
+
+@pytest.fixture(scope="session")
+def family_folder(tmp_path_factory):
+    return functools.cache(lambda name: save_family(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request, family_folder):
+    return family_folder(request.param)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import openai
 
 from checks import wait_until
 from warmline.options import Options
-from warmline.server.app import DrainingServer
+from warmline.server.app import DrainingServer, make_app
 from warmline.server.guard import Access
 from warmline.server.served import Served
 from warmline.service import Service
@@ -26,7 +26,9 @@ def serving(model, access=None, lora_dir=None, **options):
         closing(Service(model, Options(**options))) as service,
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
-        server = DrainingServer(Served(service, [MODEL], lora_dir), access, drain_seconds=1)
+        server = DrainingServer(
+            make_app(Served(service, [MODEL], lora_dir)), access, 1, service.engine.fail_all
+        )
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

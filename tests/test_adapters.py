@@ -167,9 +167,9 @@ def test_vllms_names(llama, folders, replies):
 def test_the_memory_plan_counts_the_largest_that_can_be_resident(llama, folders, monkeypatch):
     with LLM(llama, lora_modules=folders, max_cpu_loras=2) as llm:
         sizes = sorted(adapter.size for adapter in llm._service.blueprint.adapters)
-        assert llm._service.blueprint.plan.memory.adapters == sum(sizes[-2:])
+        assert llm._service.blueprint.memory.adapters == sum(sizes[-2:])
     with LLM(llama, kv_cache_memory_bytes=10**6) as llm:
-        needed = llm._service.blueprint.plan.memory.total
+        needed = llm._service.blueprint.memory.total
     monkeypatch.setattr("warmline.backends.native.plan.free_memory", lambda: needed + 1000)
     with LLM(llama, kv_cache_memory_bytes=10**6) as llm, pytest.raises(LoadError, match="memory"):
         llm.load_adapter("b", folders["b"])

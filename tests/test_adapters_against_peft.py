@@ -2,11 +2,19 @@ import random
 
 import numpy as np
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
 import tiny
-from checks import SMOLLM, bits, divergence, greedy, largest_error, reference_model, table
+from checks import (
+    SMOLLM,
+    bits,
+    divergence,
+    exact_table,
+    greedy,
+    largest_error,
+    reference_model,
+    table,
+)
 from tuning import ATTENTION, reference_adapter, save_adapter
 from warmline import LLM
 from warmline.text.calibration_text import DOCUMENT
@@ -48,11 +56,6 @@ KINDS = {
 @pytest.fixture(scope="module")
 def tied(tmp_path_factory):
     return tiny.save_llama(tmp_path_factory.mktemp("tied"), tie_word_embeddings=True)
-
-
-def exact_table(model, tokens):
-    with torch.no_grad():
-        return model(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1).numpy()
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -8,50 +8,13 @@ import tiny
 from checks import SMOLLM, assert_idle, bits, cache_bytes, greedy, record_steps
 from warmline import LLM, SamplingParams
 from warmline.backends.native import _native
-
-ALONE = {
-    "threads": 1,
-    "max_num_seqs": 1,
-    "num_scheduler_steps": 1,
-    "enable_prefix_caching": False,
-    "speculative_model": "none",
-}
-
-
-def random_requests(rng, count):
-    shared = tiny.random_tokens(rng, 150)
-    prompts = [
-        shared[: rng.choice([0, 16, 47, 150])] + tiny.random_tokens(rng, rng.choice([1, 5, 16, 90]))
-        for _ in range(count)
-    ]
-    prompts[-1] = prompts[0]
-    return prompts, [random_params(rng) for _ in prompts]
-
-
-def random_params(rng):
-    return SamplingParams(
-        max_tokens=rng.randrange(5, 60),
-        min_tokens=rng.choice([0, 4]),
-        temperature=rng.choice([0, 0.7, 1.5]),
-        top_k=rng.choice([None, 20]),
-        top_p=rng.choice([None, 0.8]),
-        min_p=rng.choice([None, 0.02]),
-        seed=rng.randrange(100),
-        n=rng.choice([1, 1, 3]),
-        stop=rng.choice([None, ["e ", "th"]]),
-        stop_token_ids=rng.choice([None, tiny.random_tokens(rng, 8)]),
-        repetition_penalty=rng.choice([None, 1.3]),
-        frequency_penalty=rng.choice([0, 0.5]),
-        logit_bias=rng.choice([None, {7: 3.0}]),
-        logprobs=2,
-        prompt_logprobs=rng.choice([None, None, 1]),
-    )
+from workloads import ALONE, random_requests
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_any_setting_equals_each_request_alone(seed, llama, gpt2):
     rng = random.Random(seed)
-    model, dtype = rng.choice([llama, gpt2]), rng.choice(["int8", "int8", "bfloat16", "float32"])
+    model, dtype = rng.choice([llama, gpt2]), rng.choice(["int8", "int4", "bfloat16", "float32"])
     prompts, params = random_requests(rng, 10)
     with LLM(model, dtype=dtype, **ALONE) as llm:
         alone = [bits(llm.generate(*pair)[0]) for pair in zip(prompts, params, strict=True)]
@@ -85,20 +48,21 @@ def test_preemption_cache_hits_and_rounds_really_happen(llama):
 
 
 @pytest.mark.parametrize("isa", _native.instruction_sets()[:-1])
-@pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("dtype", ["int4", "int8", "bfloat16", "float16", "float32"])
 def test_each_instruction_set_equals_the_portable_twin(
-    isa, dtype, llama, gpt2, tmp_path, monkeypatch
+    isa, dtype, family_folder, gpt2, tmp_path, monkeypatch
 ):
     prompts, params = random_requests(random.Random(0), 6)
 
     def run(name, model):
         monkeypatch.setenv("WARMLINE_ISA", name)
         # Folders of their own, so that calibration and packing are compared too.
-        with LLM(model, dtype=dtype, state_dir=tmp_path / name) as llm:
-            assert llm._service.blueprint.plan.instruction_set == name
+        cache = "int8" if dtype == "int4" else "auto"
+        with LLM(model, dtype=dtype, kv_cache_dtype=cache, state_dir=tmp_path / name) as llm:
+            assert llm._service.blueprint.plans[0].summary["instruction_set"] == name
             return [bits(result) for result in llm.generate(prompts, params)]
 
-    for model in (llama, gpt2):
+    for model in (gpt2, *map(family_folder, ("gemma4_large", "qwen3_5"))):
         assert run(isa, model) == run("portable", model)
 
 

@@ -21,7 +21,7 @@ def pack(replay, rows):
     """Returns the panels and scales, and the integers that they hold."""
     panels = np.zeros((len(rows) // 16, WIDTH * 16), np.uint8)
     scales = np.zeros(len(rows), np.float32)
-    replay.pack_int8(rows, np.ones(WIDTH, np.float32), panels, scales)
+    replay.pack(Format.int8, rows, np.ones(WIDTH, np.float32), panels, scales)
     integers = panels.reshape(-1, WIDTH // 4, 16, 4).transpose(0, 2, 1, 3).reshape(-1, WIDTH)
     return panels, scales, integers.astype(np.int64) - 128
 
@@ -47,12 +47,21 @@ def test_int8_sums_are_exact(isa, rows):
     ones = np.ones(WIDTH, np.float32)
     weights = Weights(Format.int8, WIDTH, len(matrix), panels, scales, None)
 
-    replay.apply(Stage.rows([RowOp.quantize(x, ones, quantized)]), step_of(rows))
-    replay.apply(Stage.linears([Linear(0, weights, x, quantized, y)]), step_of(rows))
+    replay.apply(Stage.rows([RowOp.quantize(x, ones, None, quantized)]), step_of(rows))
+    product = Stage.linears([Linear(0, weights, x, quantized, y)])
+    replay.apply(product, step_of(rows))
+    refined, has_remainder = y.copy(), quantized[:, 12].astype(bool)
+    quantized[:, 12] = 0
+    replay.apply(product, step_of(rows))
 
     # Activations are rounded as weights are, and only a weight's scale is divided by the width.
     sums = (integers[:rows] @ integers.T).astype(np.float32)
     assert np.array_equal(y, sums * (scales[:rows, None] * WIDTH) * scales)
+    # A flat rotation is one spike, whose remainder leaves only the weights' rounding.
+    assert has_remainder[0]
+    exact = x.astype(float) @ (integers * scales[:, None] @ hadamard(WIDTH)).T
+    errors = [np.abs(found - exact).max(axis=1) for found in (refined, y)]
+    assert (errors[0] <= 0.05 * errors[1] + 0.1)[has_remainder].all()
     sizes = np.linalg.norm(matrix, axis=1)
     assert (np.abs(y - x @ matrix.T) <= 0.02 * np.outer(sizes[:rows], sizes) + 1e-9).all()
 

@@ -152,7 +152,8 @@ def test_a_familys_float32_list_is_extended_for_one_model_only(llama, order, mon
 def test_packed_weights_are_reused_but_never_misread(folder, tmp_path, monkeypatch):
     state = tmp_path / "state"
     expected = answer(folder, state_dir=state)
-    (file,) = state.rglob("*.packed")
+    files = set(state.rglob("*.packed"))  # the calibration, and the weights
+    file = max(files, key=lambda file: file.stat().st_size)
     whole = file.read_bytes()
     with monkeypatch.context() as patch:
         patch.setattr(loaded, "pack", None)
@@ -165,7 +166,7 @@ def test_packed_weights_are_reused_but_never_misread(folder, tmp_path, monkeypat
 
     edit_tensor(folder, f"{DOWN}.weight", np.negative)
     assert answer(folder, state_dir=state) != expected
-    assert list(state.rglob("*.packed")) == [file]
+    assert set(state.rglob("*.packed")) == files
 
 
 def test_a_state_folder_that_cannot_be_written_costs_only_time(llama, tmp_path, caplog):

@@ -13,7 +13,7 @@ LAYERS = (
     {"engine"},
     {"backends", "drafters"},
     {"loading"},
-    {"registry"},
+    {"registry", "starting"},
     {"service"},
     {"chat"},
     {"session", "server"},

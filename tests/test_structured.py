@@ -14,6 +14,7 @@ from serving import saying
 from warmline import LLM, InputError, SamplingParams, StructuredOutputsParams
 from warmline.chat.conversation import Chat
 from warmline.chat.formats import hermes, llama3, mistral
+from warmline.chat.reasoning import Reasoning
 from warmline.chat.reply import Reply
 from warmline.chat.turn import Turn
 
@@ -189,7 +190,7 @@ def test_a_forced_call_in_each_format(folder, sign, markers):
 def test_a_reply_parses_the_same_however_it_is_cut(format, text, expected):
     rng = random.Random(0)
     for size in (1, 3, 10, 1000):
-        reply, streamed, at = Reply("maybe", format, ("f", "g")), {}, 0
+        reply, streamed, at = Reply(Reasoning("maybe"), format, {"f": {}, "g": {}}), {}, 0
         while at < len(text):
             start, at = at, at + rng.randint(1, size)
             for delta in reply.feed(text[start:at], final=at >= len(text)):

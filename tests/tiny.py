@@ -10,6 +10,7 @@ from warmline.text.calibration_text import DOCUMENT
 
 VOCABULARY = 403  # not a whole number of panels, and more than the tokenizer has
 EOS = 1
+TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": EOS, "pad_token_id": None}
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
@@ -36,12 +37,19 @@ def save_gpt2(folder, **fields):
 
 
 def _save(folder, config_class, fields, shard_size):
+    config = config_class(**TOKENS | fields)
+    return save(folder, transformers.AutoModelForCausalLM.from_config, config, shard_size)
+
+
+def save(folder, make, config, shard_size="1GB"):
     torch.manual_seed(0)
-    config = config_class(vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=EOS, **fields)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = make(config)
     with torch.no_grad():
-        for parameter in model.parameters():  # fresh norms and biases are all ones and zeros
-            parameter.add_(0.15 * torch.randn_like(parameter))
+        for name, tensor in model.state_dict().items():  # fresh norms and biases are ones and zeros
+            if tensor.is_floating_point() and (
+                name != "lm_head.weight" or not config.tie_word_embeddings
+            ):
+                tensor.add_(0.15 * torch.randn_like(tensor))
     model.save_pretrained(folder, max_shard_size=shard_size)
 
     tokenizer = tokenizers.ByteLevelBPETokenizer()

@@ -4,86 +4,16 @@
 // they are merged in order, so a query's result does not depend on the queries beside it.
 #pragma once
 
-#include "vector_math.h"
+#include "cache_formats.h"
 
 namespace warmline {
 namespace {
 
-constexpr int kSegment = 128;
-
-struct Float32Cache {
-  using Element = float;
-  using Words = Floats;
-  static constexpr int kPerWord = 1;
-  static INLINE Floats dot(Floats sum, Floats a, Floats b) { return fma(a, b, sum); }
-  static INLINE Floats total(Floats sum) { return sum; }
-  static INLINE Floats words(const float* at) { return load(at); }
-  static INLINE Floats repeat(const float* at) { return splat(*at); }
-  static INLINE float scale_for(float) { return 1; }
-  static INLINE void put(float* y, Floats v) { store(y, v); }
-};
-
-// Integer pairs multiply twice as fast as floats, need no conversion and can't overflow as float16
-// does. Vectors are scaled to a norm of 32,767, so that no dot product passes 32 bits.
-struct Int16Cache {
-  using Element = int16_t;
-  using Words = Ints;
-  static constexpr int kPerWord = 2;
-  static INLINE Ints dot(Ints sum, Ints a, Ints b) { return add_pair_products(sum, a, b); }
-  static INLINE Floats total(Ints sum) { return to_floats(sum); }
-  static INLINE Ints words(const int16_t* at) { return load_ints(at); }
-  static INLINE Ints repeat(const int16_t* at) { return splat(read<int32_t>(at)); }
-  static INLINE float scale_for(float norm) { return norm / 32767 + 1e-30f; }
-  static INLINE void put(int16_t* y, Floats v) { store(y, round_to_ints(v)); }
-};
-
-// Writes one head, padded to whole vectors, and returns its scale.
-template <class Cache>
-INLINE float encode(const float* x, int n, typename Cache::Element* y) {
-  Floats squares = splat(0.f);
-  for (int i = 0; i < n; i += kLanes)
-    squares = fma(load(x + i, n - i), load(x + i, n - i), squares);
-  const float scale = Cache::scale_for(std::sqrt(sum_of(squares)));
-  for (int i = 0; i < n; i += kLanes) Cache::put(y + i, load(x + i, n - i) * splat(1 / scale));
-  return scale;
-}
-
-template <class Cache>
-struct Block {
-  typename Cache::Element *keys, *values;
-  float *key_scales, *value_scales;
-
-  INLINE Block(const HeadCache& cache, int position) {
-    const int elements = round_up(cache.head_size, kLanes) * kBlockTokens;
-    keys = reinterpret_cast<typename Cache::Element*>(
-        cache.base + cache.blocks[position / kBlockTokens] * cache.block_bytes);
-    values = keys + elements;
-    key_scales = reinterpret_cast<float*>(values + elements);
-    value_scales = key_scales + kBlockTokens;
-  }
-};
-
-template <class Cache>
-void store_head(const HeadCache& cache, int position, const float* key, const float* value,
-                float* scratch) {
-  constexpr int kPerWord = Cache::kPerWord;
-  const Block<Cache> block(cache, position);
-  const int slot = position % kBlockTokens, size = round_up(cache.head_size, kLanes);
-  auto* encoded = reinterpret_cast<typename Cache::Element*>(scratch);
-
-  block.key_scales[slot] = encode<Cache>(key, cache.head_size, encoded);
-  for (int i = 0; i < size; i += kPerWord)
-    std::memcpy(block.keys + i * kBlockTokens + slot * kPerWord, encoded + i, 4);
-
-  block.value_scales[slot] = encode<Cache>(value, cache.head_size, encoded);
-  auto* column = block.values + (slot - slot % kPerWord) * size + slot % kPerWord;
-  for (int i = 0; i < size; i++) column[i * kPerWord] = encoded[i];
-}
-
 // sums[r][c] += the sum over i < n of a[r][i] * b[c][i], where each b[c][i] is a vector.
-template <class Cache, int Rows, class Element = typename Cache::Element>
-INLINE void multiply(const Element* a, size_t a_stride, const Element* const* b, size_t b_stride,
-                     int n, typename Cache::Words (&sums)[Rows][kTileColumns]) {
+template <class Cache, int Rows>
+INLINE void multiply(const typename Cache::Element* a, size_t a_stride,
+                     const typename Cache::Stored* const* b, size_t b_stride, int n,
+                     typename Cache::Words (&sums)[Rows][kTileColumns]) {
   for (int i = 0; i < n; i += Cache::kPerWord) {
     typename Cache::Words columns[kTileColumns];
     UNROLL for (int c = 0; c < kTileColumns; c++) columns[c] = Cache::words(b[c] + i * b_stride);
@@ -95,28 +25,29 @@ INLINE void multiply(const Element* a, size_t a_stride, const Element* const* b,
   }
 }
 
-// A query's softmax over the segments so far. Weights are relative to 2^top.
-struct Running {
-  float scale;  // from a raw score to base-2 logarithms
-  int end;      // of the positions that it sees
-  float top, mass;
+// A finding is this, and from the next vector on, the values summed by the segment's softmax.
+struct Finding {
+  float top, mass;  // weights are relative to 2^top; a mass of 0 if the query sees none of it
+  float scale;      // of the sums
 };
 
-// What merging a segment does to a query's output: output * old + segment * fresh.
-struct Merge {
-  float old, fresh;
+struct Sight {
+  float scale;     // from a raw score to base-2 logarithms
+  int begin, end;  // of the positions that a query sees
 };
 
-// Turns the first n scores into weights for the stored values, and the rest up to `end` into zeros.
+// Turns scores `from` to n into weights for the stored values, and the others into zeros.
 template <class Cache>
-INLINE Merge soften(float* scores, const float* value_scales, int n, int end, Running& running,
-                    typename Cache::Element* weights) {
+INLINE Finding soften(float* scores, const float* value_scales, int from, int n, int end,
+                      float score_scale, typename Cache::Element* weights) {
+  const int first = from - from % kLanes;
+  std::fill(scores + first, scores + from, -INFINITY);
   Floats tops = splat(-INFINITY), mass = splat(0.f), weight_sum = splat(0.f);
-  for (int i = 0; i < n; i += kLanes)
+  for (int i = first; i < n; i += kLanes)
     tops = max(tops, keep_first(load(scores + i), n - i, -INFINITY));
-  const float top = max_of(tops) * running.scale;
-  for (int i = 0; i < n; i += kLanes) {
-    const Floats exponent = fma(load(scores + i), splat(running.scale), splat(-top));
+  const float top = max_of(tops) * score_scale;
+  for (int i = first; i < n; i += kLanes) {
+    const Floats exponent = fma(load(scores + i), splat(score_scale), splat(-top));
     const Floats p = exp2(keep_first(exponent, n - i, -INFINITY));
     const Floats weight = keep_first(p * load(value_scales + i), n - i, 0);
     mass = mass + p;
@@ -125,35 +56,32 @@ INLINE Merge soften(float* scores, const float* value_scales, int n, int end, Ru
   }
   const float scale = Cache::scale_for(sum_of(weight_sum));
   for (int i = 0; i < end; i += kLanes)
-    Cache::put(weights + i, i < n ? load(scores + i) * splat(1 / scale) : splat(0.f));
-
-  const float lower = first_lane(exp2(splat(-std::fabs(top - running.top))));
-  const Merge merge = top > running.top ? Merge{lower, 1} : Merge{1, lower};
-  running.top = std::max(running.top, top);
-  running.mass = running.mass * merge.old + sum_of(mass) * merge.fresh;
-  return {merge.old, merge.fresh * scale};
+    Cache::put(weights + i, i >= first && i < n ? load(scores + i) * splat(1 / scale) : splat(0.f));
+  return {top, sum_of(mass), scale};
 }
 
-// Adds the segment at `start` to a tile of queries, whose last sees the furthest.
-template <class Cache, int Rows, class Element = typename Cache::Element>
-void attend_segment(const HeadCache& cache, int start, const Element* queries, Running* running,
-                    float* outputs, bool prefetch) {
-  const int size = round_up(cache.head_size, kLanes);
-  const int end = std::min(kSegment, running[Rows - 1].end - start);
+// Of a tile of queries, in order of position, in the segment at `start`.
+template <class Cache, int Rows>
+void search_segment(const HeadCache& cache, int start, const typename Cache::Element* queries,
+                    const Sight* sights, float* findings, bool prefetch) {
+  using Stored = typename Cache::Stored;
+  const int size = round_up(cache.head_size, kLanes), stride = finding_floats(size);
+  const int begin = std::max(0, sights[0].begin - start) / kBlockTokens * kBlockTokens;
+  const int end = std::min(kSegment, sights[Rows - 1].end - start);
   alignas(64) float scores[Rows][kSegment], value_scales[kSegment];
-  alignas(64) Element weights[Rows][kSegment];
-  const Element* columns[kTileColumns];
+  alignas(64) typename Cache::Element weights[Rows][kSegment];
+  const Stored* columns[kTileColumns];
 
   // A tile that overhangs repeats its last column, here and below.
-  for (int at = 0; at < end; at += kTileColumns * kBlockTokens) {
+  for (int at = begin; at < end; at += kTileColumns * kBlockTokens) {
     UNROLL for (int c = 0; c < kTileColumns; c++) {
       const int position = start + std::min(at + c * kBlockTokens, end - 1);
       columns[c] = Block<Cache>(cache, position).keys;
       // Blocks lie far apart, where the processor would not look ahead by itself.
       const int ahead = position + kTileColumns * kBlockTokens;
-      if (prefetch && ahead < running[Rows - 1].end) {
+      if (prefetch && ahead < sights[Rows - 1].end) {
         const auto* next = reinterpret_cast<const char*>(Block<Cache>(cache, ahead).keys);
-        for (int i = 0; i < head_cache_bytes(size, sizeof(Element)); i += 64)
+        for (size_t i = 0; i < 2 * kBlockTokens * (size * sizeof(Stored) + 4); i += 64)
           __builtin_prefetch(next + i, 0, 2);
       }
     }
@@ -169,19 +97,21 @@ void attend_segment(const HeadCache& cache, int start, const Element* queries, R
     }
   }
 
-  Merge merges[Rows];
   for (int r = 0; r < Rows; r++) {
-    const int seen = std::min(kSegment, running[r].end - start);
-    if (seen > 0)
-      merges[r] = soften<Cache>(scores[r], value_scales, seen, end, running[r], weights[r]);
+    const int from = std::max(0, sights[r].begin - start),
+              n = std::min(kSegment, sights[r].end - start);
+    Finding finding{};
+    if (from < n)
+      finding = soften<Cache>(scores[r], value_scales, from, n, end, sights[r].scale, weights[r]);
     else
-      std::memset(weights[r], 0, sizeof weights[r]), merges[r] = {1, 0};
+      std::memset(weights[r], 0, sizeof weights[r]);
+    std::memcpy(findings + r * stride, &finding, sizeof finding);
   }
 
   for (int dimension = 0; dimension < size; dimension += kTileColumns * kLanes) {
     typename Cache::Words sums[Rows][kTileColumns] = {};
-    for (int at = 0; at < end; at += kBlockTokens) {
-      const Element* values = Block<Cache>(cache, start + at).values;
+    for (int at = begin; at < end; at += kBlockTokens) {
+      const Stored* values = Block<Cache>(cache, start + at).values;
       UNROLL for (int c = 0; c < kTileColumns; c++) columns[c] =
           values + std::min(dimension + c * kLanes, size - kLanes) * Cache::kPerWord;
       multiply<Cache>(weights[0] + at, kSegment, columns, size, std::min(kBlockTokens, end - at),
@@ -189,40 +119,118 @@ void attend_segment(const HeadCache& cache, int start, const Element* queries, R
     }
     UNROLL for (int c = 0; c < kTileColumns; c++) {
       if (dimension + c * kLanes >= size) break;
-      UNROLL for (int r = 0; r < Rows; r++) {
-        float* y = outputs + r * size + dimension + c * kLanes;
-        const Floats fresh = Cache::total(sums[r][c]) * splat(merges[r].fresh);
-        store(y, fma(load(y), splat(merges[r].old), fresh));
-      }
+      UNROLL for (int r = 0; r < Rows; r++)
+          store(findings + r * stride + kLanes + dimension + c * kLanes, Cache::total(sums[r][c]));
     }
   }
 }
 
 template <class Cache>
-void attend(const HeadCache& cache, const Queries& q, float* scratch) {
-  const int n = cache.head_size, size = round_up(n, kLanes), rows = q.end_row - q.first_row;
-  float* outputs = scratch;
-  auto* queries = reinterpret_cast<typename Cache::Element*>(scratch + kQueryRows * size);
-  Running running[kQueryRows] = {};
+class Search {
+ public:
+  Search(const HeadCache& cache, const Queries& q, float* scratch)
+      : cache_(cache),
+        q_(q),
+        size_(round_up(cache.head_size, kLanes)),
+        encoded_(reinterpret_cast<typename Cache::Element*>(scratch)) {
+    for (int r = 0, n = cache.head_size; r < q.rows(); r++) {
+      const int token = (q.first_row + r) / q.group, head = (q.first_row + r) % q.group;
+      float gain;
+      const float scale =
+          encode_turned<Cache>(q.x + token * q.x_stride + head * n, n, scratch + kQueryRows * size_,
+                               encoded_ + r * size_, gain);
+      sights_[r] = {scale * q.scale * kLog2E / gain, q.begin_of(r), q.end_of(r)};
+    }
+  }
 
-  std::memset(outputs, 0, rows * size * sizeof(float));
-  for (int r = 0; r < rows; r++) {
-    const int token = (q.first_row + r) / q.group, head = (q.first_row + r) % q.group;
-    const float scale = encode<Cache>(q.x + token * q.x_stride + head * n, n, queries + r * size);
-    running[r] = {scale * q.scale * kLog2E, q.first_position + token + 1, -INFINITY, 0};
-  }
-  for (int start = 0; start < running[rows - 1].end; start += kSegment)
-    for_tiles<kTileRows>(rows, [&](int r, auto height) {
-      if (start < running[r + height - 1].end)
-        attend_segment<Cache, height>(cache, start, queries + r * size, running + r,
-                                      outputs + r * size, r == 0);
+  void in_segment(int segment, float* findings) const {
+    const int start = (q_.first_segment() + segment) * kSegment, stride = finding_floats(size_);
+    for_tiles<kTileRows>(q_.rows(), [&](int r, auto height) {
+      if (start < sights_[r + height - 1].end && sights_[r].begin < start + kSegment)
+        return search_segment<Cache, height>(cache_, start, encoded_ + r * size_, sights_ + r,
+                                             findings + r * stride, r == 0);
+      for (int i = r; i < r + height; i++) std::fill_n(findings + i * stride, kLanes, 0.f);
     });
-  for (int r = 0; r < rows; r++) {
-    const int token = (q.first_row + r) / q.group, head = (q.first_row + r) % q.group;
-    const Floats inverse = splat(1 / running[r].mass);
-    for (int i = 0; i < n; i += kLanes)
-      store(q.y + token * q.y_stride + head * n + i, load(outputs + r * size + i) * inverse, n - i);
   }
+
+ private:
+  const HeadCache& cache_;
+  const Queries& q_;
+  int size_;
+  typename Cache::Element* encoded_;
+  Sight sights_[kQueryRows];
+};
+
+// Each query's softmax over the segments so far.
+class Conclusion {
+ public:
+  Conclusion(int head_size, const Queries& q, float* sums)
+      : q_(q), n_(head_size), size_(round_up(head_size, kLanes)), sums_(sums) {
+    std::fill_n(sums, q.rows() * size_, 0.f);
+    std::fill_n(tops_, q.rows(), -INFINITY);
+  }
+
+  void merge(const float* findings) {
+    for (int r = 0; r < q_.rows(); r++, findings += finding_floats(size_)) {
+      const auto [top, mass, scale] = read<Finding>(findings);
+      if (mass == 0) continue;
+      const float lower = first_lane(exp2(splat(-std::fabs(top - tops_[r]))));
+      const float old = top > tops_[r] ? lower : 1, fresh = top > tops_[r] ? 1 : lower;
+      tops_[r] = std::max(tops_[r], top);
+      masses_[r] = masses_[r] * old + mass * fresh;
+      for (int i = 0; i < size_; i += kLanes) {
+        float* y = sums_ + r * size_ + i;
+        store(y, fma(load(y), splat(old), load(findings + kLanes + i) * splat(fresh * scale)));
+      }
+    }
+  }
+
+  void write() const {
+    for (int r = 0; r < q_.rows(); r++) {
+      const int token = (q_.first_row + r) / q_.group, head = (q_.first_row + r) % q_.group;
+      for (int i = 0; i < n_; i += kLanes)
+        store(q_.y + token * q_.y_stride + head * n_ + i,
+              load(sums_ + r * size_ + i) * splat(1 / masses_[r]), n_ - i);
+    }
+  }
+
+ private:
+  const Queries& q_;
+  int n_, size_;
+  float* sums_;
+  float tops_[kQueryRows], masses_[kQueryRows] = {};
+};
+
+template <class Cache>
+void attend(const HeadCache& cache, const Queries& q, float* scratch) {
+  const int third = kQueryRows * finding_floats(cache.head_size);
+  const Search<Cache> search(cache, q, scratch);
+  Conclusion conclusion(cache.head_size, q, scratch + third);
+  for (int segment = 0; segment < q.segments(); segment++) {
+    search.in_segment(segment, scratch + 2 * third);
+    conclusion.merge(scratch + 2 * third);
+  }
+  conclusion.write();
+}
+
+template <class Cache>
+void search(const HeadCache& cache, const Queries& q, int first, int end, float* findings,
+            float* scratch) {
+  const Search<Cache> search(cache, q, scratch);
+  for (size_t segment = first; int(segment) < end; segment++)
+    search.in_segment(segment, findings + segment * q.rows() * finding_floats(cache.head_size));
+}
+
+void conclude(int head_size, const Queries& q, const float* findings, float* scratch) {
+  Conclusion conclusion(head_size, q, scratch);
+  for (size_t segment = 0; int(segment) < q.segments(); segment++)
+    conclusion.merge(findings + segment * q.rows() * finding_floats(head_size));
+  conclusion.write();
+}
+
+template <class Cache>
+constexpr AttentionKernels attention_kernels() {
+  return {store_head<Cache>, attend<Cache>, search<Cache>, conclude};
 }
 
 }  // namespace

@@ -55,16 +55,22 @@ void float_linear(const Product& p) {
     for_tiles<kTileRows>(p.rows, [&](int row, auto rows) {
       // Few rows need more panels, or each multiply-add waits for the one before.
       constexpr int kMost = std::max(kTileColumns, rows <= 2 ? 2 : 1);
-      for (int panel = p.first_panel; panel < p.end_panel; panel += kMost)
-        with_constant<kMost>(p.end_panel - panel, [&](auto panels) {
+      for (int panel = 0; panel < p.panels(); panel += kMost)
+        with_constant<kMost>(p.panels() - panel, [&](auto panels) {
           float_tile<decltype(format)::value, decltype(rows)::value, panels>(p, row, panel);
         });
     });
   });
 }
 
+// An int8 table's row is rotated back, and takes padded_width(inputs) floats.
 void lookup(const Matrix& table, int row, float* y) {
   const uint8_t* panel = table.panels + row / kPanel * table.panel_bytes();
+  if (table.format == Format::int8) {
+    for (int i = 0; i < padded_width(table.inputs); i++)
+      y[i] = (panel[i / 4 * 64 + row % kPanel * 4 + i % 4] - 128) * table.scales[row];
+    return hadamard(y, padded_width(table.inputs), rotation_width(padded_width(table.inputs)));
+  }
   with_float_format(table.format, [&](auto format) {
     for (int i = 0; i < table.inputs; i++) {
       float lanes[kLanes];

@@ -12,70 +12,96 @@ constexpr int kLanes = 16;        // of a vector on every instruction set, so su
 constexpr int kPanel = kLanes;    // outputs of a linear whose weights are stored together
 constexpr int kBlockTokens = 16;  // positions in a cache block
 constexpr int kQueryRows = 48;    // most query heads, over all tokens, in one attention task
+constexpr int kSegment = 128;     // positions that share a softmax
 constexpr int kMaxRotation = 512;
+constexpr int kMostTaskPanels = 4;
 
 constexpr int ceil_div(int n, int unit) { return (n + unit - 1) / unit; }
 constexpr int round_up(int n, int unit) { return ceil_div(n, unit) * unit; }
 
-enum class Format { int8, bfloat16, float16, float32 };
-enum class Activation { silu, gelu, gelu_tanh, relu };
+enum class Format { int4, int8, bfloat16, float16, float32 };
+enum class CacheFormat { int8, int16, float32 };
+enum class Activation { none, sigmoid, tanh, silu, gelu, gelu_tanh, relu };
 
-// An int8 row is padded with zeros to this width, and rotated in the widest pieces that divide it.
+// What a 4-bit weight stands for: the levels of least error for a normal distribution, which a
+// rotated row nearly has. Eight of the largest stay within kStrandNorm.
+constexpr int8_t kLevels[16] = {-63, -48, -37, -29, -22, -15, -9, -3, 3, 9, 15, 22, 29, 37, 48, 63};
+
+// A quantised row is padded with zeros to this width, and rotated in the widest pieces that divide
+// it.
 constexpr int padded_width(int width) { return round_up(width, 64); }
 constexpr int rotation_width(int padded) {
   return (padded & -padded) < kMaxRotation ? (padded & -padded) : kMaxRotation;
 }
 
 // Weights, in panels of 16 outputs. A float panel is [input][16]. An int8 panel is
-// [input / 4][16][4], each weight plus 128, with one scale an output.
+// [input / 4][16][4], each weight plus 128, with one scale an output. An int4 panel is
+// [input / 8][16][4]: a byte's low half is an index of kLevels, and its high half is the one for
+// four inputs later.
 struct Matrix {
   Format format;
   int inputs, outputs;
   const uint8_t* panels;
-  const float* scales;  // int8 only
+  const float* scales;  // of quantised weights
   const float* bias;    // or null
 
+  constexpr bool is_quantized() const { return format <= Format::int8; }
   constexpr size_t panel_bytes() const {
-    if (format == Format::int8) return size_t(padded_width(inputs)) * kPanel;
+    if (is_quantized()) return size_t(padded_width(inputs)) * kPanel >> (format == Format::int4);
     return size_t(inputs) * kPanel * (format == Format::float32 ? 4 : 2);
+  }
+  // The outputs of some panels, as a matrix.
+  constexpr Matrix part(int first_panel, int count) const {
+    const int first = first_panel * kPanel, left = outputs - first;
+    return {format,
+            inputs,
+            left < count * kPanel ? left : count * kPanel,
+            panels + first_panel * panel_bytes(),
+            scales ? scales + first : nullptr,
+            bias ? bias + first : nullptr};
   }
 };
 
 // A quantised activation row begins with this. What follows is private to the instruction set.
 struct QuantizedHeader {
   float scale;
-  int32_t excess;  // what the weights' offset of 128 adds to each sum
-  int32_t spills;  // AVX2 only
+  int32_t excess;      // what the weights' offset of 128 adds to each sum
+  int32_t spills;      // see strand_product.h
+  bool has_remainder;  // a second layout follows, of what rounding the first left out
 };
 constexpr int kHeaderBytes = 64;
-// Room for the largest layout, in an odd number of cache lines so that rows don't share cache sets.
-constexpr int quantized_row_bytes(int width) {
-  return round_up(kHeaderBytes + padded_width(width) / 4 * 13, 64) | 64;
+// Room for the largest layout. A row takes an odd number of cache lines, so that rows don't share
+// cache sets.
+constexpr int layout_bytes(int width) {
+  return round_up(kHeaderBytes + padded_width(width) / 4 * 13, 64);
 }
+constexpr int quantized_row_bytes(int width) { return 2 * layout_bytes(width) | 64; }
 
-// Some rows times some panels.
+// Some rows times a matrix.
 struct Product {
   Matrix matrix;
-  int first_panel, end_panel, rows;
-  const uint8_t* x;  // floats, or quantised rows for an int8 matrix
+  int rows;
+  const uint8_t* x;  // floats, or quantised rows for a quantised matrix
   size_t x_stride;   // bytes
   float* y;
   size_t y_stride;
-  bool adds_to_y = false;  // of float weights only
+  bool adds_to_y = false;
+
+  constexpr int panels() const { return ceil_div(matrix.outputs, kPanel); }
 };
 
-// One key head of one layer in the paged cache. In a block it is a run of 32-bit words, each one
-// float or two int16: keys [dimension][position], values [position][dimension], then a scale for
-// each key and each value. The two int16 of a word are neighbours on the first axis, which is the
-// one that is summed over.
+// One key head of one layer in the paged cache. In a block it is a run of words, each one
+// float or two integers: keys [dimension][position], values [position][dimension], then a scale for
+// each key and each value. The two integers of a word are neighbours on the first axis, which is
+// the one that is summed over.
 struct HeadCache {
   uint8_t* base;  // this head in block 0
   size_t block_bytes;
   const int32_t* blocks;  // of one sequence
   int head_size;
 };
-constexpr int head_cache_bytes(int head_size, int element_bytes) {
-  return 2 * kBlockTokens * (round_up(head_size, kLanes) * element_bytes + 4);
+constexpr int head_cache_bytes(int head_size, CacheFormat format) {
+  return 2 * kBlockTokens * ((round_up(head_size, kLanes) << int(format)) + 4);
 }
 
 // Queries of one sequence that share a key head. Row r is head r % group of token r / group.
@@ -86,17 +112,51 @@ struct Queries {
   size_t y_stride;
   int group, first_row, end_row;
   int first_position;  // of token 0
+  int window;          // positions that a query sees, its own among them
   float scale;
+
+  constexpr int rows() const { return end_row - first_row; }
+  constexpr int end_of(int row) const { return first_position + (first_row + row) / group + 1; }
+  constexpr int begin_of(int row) const { return end_of(row) > window ? end_of(row) - window : 0; }
+  constexpr int first_segment() const { return begin_of(0) / kSegment; }
+  constexpr int segments() const {
+    return ceil_div(end_of(rows() - 1), kSegment) - first_segment();
+  }
 };
+// What one query finds in one segment.
+constexpr int finding_floats(int head_size) { return round_up(head_size, kLanes) + kLanes; }
 constexpr int attention_scratch_floats(int head_size) {
-  return 2 * kQueryRows * round_up(head_size, kLanes);
+  return 3 * kQueryRows * finding_floats(head_size);
 }
 
 struct AttentionKernels {
   void (*store)(const HeadCache&, int position, const float* key, const float* value,
                 float* scratch);
   void (*attend)(const HeadCache&, const Queries&, float* scratch);
+  // The same in two parts, so that threads can share the segments. `findings` is [segment][row].
+  void (*search)(const HeadCache&, const Queries&, int first, int end, float* findings,
+                 float* scratch);
+  void (*conclude)(int head_size, const Queries&, const float* findings, float* scratch);
 };
+
+// One value head of a gated delta rule, for rows that lie in one block. See delta_rule.h.
+struct DeltaRows {
+  int key_size, value_size;
+  int first, rows;        // `first` is a position in the block
+  const float* previous;  // the block before, which may be the same memory; null at the start
+  float* block;
+  const float *queries, *keys, *values;
+  size_t query_stride, key_stride, value_stride;
+  float decays[kBlockTokens], rates[kBlockTokens];
+  float* y;
+  size_t y_stride;
+};
+constexpr int delta_block_floats(int key_size, int value_size) {
+  return (key_size + kBlockTokens) * (round_up(value_size, kLanes) + kLanes);
+}
+constexpr int delta_scratch_floats(int key_size, int value_size) {
+  return 2 * kBlockTokens * (round_up(key_size, kLanes) + round_up(value_size, kLanes) + kLanes);
+}
 
 struct Kernels {
   const char* name;
@@ -104,23 +164,35 @@ struct Kernels {
 
   void (*lookup)(const Matrix& table, int row, float* y);
   void (*add)(const float* a, const float* b, int n, float* y);
+  // y += x * factor
+  void (*add_scaled)(const float* x, float factor, int n, float* y);
   // RMS norm, or layer norm if `centre`. The bias may be null.
   void (*norm)(const float* x, const float* weight, const float* bias, bool centre, float epsilon,
                int n, float* y);
-  // y = activation(x) * times, where `times` may be null.
-  void (*activate)(Activation, const float* x, const float* times, int n, float* y);
+  // y = activation(x * inner) * outer * times, where `times` may be null.
+  void (*activate)(Activation, const float* x, float inner, float outer, const float* times, int n,
+                   float* y);
   // Turns pairs (i, i + half) of one head. `angles` is `half` cosines, then `half` sines.
   void (*rope)(const float* x, const float* angles, int half, float* y);
+  // y = the sum of taps[k] * weights[k], where `weights` has a row a tap.
+  void (*convolve)(const float* const* taps, int count, const float* weights, size_t stride, int n,
+                   float* y);
+  void (*delta_rule)(const DeltaRows&, float* scratch);
 
-  // Rotates x * factors and rounds it to padded_width(n) integers; returns their scale.
-  // Serves weights and activations alike.
-  float (*quantize)(const float* x, const float* factors, int n, float* scratch, int8_t* y);
-  // Lays a quantised activation row out for int8_linear.
+  // Rotates x * factors into padded_width(n) floats. Serves weights and activations alike. Returns
+  // whether a few of its values dwarf the rest, which rounding would then lose.
+  bool (*rotate)(const float* x, const float* factors, int n, float* y);
+  // Both return the scale. The first leaves in x what was rounded off; the second gives indices.
+  float (*round_to_int8)(float* x, int padded, int8_t* y);
+  float (*round_to_int4)(const float* x, int padded, int8_t* y);
+  // Lays a quantised activation row out for quantized_linear.
   void (*arrange)(const int8_t* x, int padded, float scale, uint8_t* row);
-  void (*int8_linear)(const Product&);
+  void (*quantized_linear)(const Product&);
+  // Writes an int4 matrix's panels as int8 ones.
+  void (*unpack)(const Matrix&, uint8_t* panels);
   void (*float_linear)(const Product&);
 
-  AttentionKernels int16_attention, float32_attention;
+  AttentionKernels attention[3];  // by CacheFormat
 
   // The largest of x, or NaN if any is not finite.
   float (*peak)(const float* x, int n);
@@ -128,9 +200,16 @@ struct Kernels {
   float (*exponentiate)(const float* x, float peak, float factor, int n, float* y);
 };
 
-extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels;
+// Each may be called only on a processor that has its instructions.
+Kernels portable_kernels();
+Kernels avx2_kernels();
+Kernels avx_vnni_kernels();
+Kernels avx512_kernels();
+Kernels avx512_vnni_kernels();
+Kernels neon_kernels();
+Kernels neon_i8mm_kernels();
 
 // Those that this processor can run, fastest first.
-std::vector<const Kernels*> usable_kernels();
+std::vector<Kernels> usable_kernels();
 
 }  // namespace warmline

@@ -70,7 +70,16 @@ inline Ints add_pair_products(Ints sum, Ints a, Ints b) LANEWISE(Ints, sum.lane[
 inline Ints round_to_ints(Floats v) LANEWISE(Ints, round_to_int(v.lane[i]))
 inline Floats to_floats(Ints v) LANEWISE(Floats, float(v.lane[i]))
 inline Floats power_of_two(Ints n) LANEWISE(Floats, std::bit_cast<float>((n.lane[i] + 127u) << 23))
+inline Ints widen_bytes(const int8_t* x) LANEWISE(Ints, uint16_t(x[2 * i]) | uint32_t(x[2 * i + 1]) << 16)
+inline void store(uint8_t* y, Ints v) { std::memcpy(y, &v, sizeof v); }
 // clang-format on
+
+// Each byte's low or high half picks a level.
+inline Ints level_bytes(Ints v, bool high) {
+  auto bytes = std::bit_cast<std::array<uint8_t, sizeof v>>(v);
+  for (uint8_t& byte : bytes) byte = kLevelBytes[high ? byte >> 4 : byte & 15];
+  return std::bit_cast<Ints>(bytes);
+}
 
 }  // namespace
 }  // namespace warmline
@@ -80,21 +89,25 @@ inline Floats power_of_two(Ints n) LANEWISE(Floats, std::bit_cast<float>((n.lane
 namespace warmline {
 namespace {
 
-void int8_linear(const Product& p) {
-  for (int panel = p.first_panel; panel < p.end_panel; panel++)
-    for (int row = 0; row < p.rows; row++) {
-      const uint8_t* w = p.matrix.panels + panel * p.matrix.panel_bytes();
-      const auto* x = reinterpret_cast<const int8_t*>(p.x + row * p.x_stride + kHeaderBytes);
-      uint32_t sums[kPanel] = {};
-      for (int i = 0; i < padded_width(p.matrix.inputs); i += 4, w += 4 * kPanel)
-        for (int output = 0; output < kPanel; output++)
-          for (int j = 0; j < 4; j++) sums[output] += w[4 * output + j] * x[i + j];
-      store_int8_sums(p, row, panel, load_ints(sums));
+void plain_product(const Product& p) {
+  for_quantized_tiles<1, 1>(p, [&](auto format, auto, auto, int row, int panel) {
+    const uint8_t* w = p.matrix.panels + panel * p.matrix.panel_bytes();
+    const auto* x = reinterpret_cast<const int8_t*>(p.x + row * p.x_stride + kHeaderBytes);
+    uint32_t sums[kPanel] = {};
+    for (int i = 0; i < padded_width(p.matrix.inputs); i += 4) {
+      uint8_t weights[4 * kPanel];
+      store(weights, load_quad<format>(w, i / 4));
+      for (int output = 0; output < kPanel; output++)
+        for (int j = 0; j < 4; j++) sums[output] += weights[4 * output + j] * x[i + j];
     }
+    store_sums(p, row, panel, load_ints(sums));
+  });
 }
 
 }  // namespace
 
-const Kernels kPortableKernels = kernels_with("portable", 2, arrange_in_order, int8_linear);
+Kernels portable_kernels() {
+  return kernels_with("portable", 2, arrange_in_order<128>, plain_product);
+}
 
 }  // namespace warmline

@@ -1,11 +1,12 @@
-// What an instruction set's source file needs before it defines its vectors.
+// What an instruction set's vectors need.
 //
-// Such a file defines, in an unnamed namespace, `Floats` and `Ints` of 16 lanes and the operations
-// that portable.cpp spells out. It then includes shared.h, the kernels written over those, and adds
-// its own int8 product.
+// Each set defines, in an unnamed namespace, `Floats` and `Ints` of 16 lanes and the operations
+// that portable.cpp spells out. Its source file then includes shared.h, the kernels written over
+// those, and one of the quantised products.
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -25,6 +26,13 @@ INLINE T read(const void* at) {
   std::memcpy(&value, at, sizeof value);
   return value;
 }
+
+// The levels as an int8 panel would hold them.
+constexpr auto kLevelBytes = [] {
+  std::array<uint8_t, 16> bytes;
+  for (int i = 0; i < 16; i++) bytes[i] = kLevels[i] + 128;
+  return bytes;
+}();
 
 // Calls f with n, from 1 to Most, as a compile-time constant.
 template <int Most, class F>

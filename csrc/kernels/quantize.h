@@ -1,4 +1,4 @@
-// Floats to int8 with one scale a row, and int32 sums back to floats.
+// Floats to int8 or int4 with one scale a row, and int32 sums back to floats.
 #pragma once
 
 #include "vector_math.h"
@@ -19,25 +19,41 @@ INLINE Floats butterfly(Floats v) {
   return fma(v, load(signs), partner<Distance>(v));
 }
 
-float quantize(const float* x, const float* factors, int n, float* rotated, int8_t* y) {
-  // A Walsh-Hadamard transform, not normalised: first inside each vector, then across vectors.
-  const int padded = padded_width(n), width = rotation_width(padded);
+// A Walsh-Hadamard transform, not normalised, of each `width` of the n floats.
+INLINE void hadamard(float* x, int n, int width) {
+  for (int i = 0; i < n; i += kLanes)
+    store(x + i, butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(load(x + i))))));
+  for (int distance = kLanes; distance < width; distance *= 2)
+    for (int start = 0; start < n; start += 2 * distance)
+      for (int i = start; i < start + distance; i += kLanes) {
+        const Floats a = load(x + i), b = load(x + i + distance);
+        store(x + i, a + b);
+        store(x + i + distance, a - b);
+      }
+}
+
+inline bool rotate(const float* x, const float* factors, int n, float* y) {
+  const int padded = padded_width(n);
+  Floats energy = splat(0.f), ordinary = splat(0.f);
   for (int i = 0; i < n; i += kLanes) {
     const Floats v = load(x + i, n - i) * load(factors + i, n - i);
-    store(rotated + i, butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(v)))));
+    energy = fma(v, v, energy);
+    store(y + i, v);
   }
-  for (int i = round_up(n, kLanes); i < padded; i += kLanes) store(rotated + i, splat(0.f));
-  for (int distance = kLanes; distance < width; distance *= 2)
-    for (int start = 0; start < padded; start += 2 * distance)
-      for (int i = start; i < start + distance; i += kLanes) {
-        const Floats a = load(rotated + i), b = load(rotated + i + distance);
-        store(rotated + i, a + b);
-        store(rotated + i + distance, a - b);
-      }
+  for (int i = round_up(n, kLanes); i < padded; i += kLanes) store(y + i, splat(0.f));
+  const float share = sum_of(energy) / 32;
+  for (int i = 0; i < n; i += kLanes) {
+    const Floats square = load(y + i) * load(y + i);
+    ordinary = ordinary + if_less(square, splat(share), square, splat(0.f));
+  }
+  hadamard(y, padded, rotation_width(padded));
+  return sum_of(ordinary) < 2 * share;
+}
 
+inline float round_to_int8(float* x, int padded, int8_t* y) {
   Floats largest = splat(0.f), heaviest = splat(0.f), faults = splat(0.f);
   for (int i = 0; i < padded; i += kLanes) {
-    const Floats v = load(rotated + i), square = v * v;
+    const Floats v = load(x + i), square = v * v;
     Floats strand = square + partner<8>(square);
     strand = strand + partner<4>(strand);
     largest = max(largest, square);
@@ -46,18 +62,85 @@ float quantize(const float* x, const float* factors, int n, float* rotated, int8
   }
   const float scale = std::max(
       {std::sqrt(max_of(largest)) / 127, std::sqrt(max_of(heaviest)) / kStrandNorm, 1e-18f});
-  const Floats inverse = splat(1 / scale);
-  for (int i = 0; i < padded; i += kLanes) store(y + i, round_to_ints(load(rotated + i) * inverse));
+  for (int i = 0; i < padded; i += kLanes) {
+    const Ints integers = round_to_ints(load(x + i) * splat(1 / scale));
+    store(y + i, integers);
+    store(x + i, fma(to_floats(integers), splat(-scale), load(x + i)));
+  }
   return scale + sum_of(faults);
 }
 
-// The layout for instructions that take four signed bytes as they are.
-[[maybe_unused]] void arrange_in_order(const int8_t* x, int padded, float scale, uint8_t* row) {
+inline float round_to_int4(const float* x, int padded, int8_t* y) {
+  constexpr float kDeviation = 23;  // of the distribution that the levels are for
+  Floats energy = splat(0.f), agreement = splat(0.f);
+  for (int i = 0; i < padded; i += kLanes) energy = fma(load(x + i), load(x + i), energy);
+  const float step = std::max(std::sqrt(sum_of(energy) / padded) / kDeviation, 1e-18f);
+  for (int i = 0; i < padded; i += kLanes) {
+    Floats index = splat(0.f), level = splat(float(kLevels[0]));
+    UNROLL for (int next = 1; next < 16; next++) {
+      const Floats bound = splat(step * (kLevels[next - 1] + kLevels[next]) / 2);
+      index = if_less(load(x + i), bound, index, splat(float(next)));
+      level = if_less(load(x + i), bound, level, splat(float(kLevels[next])));
+    }
+    store(y + i, round_to_ints(index));
+    agreement = fma(level, load(x + i), agreement);
+  }
+  // The scale of least error would shrink every output by 1%, which adds up over the layers.
+  return sum_of(agreement) > 0 ? sum_of(energy) / sum_of(agreement) : 0;
+}
+
+// The layout for instructions that take four signed bytes as they are, and weights plus Offset.
+template <int Offset>
+void arrange_in_order(const int8_t* x, int padded, float scale, uint8_t* row) {
   int32_t sum = 0;
   for (int i = 0; i < padded; i++) sum += x[i];
-  const QuantizedHeader header{scale, 128 * sum, 0};
+  const QuantizedHeader header{scale, Offset * sum, 0, false};
   std::memcpy(row, &header, sizeof header);
   std::memcpy(row + kHeaderBytes, x, padded);
+}
+
+// A quad is four inputs of each of a panel's outputs.
+template <Format F>
+constexpr int kQuadBytes = F == Format::int4 ? 32 : 64;
+
+template <Format F>
+INLINE Ints load_quad(const uint8_t* panel, unsigned quad) {
+  if constexpr (F == Format::int4) return level_bytes(load_ints(panel + quad / 2 * 64), quad % 2);
+  return load_ints(panel + quad * 64);
+}
+
+inline void unpack(const Matrix& matrix, uint8_t* y) {
+  const size_t bytes = ceil_div(matrix.outputs, kPanel) * matrix.panel_bytes();
+  for (size_t at = 0; at < bytes; at += 64) {
+    __builtin_prefetch(matrix.panels + at + 2048, 0, 2);
+    store(y + 2 * at, load_quad<Format::int4>(matrix.panels + at, 0));
+    store(y + 2 * at + 64, load_quad<Format::int4>(matrix.panels + at, 1));
+  }
+}
+
+// Where a tile starts to prefetch. Tiles share the fetching of the next panels, so that memory is
+// busy all the time and not only during the first. A lone one of one panel looks a little ahead.
+template <int Rows, int Panels>
+INLINE const uint8_t* share_of_next(const Product& p, const uint8_t* w, int row) {
+  if (Panels == 1 && Rows == p.rows) return w + 2048;
+  return w + Panels * p.matrix.panel_bytes() + row * p.matrix.panel_bytes() / p.rows;
+}
+
+// Calls f(format, rows, panels, row, panel), with the first three as compile-time constants.
+template <int MostRows, int MostPanels, class F>
+INLINE void for_quantized_tiles(const Product& p, F&& f) {
+  const auto all = [&](auto format) {
+    for (int panel = 0; panel < p.panels();) {
+      const bool is_whole = panel + MostPanels <= p.panels();
+      for_tiles<MostRows>(p.rows, [&](int row, auto rows) {
+        if (is_whole) return f(format, rows, std::integral_constant<int, MostPanels>{}, row, panel);
+        f(format, rows, std::integral_constant<int, 1>{}, row, panel);
+      });
+      panel += is_whole ? MostPanels : 1;
+    }
+  };
+  if (p.matrix.format == Format::int4) return all(std::integral_constant<Format, Format::int4>{});
+  all(std::integral_constant<Format, Format::int8>{});
 }
 
 INLINE void store_outputs(const Product& p, int row, int panel, Floats v) {
@@ -66,11 +149,19 @@ INLINE void store_outputs(const Product& p, int row, int panel, Floats v) {
   store(p.y + row * p.y_stride + first, v, n);
 }
 
-INLINE void store_int8_sums(const Product& p, int row, int panel, Ints sums) {
+INLINE void store_sums(const Product& p, int row, int panel, Ints sums) {
   const auto header = read<QuantizedHeader>(p.x + row * p.x_stride);
-  const Floats exact = to_floats(sums - splat(header.excess));
-  store_outputs(p, row, panel,
-                exact * splat(header.scale) * load(p.matrix.scales + panel * kPanel));
+  const int first = panel * kPanel;
+  Floats v =
+      to_floats(sums - splat(header.excess)) * splat(header.scale) * load(p.matrix.scales + first);
+  if (p.adds_to_y) v = v + load(p.y + row * p.y_stride + first, p.matrix.outputs - first);
+  store_outputs(p, row, panel, v);
+}
+
+inline Kernels with_product(Kernels kernels, const char* name, decltype(Kernels::arrange) arrange,
+                            decltype(Kernels::quantized_linear) product) {
+  kernels.name = name, kernels.arrange = arrange, kernels.quantized_linear = product;
+  return kernels;
 }
 
 }  // namespace

@@ -10,6 +10,21 @@ void add(const float* a, const float* b, int n, float* y) {
   for (int i = 0; i < n; i += kLanes) store(y + i, load(a + i, n - i) + load(b + i, n - i), n - i);
 }
 
+void add_scaled(const float* x, float factor, int n, float* y) {
+  for (int i = 0; i < n; i += kLanes)
+    store(y + i, fma(load(x + i, n - i), splat(factor), load(y + i, n - i)), n - i);
+}
+
+void convolve(const float* const* taps, int count, const float* weights, size_t stride, int n,
+              float* y) {
+  for (int i = 0; i < n; i += kLanes) {
+    Floats sum = splat(0.f);
+    for (int k = 0; k < count; k++)
+      sum = fma(load(taps[k] + i, n - i), load(weights + k * stride + i, n - i), sum);
+    store(y + i, sum, n - i);
+  }
+}
+
 void norm(const float* x, const float* weight, const float* bias, bool centre, float epsilon, int n,
           float* y) {
   Floats mean = splat(0.f), squares = splat(0.f);
@@ -44,14 +59,21 @@ INLINE Floats gelu(Floats x) {
   return x * if_less(x, splat(0.f), tail, splat(1.f) - tail);
 }
 
-void activate(Activation kind, const float* x, const float* times, int n, float* y) {
+void activate(Activation kind, const float* x, float inner, float outer, const float* times, int n,
+              float* y) {
   const auto apply = [&](auto f) {
     for (int i = 0; i < n; i += kLanes) {
-      const Floats v = f(load(x + i, n - i));
+      const Floats v = f(load(x + i, n - i) * splat(inner)) * splat(outer);
       store(y + i, times ? v * load(times + i, n - i) : v, n - i);
     }
   };
   switch (kind) {
+    case Activation::none:
+      return apply([](Floats v) { return v; });
+    case Activation::sigmoid:
+      return apply([](Floats v) { return times_sigmoid(splat(1.f), v); });
+    case Activation::tanh:
+      return apply([](Floats v) { return times_sigmoid(splat(2.f), v + v) - splat(1.f); });
     case Activation::silu:
       return apply([](Floats v) { return times_sigmoid(v, v); });
     case Activation::gelu:

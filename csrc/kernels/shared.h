@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention.h"
+#include "delta_rule.h"
 #include "float_linear.h"
 #include "quantize.h"
 #include "rowwise.h"
@@ -11,21 +12,27 @@ namespace {
 
 constexpr Kernels kernels_with(const char* name, int task_panels,
                                decltype(Kernels::arrange) arrange,
-                               decltype(Kernels::int8_linear) int8_linear) {
+                               decltype(Kernels::quantized_linear) product) {
   return {
       .name = name,
       .task_panels = task_panels,
       .lookup = lookup,
       .add = add,
+      .add_scaled = add_scaled,
       .norm = norm,
       .activate = activate,
       .rope = rope,
-      .quantize = quantize,
+      .convolve = convolve,
+      .delta_rule = delta_rule,
+      .rotate = rotate,
+      .round_to_int8 = round_to_int8,
+      .round_to_int4 = round_to_int4,
       .arrange = arrange,
-      .int8_linear = int8_linear,
+      .quantized_linear = product,
+      .unpack = unpack,
       .float_linear = float_linear,
-      .int16_attention = {store_head<Int16Cache>, attend<Int16Cache>},
-      .float32_attention = {store_head<Float32Cache>, attend<Float32Cache>},
+      .attention = {attention_kernels<Int8Cache>(), attention_kernels<Int16Cache>(),
+                    attention_kernels<Float32Cache>()},
       .peak = peak,
       .exponentiate = exponentiate,
   };

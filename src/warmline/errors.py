@@ -1,6 +1,7 @@
 """What Warmline raises."""
 
 from collections.abc import Collection, Sequence
+from importlib.util import find_spec
 from numbers import Integral, Real
 
 TORCH_EXTRA = "PyTorch: in Warmline's checkout, run pip install '.[torch]'"
@@ -36,6 +37,13 @@ class EngineError(RuntimeError):
     """A valid request that the engine could not finish."""
 
     outputs: Sequence[object] = ()  # each result of the batch, or None
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if missing := [module for module in modules if find_spec(module) is None]:
+        raise LoadError(
+            f"this needs {missing[0]}: in Warmline's checkout, run pip install '.[{extra}]'"
+        )
 
 
 def check_integer(name: str, value: object, least: int, most: int = 2**31 - 1) -> None:

@@ -1,6 +1,7 @@
 """How many cores and how much memory this process may use, inside a container too."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,6 +26,25 @@ def usable_cores(root: Path = Path("/")) -> int:
         if quota.isdigit():
             cores = min(cores, max(1, int(quota) // int(period)))
     return cores
+
+
+def divide_processors(ranks: int, root: Path = Path("/")) -> list[list[int]]:
+    """For each rank, processors of one NUMA node. A node's ranks split its cores, if they can."""
+    if not hasattr(os, "sched_getaffinity"):
+        return [[] for _ in range(ranks)]
+    nodes: defaultdict[str, defaultdict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for cpu in sorted(os.sched_getaffinity(0)):
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        node = next((link.name for link in folder.glob("node[0-9]*")), "")
+        nodes[node][_read(folder / "topology/thread_siblings_list") or str(cpu)].append(cpu)
+    by_node, shares = [list(cores.values()) for cores in nodes.values()], []
+    for rank in range(ranks):
+        turn, index = divmod(rank, len(by_node))
+        cores, sharing = by_node[index], len(range(index, ranks, len(by_node)))
+        if sharing <= len(cores):
+            cores = cores[len(cores) * turn // sharing : len(cores) * (turn + 1) // sharing]
+        shares.append([cpu for core in cores for cpu in core])
+    return shares
 
 
 def free_memory(root: Path = Path("/")) -> int:

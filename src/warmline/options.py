@@ -10,7 +10,7 @@ import platformdirs
 
 from warmline.errors import InputError, check_choice, check_integer
 
-DTYPES = ("int8", "bfloat16", "float16", "float32")
+DTYPES = ("int4", "int8", "bfloat16", "float16", "float32")
 
 T = TypeVar("T")
 
@@ -21,12 +21,14 @@ def _option(default: T, help: str) -> T:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    dtype: str = _option("auto", "Weights: auto (int8), int8, bfloat16, float16 or float32.")
+    dtype: str = _option(
+        "auto", "Weights: auto (int8; bfloat16 on a GPU), int8, int4, bfloat16, float16 or float32."
+    )
     keep_in_fp32: Sequence[str] = _option((), "A pattern of modules to keep in float32.")
     precision: Mapping[str, str] | None = _option(None, "PATTERN=DTYPE, for some modules.")
-    kv_cache_dtype: str = _option("auto", "auto (16 bits; float32 when dtype is) or float32.")
-    device: str = _option("auto", "auto or cpu.")
-    threads: int | None = _option(None, "By default, the cores that this process may use.")
+    kv_cache_dtype: str = _option("auto", "auto (16 bits; float32 when dtype is), int8 or float32.")
+    device: str = _option("auto", "auto (the CPU), cpu or cuda.")
+    threads: int | None = _option(None, "Of each rank. By default, its share of the usable cores.")
     max_model_len: int | None = _option(None, "Most tokens in a prompt and its reply together.")
     max_num_seqs: int = _option(64, "Most sequences that run at once.")
     max_num_batched_tokens: int = _option(512, "Most tokens computed in one step.")
@@ -42,10 +44,11 @@ class Options:
     )
     max_lora_rank: int | None = _option(None, "Refuse adapters of a higher rank.")
     enable_lora: bool = _option(True, "For vLLM's sake: adapters are always enabled.")
-    speculative_model: str | Path = _option("ngram", "ngram, none, or a draft model or head.")
+    speculative_model: str | Path = _option("ngram", "ngram, none, mtp, or a draft model or head.")
     num_speculative_tokens: int | None = _option(None, "Guesses in a step; adaptive by default.")
     speculative_config: Mapping[str, Any] | str | None = _option(None, "Those two, as in vLLM.")
-    tensor_parallel_size: int = _option(1, "Only 1, so far.")
+    tensor_parallel_size: int = _option(1, "Ranks, each with its share of the weights.")
+    distributed_executor_backend: str = _option("mp", "Where ranks run: mp (this host) or ray.")
     state_dir: str | Path | None = _option(None, "Where sessions and caches are kept.")
     disk_cache_bytes: int = _option(10**10, "Most that the disk cache holds; 0 turns it off.")
     load_format: str = _option("auto", "auto, or dummy: random weights, for benchmarks.")
@@ -64,9 +67,12 @@ class Options:
                 object.__setattr__(self, name, value)
             object.__setattr__(self, "speculative_config", None)
         check_choice("dtype", self.dtype, ("auto", *DTYPES))
-        check_choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", "float32"))
-        check_choice("device", self.device, ("auto", "cpu"))
-        check_choice("tensor_parallel_size", self.tensor_parallel_size, (1,))
+        check_choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", "int8", "float32"))
+        check_choice("device", self.device, ("auto", "cpu", "cuda"))
+        check_integer("tensor_parallel_size", self.tensor_parallel_size, 1, 256)
+        check_choice(
+            "distributed_executor_backend", self.distributed_executor_backend, ("mp", "ray")
+        )
         check_choice("load_format", self.load_format, ("auto", "dummy"))
         check_choice("enable_prefix_caching", self.enable_prefix_caching, (True, False))
         for name, most in {
@@ -96,6 +102,10 @@ class Options:
             raise InputError("max_cpu_loras must be at least max_loras")
 
     @property
+    def weights_dtype(self) -> str:
+        return self.dtype.replace("auto", "bfloat16" if self.device == "cuda" else "int8")
+
+    @property
     def resident_adapters(self) -> int:
         return self.max_cpu_loras or max(64, self.max_loras or self.max_num_seqs)
 
@@ -120,8 +130,10 @@ def _from_speculative_config(given: object) -> dict[str, Any]:
     known = ("model", "num_speculative_tokens", *hints)
     if not isinstance(config, Mapping) or not set(config) <= set(known):
         raise InputError(f"speculative_config takes {', '.join(known)}, not {given!r:.200}")
+    if not config.get("model") and str(config.get("method")).endswith("mtp"):
+        config = {**config, "model": "mtp"}
     if not config.get("model") and config.get("method") not in ("ngram", "suffix"):
-        raise InputError("speculative_config needs a model, or the method ngram")
+        raise InputError("speculative_config needs a model, or the method ngram or mtp")
     length = {n: config[n] for n in ["num_speculative_tokens"] if config.get(n) is not None}
     model = str(config.get("model") or "ngram").replace("[ngram]", "ngram")
     return {"speculative_model": model, **length}

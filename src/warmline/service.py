@@ -12,7 +12,7 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
@@ -21,18 +21,15 @@ from typing import Any
 
 import numpy as np
 
-from warmline.engine.adapter_pool import AdapterPool
-from warmline.engine.blocks import BlockPool
-from warmline.engine.disk_tier import DiskTier
 from warmline.engine.loop import Engine
 from warmline.engine.request import Delivery, Request
-from warmline.engine.scheduler import Scheduler
 from warmline.errors import ContextLengthError, EngineError, InputError
 from warmline.loading import Blueprint
 from warmline.options import Options
 from warmline.outputs import RequestOutput
 from warmline.registry import AdapterRegistry
 from warmline.sampling_params import SamplingParams
+from warmline.starting import load_backend, make_scheduler
 from warmline.storage.disk_cache import DiskCache
 from warmline.storage.sessions import Sessions
 from warmline.storage.transcripts import Transcripts
@@ -48,18 +45,19 @@ MAX_CHARACTERS_A_TOKEN = 128
 
 
 class Service:
-    def __init__(self, model: str | Path, options: Options, keeps_sessions: bool = True) -> None:
+    def __init__(
+        self, model: str | Path, options: Options, transcripts: Transcripts | None = None
+    ) -> None:
         self.blueprint = Blueprint(model, options)
-        backend, pool = self.blueprint.load_backend(), BlockPool(self.blueprint.plan.memory.blocks)
-        disk = DiskCache(options)
-        transcripts = Transcripts(options.transcripts_file if keeps_sessions else None)
+        with ExitStack() as loading:
+            backend = loading.enter_context(closing(load_backend(self.blueprint)))
+            transcripts = transcripts or Transcripts(options.transcripts_file)
+            loading.callback(transcripts.close)
+            disk = loading.enter_context(closing(DiskCache(options)))
+            engine = Engine(backend, make_scheduler(self.blueprint, backend, disk))
+            loading.callback(engine.close)
+            parts = loading.pop_all()
         self.sessions = Sessions(transcripts, disk)
-        tier, adapters = DiskTier(disk, pool, backend), AdapterPool(backend, options)
-        speculator = self.blueprint.speculator(backend)
-        engine = Engine(backend, Scheduler(pool, tier, adapters, speculator, options))
-        parts = ExitStack()
-        for part in (transcripts, disk, engine):
-            parts.callback(part.close)
         # Also at exit, when a thread still inside a kernel would crash the interpreter.
         self._close_parts = weakref.finalize(self, parts.close)
         registry = AdapterRegistry(self.blueprint, engine)

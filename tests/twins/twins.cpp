@@ -19,7 +19,7 @@ struct Output {
 
 // One table's pass over all cases. The seed is fixed, so every table sees the same inputs.
 struct Trial {
-  const Kernels& k;
+  const Kernels k;
   std::mt19937 random{1};
   std::string shape;
   std::vector<Output> outputs;
@@ -28,12 +28,13 @@ struct Trial {
     for (int n : {1, 7, 16, 17, 50, 100, 128, 250, 1021}) rowwise(n);
     for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 37})
       for (int panels = 1; panels <= 9; panels++)
-        for (Format format : {Format::int8, Format::bfloat16, Format::float16, Format::float32})
-          linear(format, rows, panels, 1 + random() % (format == Format::int8 ? 520 : 70));
+        for (Format format :
+             {Format::int4, Format::int8, Format::bfloat16, Format::float16, Format::float32})
+          linear(format, rows, panels, 1 + random() % (format <= Format::int8 ? 520 : 70));
     for (int size : {10, 64, 80})
       for (int group : {1, 3}) {
-        attention("int16", k.int16_attention, 2, size, group);
-        attention("float32", k.float32_attention, 4, size, group);
+        for (int format = 0; format < 3; format++) attention(CacheFormat(format), size, group);
+        delta_rule(size, size + group);
       }
   }
 
@@ -66,9 +67,14 @@ struct Trial {
         keep("norm" + tag("centre", centre), y);
       }
       for (int kind = 0; kind <= int(Activation::relu); kind++) {
-        k.activate(Activation(kind), x.data(), maybe(a), n, y.data());
+        k.activate(Activation(kind), x.data(), .7f, 1.5f, maybe(a), n, y.data());
         keep("activate" + tag("kind", kind), y);
       }
+      k.add_scaled(x.data(), .3f, n, y.data());
+      keep("add_scaled", y);
+      const float* taps[] = {x.data(), x.data() + n};
+      k.convolve(taps, 2, a.data(), n, n, y.data());
+      keep("convolve", y);
       k.rope(x.data(), a.data(), n, y.data());
       keep("rope", y);
       const float peak = k.peak(x.data(), n);
@@ -77,38 +83,44 @@ struct Trial {
       keep("exponentiate", y);
       Floats scratch(padded_width(n));
       std::vector<int8_t> integers(padded_width(n) + kLanes);
-      keep("quantize scale", {k.quantize(x.data(), a.data(), n, scratch.data(), integers.data())});
-      keep("quantize", integers.data(), integers.size());
+      keep("is spiky", {float(k.rotate(x.data(), a.data(), n, scratch.data()))});
+      keep("int4 scale", {k.round_to_int4(scratch.data(), scratch.size(), integers.data())});
+      keep("int4", integers.data(), integers.size());
+      keep("int8 scale", {k.round_to_int8(scratch.data(), scratch.size(), integers.data())});
+      keep("int8", integers.data(), integers.size());
+      keep("remainder", scratch);
       x[random() % n] = bound == 1 ? NAN : -INFINITY;
       keep("peak of a fault", {float(std::isnan(k.peak(x.data(), n)))});  // any NaN will do
     }
   }
 
-  // The AVX2 product relies on the bounds of `quantize`, so all integers come from it.
+  // The AVX2 product relies on the bounds of `round_to_int8`, so all integers come from it.
   float quantized_noise(int n, std::vector<int8_t>& y) {
     Floats x = noise(n), factors(n, 1), scratch(y.size());
     // An outlier rotates to a flat row, which puts every strand at its bound.
     if (random() % 4 == 0) x[random() % n] = 1000;
-    return k.quantize(x.data(), factors.data(), n, scratch.data(), y.data());
+    k.rotate(x.data(), factors.data(), n, scratch.data());
+    return k.round_to_int8(scratch.data(), y.size(), y.data());
   }
 
   void linear(Format format, int rows, int panels, int n) {
-    const int width = panels * kPanel - random() % kPanel, first = panels > 1 && random() % 4 == 0;
+    const int width = panels * kPanel - random() % kPanel;
     shape =
         tag("format", int(format)) + tag("rows", rows) + tag("inputs", n) + tag("outputs", width);
     Floats scales(panels * kPanel), bias = noise(width), y = blank(rows * (width + 3));
     Matrix m{format, n, width, nullptr, scales.data(), maybe(bias)};
     Bytes w(panels * m.panel_bytes());
     m.panels = w.data();
-    Product p{m, first, panels, rows, nullptr, 0, y.data(), size_t(width + 3)};
+    Product p{m, rows, nullptr, 0, y.data(), size_t(width + 3)};
 
-    if (format == Format::int8) {
+    if (m.is_quantized()) {
       const int padded = padded_width(n);
       std::vector<int8_t> q(padded);
       for (int o = 0; o < panels * kPanel; o++) {
         scales[o] = quantized_noise(n, q) / rotation_width(padded);
         uint8_t* lane = &w[o / kPanel * m.panel_bytes() + o % kPanel * 4];
-        for (int i = 0; i < padded; i++) lane[i / 4 * 4 * kPanel + i % 4] = q[i] + 128;
+        for (size_t i = 0; i < m.panel_bytes() / kPanel; i++)
+          lane[i / 4 * 4 * kPanel + i % 4] = format == Format::int4 ? random() : q[i] + 128;
       }
       p.x_stride = quantized_row_bytes(n);
       Bytes x(rows * p.x_stride);
@@ -116,8 +128,14 @@ struct Trial {
       for (int r = 0; r < rows; r++)
         k.arrange(q.data(), padded, quantized_noise(n, q), &x[r * p.x_stride]);
       p.x = x.data();
-      k.int8_linear(p);
-      return keep("int8_linear", y);
+      p.adds_to_y = random() % 2;
+      k.quantized_linear(p);
+      if (format == Format::int4) {
+        Bytes unpacked(2 * w.size());
+        k.unpack(m, unpacked.data());
+        keep("unpack", unpacked.data(), unpacked.size());
+      }
+      return keep("quantized_linear", y);
     }
     // Random bits reach subnormals. Clearing each exponent's top bit keeps the weights below 2.
     for (size_t i = 0; i < w.size(); i += 4) {
@@ -135,12 +153,43 @@ struct Trial {
     keep("lookup", row);
   }
 
-  void attention(std::string type, const AttentionKernels& a, int bytes, int size, int group) {
+  void delta_rule(int keys, int values) {
+    shape = tag("keys", keys) + tag("values", values);
+    Floats block(delta_block_floats(keys, values)), scratch(delta_scratch_floats(keys, values));
+    for (int position = 0, rows; position < 40; position += rows) {
+      rows = 1 + random() % (kBlockTokens - position % kBlockTokens);
+      const size_t stride = keys + values;
+      Floats q = noise(rows * stride), x = noise(rows * stride), y = blank(rows * stride);
+      DeltaRows d{keys,
+                  values,
+                  position % kBlockTokens,
+                  rows,
+                  position ? block.data() : nullptr,
+                  block.data(),
+                  q.data(),
+                  x.data(),
+                  x.data() + keys,
+                  stride,
+                  stride,
+                  stride,
+                  {},
+                  {},
+                  y.data(),
+                  stride};
+      for (int r = 0; r < rows; r++) d.decays[r] = std::fabs(q[r]), d.rates[r] = std::fabs(x[r]);
+      k.delta_rule(d, scratch.data());
+      keep("delta_rule", y);
+    }
+  }
+
+  void attention(CacheFormat format, int size, int group) {
+    const AttentionKernels& a = k.attention[int(format)];
+    const std::string type = tag("format", int(format));
     shape = tag("head_size", size) + tag("group", group);
     std::vector<int32_t> blocks(18);
     std::iota(blocks.begin(), blocks.end(), 0);
     std::shuffle(blocks.begin(), blocks.end(), random);
-    const size_t block_bytes = head_cache_bytes(size, bytes) + 64, stride = group * size + 3;
+    const size_t block_bytes = head_cache_bytes(size, format) + 64, stride = group * size + 3;
     Bytes memory(blocks.size() * block_bytes);
     const HeadCache cache{memory.data(), block_bytes, blocks.data(), size};
     Floats scratch(attention_scratch_floats(size));
@@ -154,21 +203,21 @@ struct Trial {
       for (int tokens : {1, 2, 3, 4, 5, 6, 16}) {
         Floats x = noise(tokens * stride, 2), y = blank(tokens * stride);
         const int first_row = random() % group;
-        a.attend(
-            cache,
-            {x.data(), stride, y.data(), stride, group, first_row, tokens * group, position, .2f},
-            scratch.data());
+        a.attend(cache,
+                 {x.data(), stride, y.data(), stride, group, first_row, tokens * group, position,
+                  tokens % 2 ? 1000 : 37, .2f},
+                 scratch.data());
         keep(type + " attend" + tag("position", position) + tag("tokens", tokens), y);
       }
   }
 };
 
 int main() {
-  const std::vector<Output> expected = Trial(kPortableKernels).outputs;
+  const std::vector<Output> expected = Trial(portable_kernels()).outputs;
   bool failed = false;
-  for (const Kernels* kernels : usable_kernels()) {
-    if (kernels == &kPortableKernels) continue;
-    const std::vector<Output> actual = Trial(*kernels).outputs;
+  for (const Kernels& kernels : usable_kernels()) {
+    if (kernels.name == std::string("portable")) continue;
+    const std::vector<Output> actual = Trial(kernels).outputs;
     size_t words = 0, mismatches = 0;
     for (size_t i = 0; i < expected.size(); i++) {
       const auto &want = expected[i].bits, &got = actual[i].bits;
@@ -176,10 +225,10 @@ int main() {
       const auto [w, g] = std::ranges::mismatch(want, got);
       if (w == want.end()) continue;
       mismatches++;
-      std::printf("%s differs in %s: word %td is %08x, not %08x\n", kernels->name,
+      std::printf("%s differs in %s: word %td is %08x, not %08x\n", kernels.name,
                   expected[i].name.c_str(), w - want.begin(), *g, *w);
     }
-    std::printf("%s: %s, %zu comparisons of %zu words, %zu mismatches\n", kernels->name,
+    std::printf("%s: %s, %zu comparisons of %zu words, %zu mismatches\n", kernels.name,
                 mismatches ? "FAILED" : "ok", expected.size(), words, mismatches);
     failed |= mismatches > 0;
   }

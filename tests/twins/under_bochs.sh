@@ -21,9 +21,11 @@ compile() {
 }
 compile -c "$here/twins.cpp" "$kernels/usable.cpp" "$kernels/portable.cpp"
 compile -c "$kernels/avx2.cpp" -mavx2 -mfma -mf16c
-compile -c "$kernels/avx512.cpp" -mavx512f -mavx512bw -mavx512vnni -mfma \
-  -Wno-uninitialized -Wno-maybe-uninitialized
-compile -static -s twins.o usable.o portable.o avx2.o avx512.o -o twins
+compile -c "$kernels/avx_vnni.cpp" -mavx2 -mfma -mf16c -mavxvnni
+avx512=(-mavx512f -mavx512bw -mfma -Wno-uninitialized -Wno-maybe-uninitialized)
+compile -c "$kernels/avx512.cpp" "${avx512[@]}"
+compile -c "$kernels/avx512_vnni.cpp" "${avx512[@]}" -mavx512vnni
+compile -static -s twins.o usable.o portable.o avx2.o avx_vnni.o avx512.o avx512_vnni.o -o twins
 
 # Linux panics when init exits, which would cut the output short: this one drains it first.
 compile -static -s -x c++ - -o init <<'END'

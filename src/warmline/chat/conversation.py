@@ -1,5 +1,6 @@
 """A conversation as a caller gives it, and the text that the model is shown."""
 
+import json
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -13,7 +14,7 @@ from warmline.chat.formats import format_of
 from warmline.chat.formats.format import Messages, ToolFormat
 from warmline.errors import InputError
 from warmline.text.chat_template import ChatTemplate, Message
-from warmline.text.grammar import Grammar, Spell, json_rule, quote
+from warmline.text.grammar import Grammar, Spell, quote
 
 MAX_TOOLS = 512
 
@@ -58,7 +59,8 @@ class Renderer:
     def __init__(self, template: ChatTemplate, chat: Chat, now: datetime | None) -> None:
         self._template, self._chat, self._now = template, chat, now
         self.functions = chat.functions()
-        self._native_format = format_of("".join(template.sources.values()))
+        self._source = "".join(template.sources.values())
+        self._native_format = format_of(self._source)
         self.tool_format: ToolFormat | None = None
         if self.functions:
             self.tool_format = self._native_format or tool_fallback.FORMAT
@@ -81,15 +83,11 @@ class Renderer:
             return answer or _no_call(self._native_format or tool_fallback.FORMAT)
         if not self.tool_format or (chat.tool_choice == "auto" and not answer):
             return answer
-        rules = {name: f"arguments_{index}" for index, name in enumerate(self.functions)}
         is_named = chat.tool_choice == "required" and len(chat.allowed_tools or ()) == 1
-        lines = [self.tool_format.grammar(rules, chat.parallel_tool_calls and not is_named, spell)]
-        for name, function in self.functions.items():
-            schema = function.get("parameters") or _NO_PARAMETERS
-            if isinstance(schema, dict) and "properties" in schema:  # no made-up arguments
-                schema = {"type": "object", "additionalProperties": False} | schema
-            lines.append(f"{rules[name]}: {json_rule(schema)}")
-        calls = Grammar("\n".join(lines))
+        schemas = {name: _arguments_schema(function) for name, function in self.functions.items()}
+        calls = Grammar(
+            self.tool_format.grammar(schemas, chat.parallel_tool_calls and not is_named, spell)
+        )
         return calls.either(answer) if answer and chat.tool_choice == "auto" else calls
 
     def _render(self, messages: Messages) -> str:
@@ -101,8 +99,12 @@ class Renderer:
             if chat.tool_choice != "auto" or tool.get("function", tool)["name"] in self.functions
         ]
         messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        if self._native_format:
-            messages = self._native_format.adapt(messages)
+        if format := self._native_format:
+            messages = format.adapt(messages)
+            if "tool_calls" not in self._source:
+                messages = [tool_fallback.calls_as_text(message, format) for message in messages]
+            if tools and format.tools_in_system:
+                messages = _with_tools_in_system(messages, tools)
         else:
             messages, tools = tool_fallback.with_tools_as_text(messages, tools), []
 
@@ -124,6 +126,25 @@ class Renderer:
             variables=self._chat.variables,
             now=self._now,
         )
+
+
+def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
+    schema = function.get("parameters") or _NO_PARAMETERS
+    if not isinstance(schema, dict):
+        raise InputError(f"a JSON schema must be an object, not {schema!r:.80}")
+    # No made-up arguments.
+    return (
+        {"type": "object", "additionalProperties": False} | schema
+        if "properties" in schema
+        else schema
+    )
+
+
+def _with_tools_in_system(messages: Messages, tools: list[Mapping[str, Any]]) -> Messages:
+    if messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": "You have these tools."}, *messages]
+    listed = json.dumps([tool.get("function", tool) for tool in tools], ensure_ascii=False)
+    return [messages[0] | {"tools": listed}, *messages[1:]]
 
 
 def _no_call(format: ToolFormat) -> Grammar:

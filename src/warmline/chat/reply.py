@@ -3,17 +3,16 @@
 import json
 import secrets
 import string
-from collections.abc import Container, Generator
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from warmline.chat.formats.format import JSON_HEAD, ToolFormat
+from warmline.chat.reasoning import Reasoning
 
-THINK, END_THINK = "<think>", "</think>"
 MAX_HEAD = 512  # characters between a call's opener and its arguments
 _CALL_KEYS = {"name", "arguments", "parameters", "type", "id"}
 
-Thinking = Literal["never", "maybe", "begun"]
 Kind = Literal["reasoning", "text", "call"]
 # Suspends whenever it needs more of the reply.
 Reading = Generator[None, None, None]
@@ -44,19 +43,19 @@ class Reply:
 
     def __init__(
         self,
-        thinking: Thinking = "never",
-        tools: ToolFormat | None = None,
-        names: Container[str] = (),
+        reasoning: Reasoning,
+        tools: ToolFormat | None,
+        functions: Mapping[str, Mapping[str, Any]],
         is_parallel: bool = True,
     ) -> None:
-        """A call of anything but `names` stays text. Unless `is_parallel`, only one is kept."""
+        """A call of anything but `functions` stays text. Unless `is_parallel`, only one is kept."""
         self.parts: list[Part] = []
-        self._tools, self._names, self._is_parallel = tools, names, is_parallel
+        self._tools, self._functions, self._is_parallel = tools, functions, is_parallel
         self._is_surplus = False  # of the call being read
         self._buffer = ""
         self._has_ended = False
         self._deltas: list[Delta] = []
-        self._reader = self._read(thinking)
+        self._reader = self._read(reasoning)
 
     def feed(self, text: str, final: bool) -> list[Delta]:
         self._buffer += text
@@ -84,10 +83,13 @@ class Reply:
             ]
         return message
 
-    def _read(self, thinking: Thinking) -> Reading:
-        if thinking == "begun" or (thinking == "maybe" and (yield from self._skip(THINK))):
+    def _read(self, reasoning: Reasoning) -> Reading:
+        is_opened = reasoning.state == "maybe" and (yield from self._skip(reasoning.opener))
+        if is_opened:
+            yield from self._skip(reasoning.label)
+        if is_opened or reasoning.state == "begun":
             yield from self._skip_space()
-            yield from self._copy_until(END_THINK, "reasoning")
+            yield from self._copy_until(reasoning.closer, "reasoning")
             yield from self._skip_space()
         tools = self._tools
         if tools and tools.opener_is_optional and (yield from self._comes_next("{")):
@@ -123,10 +125,21 @@ class Reply:
                 return False
             yield
 
-        if head["name"] not in self._names:
+        if head["name"] not in self._functions:
             return False
         self._begin_call(head["name"])
         self._buffer = self._buffer[head.end() :]
+        if tools.convert:
+            searched = 0
+            while (at := self._buffer.find(tools.closer, searched)) < 0 and not self._has_ended:
+                searched = max(0, len(self._buffer) - len(tools.closer))
+                yield
+            text, self._buffer = (
+                (self._buffer, "") if at < 0 else (self._buffer[:at], self._buffer[at:])
+            )
+            converted = tools.convert(text, self._functions[head["name"]].get("parameters"))
+            self._add("call", json.dumps(converted, ensure_ascii=False))
+            return True
         arguments = _JsonScanner(breaks_at=tools.closer[:1])
         while (end := arguments.scan(self._buffer, 0)) is None and not self._has_ended:
             self._move(len(self._buffer), "call")
@@ -153,7 +166,7 @@ class Reply:
             return False
         # With no opener and no arguments, it is more likely an answer that has a name in it.
         is_call = is_announced or call.keys() & {"arguments", "parameters"}
-        if not (is_call and str(call.get("name")) in self._names and call.keys() <= _CALL_KEYS):
+        if not (is_call and str(call.get("name")) in self._functions and call.keys() <= _CALL_KEYS):
             return False
         arguments = call.get("arguments") or call.get("parameters") or {}
         self._begin_call(str(call["name"]))

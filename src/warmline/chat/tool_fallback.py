@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from warmline.chat.formats import hermes
+from warmline.chat.formats.format import ToolFormat
 
 FORMAT = hermes.FORMAT
 
@@ -29,7 +30,7 @@ def with_tools_as_text(
             results = "".join(RESULT.format(message["content"]) for message in run)
             plain.append({"role": "user", "content": results + AFTER_RESULTS})
         else:
-            plain += map(_calls_as_text, run)
+            plain += (calls_as_text(message, FORMAT) for message in run)
     if not tools:
         return plain
     instructions = INSTRUCTIONS.format(tools=json.dumps(list(tools), ensure_ascii=False))
@@ -38,10 +39,10 @@ def with_tools_as_text(
     return [{"role": "system", "content": instructions}, *plain]
 
 
-def _calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
+def calls_as_text(message: dict[str, Any], format: ToolFormat) -> dict[str, Any]:
     if not message.get("tool_calls"):
         return message
     functions = [call.get("function", call) for call in message["tool_calls"]]
     calls = [{"name": f.get("name"), "arguments": f.get("arguments", {})} for f in functions]
-    text = f"<tool_call>{json.dumps(calls, ensure_ascii=False)}</tool_call>"
+    text = format.opener + json.dumps(calls, ensure_ascii=False) + format.closer
     return {"role": message["role"], "content": f"{message['content']}\n{text}".lstrip()}

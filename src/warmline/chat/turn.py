@@ -7,7 +7,8 @@ from itertools import accumulate
 
 from warmline.chat.conversation import Chat, Renderer, drop_oldest_turns
 from warmline.chat.formats.format import Messages
-from warmline.chat.reply import END_THINK, THINK, Delta, Reply, Thinking
+from warmline.chat.reasoning import Reasoning
+from warmline.chat.reply import Delta, Reply
 from warmline.engine.request import Delivery
 from warmline.errors import ContextLengthError, InputError
 from warmline.outputs import CompletionOutput
@@ -16,7 +17,7 @@ from warmline.service import Service
 from warmline.storage.sessions import storable
 from warmline.storage.transcripts import Mark, TokenHistory, Transcript
 from warmline.text.chat_template import normalize_messages
-from warmline.text.grammar import Grammar, Spell
+from warmline.text.grammar import Grammar
 
 
 class Turn:
@@ -56,10 +57,11 @@ class Turn:
         text = renderer.render(shown)
         tokens, self._marks = self._encode(text)
 
-        thinking = _thinking(text, "".join(blueprint.template.sources.values()), chat)
+        source = "".join(blueprint.template.sources.values())
+        self._reasoning = reasoning = Reasoning.of(text, source, chat.continue_final_message)
         spell, tools = blueprint.facts.grammars.spell, renderer.tool_format
         grammar = renderer.grammar(Grammar.of(params.structured_outputs), spell)
-        markers = [THINK, END_THINK] if thinking != "never" else []
+        markers = reasoning.markers
         markers += [tools.opener, tools.closer, *tools.other_markers] if tools else []
         self.request = service.request(
             {"prompt": text, "prompt_token_ids": tokens},
@@ -72,10 +74,10 @@ class Turn:
                 markers=tuple(markers),
                 dropped_messages=len(everything) - len(shown),
             ),
-            grammar and _after_thinking(grammar, thinking, spell),
+            grammar and reasoning.before(grammar, spell),
         )
         names, is_parallel = renderer.functions, chat.parallel_tool_calls
-        self.replies = [Reply(thinking, tools, names, is_parallel) for _ in range(params.n)]
+        self.replies = [Reply(reasoning, tools, names, is_parallel) for _ in range(params.n)]
         self._texts: list[str] = []
         self._tokens: list[int] = []
         self._last: CompletionOutput | None = None
@@ -92,7 +94,7 @@ class Turn:
         """Of a stored turn's reply, counted by their bytes."""
         if not self.replies[0].joined("reasoning"):
             return 0
-        thought = "".join(self._texts).partition(END_THINK)[:2]
+        thought = "".join(self._texts).partition(self._reasoning.closer)[:2]
         token_bytes = self._service.blueprint.tokenizer.token_bytes
         ends = list(accumulate(len(token_bytes(token)) for token in self._tokens))
         return min(len(ends), 1 + bisect_left(ends, len("".join(thought).encode())))
@@ -151,22 +153,3 @@ def prompt_tokens(service: Service, chat: Chat) -> list[int]:
         normalize_messages(chat.messages)
     )
     return service.encode(text, add_special_tokens=False)
-
-
-def _thinking(prompt: str, template: str, chat: Chat) -> Thinking:
-    if prompt.rstrip().endswith(THINK) and THINK in template:
-        return "begun"
-    is_over = chat.continue_final_message or prompt.rstrip().endswith(END_THINK)
-    return "maybe" if END_THINK in template and not is_over else "never"
-
-
-def _after_thinking(answer: Grammar, thinking: Thinking, spell: Spell) -> Grammar:
-    """Leaves the reasoning free."""
-    if thinking == "never":
-        return answer
-    end = spell(END_THINK)
-    # Text is matched lazily up to the marker. A special token ends it anyway.
-    rule = f"thought[lazy]: /(.|\\n)*/ {end}" if end[0] == '"' else f"thought: /(.|\\n)*/ {end}"
-    thought = "thought /\\n{1,2}/?"
-    opening = thought if thinking == "begun" else f"({spell(THINK)} {thought})?"
-    return answer.inside(f"start: {opening} @inner\n{rule}")

@@ -15,6 +15,7 @@ from warmline.outputs import RequestOutput
 from warmline.sampling_params import SamplingParams
 from warmline.service import Service
 from warmline.session import Session
+from warmline.storage.transcripts import Transcripts
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -38,7 +39,8 @@ def chat(
     """Talk with a model. Ctrl-C stops a reply, /undo takes a turn back, and Ctrl-D leaves."""
     # A chat that is not kept leaves nothing on disk.
     options = options if session is not None else replace(options, disk_cache_bytes=0)
-    with closing(Service(model, options, keeps_sessions=session is not None)) as service:
+    transcripts = Transcripts(None) if session is None else None
+    with closing(Service(model, options, transcripts)) as service:
         if not service.blueprint.template.sources:
             raise InputError(f"{model} has no chat template; try `warmline generate`")
         service.adapters.get(adapter)

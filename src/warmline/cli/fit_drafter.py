@@ -58,7 +58,7 @@ def fit_drafter(
         )
         for i, job in enumerate(jobs)
     ]
-    with closing(Service(model, replace(options, disk_cache_bytes=0), False)) as service:
+    with closing(Service(model, replace(options, disk_cache_bytes=0))) as service:
         outputs = _answer(service, jobs)
     found = samples.with_hidden_states(model, options, outputs)
     head = training.fit(kind, service.blueprint, found[held_out:], epochs)

@@ -14,14 +14,14 @@ from warmline.options import Options
 def inspect(model: Model, as_json: AsJson = False, *, options: Options) -> None:
     """Show the precision plan, the memory plan and the instruction set, without loading."""
     blueprint = Blueprint(model, options)
-    plan, memory, drafter = blueprint.plan, blueprint.plan.memory, blueprint.drafter
+    memory, drafter = blueprint.memory, blueprint.drafter
     summary = {
         "model": model,
         "architecture": blueprint.config.get("model_type"),
-        "instruction_set": plan.instruction_set,
-        "threads": plan.threads,
+        **blueprint.plans[0].summary,
+        "ranks": len(blueprint.plans),
         "max_model_len": blueprint.facts.context_length,
-        "cache_dtype": "float32" if plan.is_float32_cache else "int16",
+        "passing_blocks": memory.passing_blocks,
         "cache_tokens": memory.cache_tokens,
         "drafter": drafter.kind if drafter else options.speculative_model,
         "drafter_reads": "; ".join(drafter.reads if drafter else ()) or "tokens",

@@ -38,10 +38,17 @@ def quality(
     if not chunks:
         raise InputError(f"{file} is too short to score")
 
-    backend = chosen.load_backend()
-    exact = replace(options, dtype="float32", precision=None, kv_cache_memory_bytes=None)
-    reference = Blueprint(model, exact).load_backend()
-    result = compare(backend, reference, chunks, chosen.facts.vocabulary)
+    exact = Blueprint(
+        model,
+        replace(
+            options,
+            dtype="float32",
+            precision=None,
+            kv_cache_dtype="auto",
+            kv_cache_memory_bytes=None,
+        ),
+    )
+    result = compare(chosen, exact, chunks)
     if as_json:
         print(json.dumps(asdict(result)))
         return

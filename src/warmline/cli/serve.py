@@ -2,14 +2,14 @@
 
 import socket
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from warmline.cli.flags import Model, with_options
-from warmline.errors import InputError
+from warmline.errors import InputError, require_extra
 from warmline.options import Options
 from warmline.service import Service
 
@@ -35,6 +35,9 @@ def serve(
     max_requests: Annotated[
         int, typer.Option(min=1, help="Running and waiting together; more get a 429.")
     ] = 256,
+    replicas: Annotated[
+        int | None, typer.Option(min=1, help="Copies of the model to run on a Ray cluster.")
+    ] = None,
     drain_seconds: Annotated[
         int, typer.Option(min=0, help="How long requests may go on after SIGTERM.")
     ] = 30,
@@ -43,22 +46,31 @@ def serve(
 ) -> None:
     """Serve the OpenAI and Anthropic APIs, sessions and a chat page."""
     # Slow to import, so kept from the other commands.
-    from warmline.server.app import DrainingServer, serve_until_signal
+    from warmline.server.app import DrainingServer, make_app, serve_until_signal
     from warmline.server.guard import Access, is_loopback
     from warmline.server.served import Served
 
     if api_key == "":
         raise InputError("--api-key is empty")
     # Bound first, so that a taken port is reported before a long load.
-    with _bind(host, port) as listener, closing(Service(model, options)) as service:
+    with _bind(host, port) as listener, ExitStack() as stack:
         address, port = listener.getsockname()[:2]
         access = Access(api_key, is_loopback(address), tuple(allowed_origins or ()), max_requests)
         if not (api_key or access.is_loopback):
             print(
                 "With no --api-key, anyone who can connect can read every session.", file=sys.stderr
             )
-        served = Served(service, served_model_name or [model], lora_dir)
-        server = DrainingServer(served, access, drain_seconds)
+        names = served_model_name or [model]
+        if replicas:
+            require_extra("ray", "ray")
+            from warmline.server.replicas import Router
+
+            router = stack.enter_context(closing(Router(model, options, names, lora_dir, replicas)))
+            server = DrainingServer(router, access, drain_seconds, router.fail_all)
+        else:
+            service = stack.enter_context(closing(Service(model, options)))
+            app = make_app(Served(service, names, lora_dir))
+            server = DrainingServer(app, access, drain_seconds, service.engine.fail_all)
         listener.listen()
         shown = f"[{host}]" if ":" in host else host
         print(f"Serving {model} at http://{shown}:{port}", file=sys.stderr, flush=True)

@@ -11,13 +11,14 @@ from types import MappingProxyType
 import numpy as np
 from numpy.typing import NDArray
 
-from warmline.drafters.heads import eagle, eagle3, medusa, mlp_speculator
+from warmline.drafters.heads import eagle, eagle3, medusa, mlp_speculator, mtp
 from warmline.drafters.heads.head import HeadSource
 from warmline.errors import TORCH_EXTRA, InputError, LoadError
-from warmline.models import family_of
+from warmline.models import read_family
 from warmline.models.family import Config
 from warmline.options import Options
-from warmline.program.ops import Program, Tensor, Value
+from warmline.program.ops import Tensor, Value
+from warmline.program.program import Program
 from warmline.text.tokenizer import Tokenizer
 from warmline.weights.checkpoint import (
     Checkpoint,
@@ -29,10 +30,17 @@ from warmline.weights.checkpoint import (
 from warmline.weights.folder import INDEX, find_folder, read_json
 from warmline.weights.network import Network
 from warmline.weights.precision import plan_precision
+from warmline.weights.text_model import stored_naming
 
 # EAGLE-3 has all the tensors that EAGLE is known by, so it comes first.
 HEADS = MappingProxyType(
-    {"eagle3": eagle3, "eagle": eagle, "medusa": medusa, "mlp_speculator": mlp_speculator}
+    {
+        "eagle3": eagle3,
+        "eagle": eagle,
+        "medusa": medusa,
+        "mlp_speculator": mlp_speculator,
+        "mtp": mtp,
+    }
 )
 UNLIMITED = 2**31
 MOST_PADDING = 512  # by which the sizes of one vocabulary differ
@@ -55,15 +63,21 @@ class DraftNetwork:
 def read_drafter(
     name: str | Path, target: Network, tokenizer: Tokenizer, options: Options
 ) -> DraftNetwork:
-    options = Options(dtype=options.dtype, state_dir=options.state_dir)  # the rest are the target's
+    options = Options(
+        dtype=options.weights_dtype, state_dir=options.state_dir
+    )  # the rest are the target's
     try:
-        folder = find_folder(name, None, _FILES)
+        folder = target.folder if name == "mtp" else find_folder(name, None, _FILES)
         if not any(folder.glob("*.safetensors")):
             folder = find_folder(name, None, _PICKLES)
         config, tensors = Config(read_json(folder / "config.json")), _tensors(folder, options)
         named = {
             _PREFIX.sub("", n).replace("midlayer.", "layers.0."): t for n, t in tensors.items()
         }
+        # A model that has a head of its own is still a draft model for another.
+        named = {n: t for n, t in named.items() if n.startswith("mtp.") == (name == "mtp")}
+        if name == "mtp" and not named:
+            raise LoadError("this model's checkpoint has no mtp tensors")
         source = HeadSource(config, named, target.programs[0])
         if kind := next((kind for kind, head in HEADS.items() if head.is_in(source)), None):
             return _read_head(kind, folder, source, target, options)
@@ -81,14 +95,15 @@ def _read_head(
     network = Network(
         folder, tuple(head.programs), target.checkpoint, {}, frozenset(source.borrowed), True
     )
-    declared = [t for module in network.modules for t in (module.weight, module.bias) if t]
+    declared = [t for module in network.modules for t in (*module.weights, module.bias) if t]
     used = {tensor.name for tensor in declared}
     has_copies = source.config.flag("tie_weights", False)
     for name in () if has_copies else source.tensors:
         if name not in used and not _NOT_WEIGHTS.fullmatch(name):
             raise LoadError(f"its layout is not known: {kind} has no place for the tensor {name}")
     checkpoint = SafetensorsCheckpoint(folder, source.tensors, declared, "")
-    precision = {**target.precision, **plan_precision(network.modules, checkpoint, options, ())}
+    own = plan_precision(network.modules, checkpoint, options, ("mlp.gate", "shared_expert_gate"))
+    precision = {**target.precision, **own}
     network = replace(network, checkpoint=checkpoint, precision=MappingProxyType(precision))
     most = UNLIMITED if head.repeats_last else len(head.programs)
     return DraftNetwork(kind, network, head.reads, most)
@@ -103,7 +118,7 @@ def _read_model(
     options: Options,
 ) -> DraftNetwork:
     try:
-        family = family_of(config)
+        family, config = read_family(config)
     except LoadError as error:
         raise LoadError(
             f"its layout is not that of {', '.join(HEADS)} or a model: {error}"
@@ -115,7 +130,7 @@ def _read_model(
         and not own_tokenizer.agrees_with(tokenizer)
     ):
         raise LoadError("it has another tokenizer than the model")
-    stored = family.trace(config)
+    stored = family.trace(config).renamed(stored_naming(tensors))
     if not own_tokenizer.is_present:
         _check_vocabulary(stored.logits.width, target)
     checkpoint: Checkpoint = SafetensorsCheckpoint(
@@ -123,6 +138,8 @@ def _read_model(
     )
     # The same tokenizer may be padded to another size.
     program = family.trace(Config({**config.fields, "vocab_size": target.logits.width}))
+    # It reads a sequence long after the target has, when passing blocks are gone.
+    program = program.renamed(stored_naming(tensors)).with_lasting_windows()
     checkpoint = _Resized(checkpoint, stored)
     precision = plan_precision(program.modules, checkpoint, options, family.keep_in_fp32)
     positions = min((table.shape[0] for table in program.position_tables), default=UNLIMITED)
@@ -137,23 +154,27 @@ def _check_vocabulary(size: object, target: Program) -> None:
         raise LoadError(f"it is for another tokenizer, of {size!r:.20} tokens")
 
 
-class _Resized:
+class _Resized(Checkpoint):
     """Gives a tensor fewer rows than are stored, or more, as zeros."""
 
     def __init__(self, checkpoint: Checkpoint, program: Program) -> None:
-        self._read, self._stored = checkpoint.read, {t.name: t for t in program.tensors}
-        self.stamp, self.stored_name, self.dtype = (
-            checkpoint.stamp,
-            checkpoint.stored_name,
-            checkpoint.dtype,
-        )
+        self._inner, self._stored = checkpoint, {t.name: t for t in program.tensors}
+        self.stamp = checkpoint.stamp
 
-    def read(self, tensor: Tensor, rows: slice = slice(None)) -> NDArray[np.float32]:
-        start, stop, _ = rows.indices(tensor.shape[0])
-        stored = self._stored[tensor.name]
-        values = np.zeros((stop - start, *tensor.shape[1:]), np.float32)
+    def digest(self) -> bytes:
+        return self._inner.digest()
+
+    def stored_name(self, tensor: Tensor) -> str:
+        return self._inner.stored_name(tensor)
+
+    def dtype(self, tensor: Tensor) -> str:
+        return self._inner.dtype(tensor)
+
+    def read_stored(self, whole: Tensor, start: int, stop: int) -> NDArray[np.float32]:
+        stored = self._stored[whole.name]
+        values = np.zeros((stop - start, *whole.shape[1:]), np.float32)
         if start < (end := min(stop, stored.shape[0])):
-            values[: end - start] = self._read(stored, slice(start, end))
+            values[: end - start] = self._inner.read_stored(stored, start, end)
         return values
 
 

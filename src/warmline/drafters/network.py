@@ -11,6 +11,7 @@ from array import array
 from weakref import WeakKeyDictionary
 
 from warmline.drafters.files import DraftNetwork
+from warmline.drafters.rings import Rings
 from warmline.engine.drafter import Draft
 from warmline.engine.estimates import CostCurve, Grade
 from warmline.engine.sequence import Sequence
@@ -21,9 +22,11 @@ READING_ROWS = 256  # between two of the target's steps, so that catching up hol
 
 
 class NetworkDrafter:
-    def __init__(self, drafter: DraftNetwork, backend: Backend, rows: int) -> None:
-        """`rows` fit in one of its steps."""
-        self._backend, self._rows = backend, rows
+    def __init__(
+        self, drafter: DraftNetwork, backend: Backend, rows: int, rings: Rings | None
+    ) -> None:
+        """`rows` fit in one of its steps. A recurrent one needs `rings`."""
+        self._backend, self._rows, self._rings = backend, rows, rings
         self._programs = len(drafter.network.programs)
         self._has_memory = bool(drafter.network.programs[0].states)
         self._first_position = int(drafter.network.is_head)  # which has no hidden state before it
@@ -50,6 +53,7 @@ class NetworkDrafter:
             d
             for d in drafts
             if made < min(self._most, self._positions + 1 - len(d.sequence.tokens))
+            and self._finds_room(d.sequence)
         ]
         while due and allowance:
             allowance -= self._step(due, made, min(allowance, self._rows))
@@ -57,6 +61,11 @@ class NetworkDrafter:
         for draft in drafts:
             if len(draft.tokens) == made:  # past its limits, or with more to read in a later step
                 draft.room = 0
+
+    def _finds_room(self, sequence: Sequence) -> bool:
+        if self._rings and not self._rings.has(sequence):
+            self._cursors.pop(sequence, None)
+        return not self._rings or self._rings.take(sequence)
 
     def _step(self, drafts: list[Draft], made: int, budget: int) -> int:
         """Returns how many rows it computed."""
@@ -67,6 +76,9 @@ class NetworkDrafter:
             start = length - 1 if made else self._cursor(draft.sequence)
             if rows < budget:
                 entries[draft] = _entry(draft, start, min(length, start + budget - rows))
+                if self._rings:
+                    table = self._rings.table(draft.sequence)
+                    entries[draft] = entries[draft]._replace(passing_blocks=table)
                 rows += entries[draft].end - start
         outcomes = self._run(list(entries.values()), made)
         for (draft, entry), outcome in zip(entries.items(), outcomes, strict=True):
@@ -86,11 +98,13 @@ class NetworkDrafter:
         for _ in ("with page faults", "timed"):
             self._cost = CostCurve()
             tokens = array("i", [0] * length)
-            self._run([Entry(tokens, blocks, self._first_position, length, 1, 0, settings)], 0)
+            first = Entry(tokens, blocks, self._first_position, length, 1, 0, settings, blocks)
+            self._run([first], 0)
             for made in range(self._programs):
                 end = length + made
                 self._run(
-                    [Entry(array("i", [0] * end), blocks, end - 1, end, 1, 0, settings)], made
+                    [Entry(array("i", [0] * end), blocks, end - 1, end, 1, 0, settings, blocks)],
+                    made,
                 )
 
     def _run(self, entries: list[Entry], made: int) -> list[Outcome]:
@@ -117,7 +131,7 @@ class NetworkDrafter:
 
     def _wrote(self, sequence: Sequence, start: int, end: int, is_true: bool) -> None:
         for index in range(start // BLOCK_TOKENS, math.ceil(end / BLOCK_TOKENS)):
-            if is_true and (index + 1) * BLOCK_TOKENS <= end:
+            if is_true and (index + 1) * BLOCK_TOKENS <= end and not self._rings:
                 self._key_of_block[sequence.blocks[index]] = sequence.key(index)
             else:
                 self._key_of_block.pop(sequence.blocks[index], None)

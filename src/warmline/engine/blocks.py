@@ -52,6 +52,14 @@ class BlockPool:
         """Any thread may call this. While it gives the same object, the block has not changed."""
         return self._published.get(key)
 
+    def is_published(self, block: int) -> bool:
+        return block in self._key_of
+
+    def forget(self) -> None:
+        """Withdraws every publication."""
+        self._blank += self._idle
+        self._published, self._key_of, self._idle = {}, {}, OrderedDict()
+
     def publish(self, block: int, key: bytes) -> None:
         if key not in self._published:
             self._published[key] = Publication(block)

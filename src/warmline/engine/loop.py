@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -32,13 +33,14 @@ class Engine:
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._closing = threading.RLock()  # so that no request arrives after the last look
         self._closed = False
+        self._can_recover = True
         scheduler.adapters.on_loaded = lambda: self._send(lambda: None)  # which wakes the loop
         self._thread = threading.Thread(target=self._run, name="warmline-engine", daemon=True)
         self._thread.start()
 
     @property
     def is_running(self) -> bool:
-        return self._thread.is_alive()
+        return self._thread.is_alive() and self._can_recover
 
     def submit(self, requests: list[Request], listener: Listener) -> None:
         self._send_unless_closed(lambda: self._add(requests, listener))
@@ -90,6 +92,7 @@ class Engine:
         """False if nothing could run."""
         at_risk: Iterable[Request] = self._listeners
         try:
+            self._recover()
             plan = self.scheduler.plan()
             has_failed = self._fail_unreadable()
             if plan is None:
@@ -104,10 +107,22 @@ class Engine:
                 self._emit(request)
         except Exception as cause:
             logger.exception("a step failed")
-            error = EngineError(f"a step failed: {cause!r}")
+            reason = cause if isinstance(cause, EngineError) else repr(cause)
+            error = EngineError(f"a step failed: {reason}")
             error.__cause__ = cause
             self._fail(at_risk, error)
+            if self._can_recover:
+                with suppress(Exception):  # the next step tries again, and reports it
+                    self._recover()
         return True
+
+    def _recover(self) -> None:
+        if self.backend.is_lost:
+            self.scheduler.forget_cache()
+            try:
+                self.backend.restart()
+            finally:
+                self._can_recover = not self.backend.is_lost
 
     def _fail_unreadable(self) -> bool:
         """Fails the requests whose adapter could not be read, and says if there were any."""

@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from warmline.engine.adapter_pool import AdapterPool
-from warmline.engine.blocks import BlockPool
-from warmline.engine.disk_tier import DiskTier
+from warmline.engine.cache import Cache
 from warmline.engine.sequence import Sequence
 from warmline.engine.speculator import Speculator
 from warmline.engine.step import BLOCK_TOKENS, Entry, Outcome, Step
@@ -24,7 +23,7 @@ ROUNDS_SECONDS = 0.05
 MAX_ADAPTIVE_ROUNDS = 32
 # How long prompts may hold up a stream, unless that means fewer rows than kernels run well on.
 PAUSE_SECONDS = 0.25
-MIN_PROMPT_ROWS = 32
+MIN_PROMPT_ROWS = 12
 RESTORE_SECONDS = 0.1  # a step, reading blocks from disk while others are decoding
 
 
@@ -38,14 +37,12 @@ class Plan:
 class Scheduler:
     def __init__(
         self,
-        pool: BlockPool,
-        disk: DiskTier,
+        cache: Cache,
         adapters: AdapterPool,
         speculator: Speculator,
         options: Options,
     ) -> None:
-        self.pool, self.adapters = pool, adapters
-        self._disk, self._speculator = disk, speculator
+        self.cache, self.adapters, self._speculator = cache, adapters, speculator
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self._options = options
@@ -58,11 +55,15 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
-        if self._options.enable_prefix_caching:
-            self._disk.keep(sequence.keys(), sequence.owner, is_new=False)  # marks them as used
-        self._release(sequence)
+        self.cache.retire(sequence)
         if sequence.adapter:
             self.adapters.release(sequence.adapter, sequence.seat)
+
+    def forget_cache(self) -> None:
+        """After the backend has lost it. What was running is computed again."""
+        for sequence in self.running[::-1]:
+            self._preempt(sequence)
+        self.cache.forget()
 
     def next_in_line(self) -> list[Sequence]:
         """The waiting sequences that a step considers."""
@@ -71,21 +72,20 @@ class Scheduler:
     def plan(self) -> Plan | None:
         """None if nothing can run until an adapter has been read."""
         self._seat_adapters()
-        if self._make_room():
-            self._admit()
-        if not self.running:
-            return None
-        rows = self._share_rows()
+        rows: dict[Sequence, int] = {}
+        while not rows:  # more than once only if the cache failed a sequence
+            if self._make_room():
+                self._admit()
+            if not self.running:
+                return None
+            rows = self._share_rows()
         drafts = self._propose(rows)
         # A first token is sent at once, and the rest of a prompt is not kept waiting.
         rounds = self._options.num_scheduler_steps or (1 if drafts else MAX_ADAPTIVE_ROUNDS)
         # A grammar needs Python after each token.
         if not all(s.is_decoding and s in rows and not s.mask for s in self.running):
             rounds = 1
-        entries = [
-            s.entry(count, self._reserve_ahead(s, rounds + len(drafts.get(s, ()))), drafts.get(s))
-            for s, count in rows.items()
-        ]
+        entries = [self._entry(s, count, rounds, drafts.get(s, [])) for s, count in rows.items()]
         seconds = math.inf if self._options.num_scheduler_steps else ROUNDS_SECONDS
         return Plan(rows, entries, Step.of(entries, rounds, seconds))
 
@@ -95,11 +95,7 @@ class Scheduler:
         full_before = sequence.computed // BLOCK_TOKENS
         sequence.tokens.extend(tokens)
         sequence.computed += rows + max(0, len(tokens) - 1)
-        if self._options.enable_prefix_caching:
-            filled = sequence.keys(full_before)
-            for index, key in enumerate(filled, full_before):
-                self.pool.publish(sequence.blocks[index], key)
-            self._disk.keep(filled, sequence.owner, is_new=True)
+        self.cache.commit(sequence, full_before)
 
     def observe(self, plan: Plan, outcomes: list[Outcome], seconds: float) -> None:
         rows = int((plan.step.ends - plan.step.starts).sum())
@@ -111,6 +107,12 @@ class Scheduler:
             self._speculator.observe(
                 sum(len(o.tokens) for o in outcomes) // rounds, rounds, seconds
             )
+
+    def _entry(self, sequence: Sequence, rows: int, rounds: int, draft: list[int]) -> Entry:
+        limit = (
+            self._reserve_ahead(sequence, rounds + len(draft)) if rows == sequence.pending else 0
+        )
+        return sequence.entry(rows, limit, draft)
 
     def _propose(self, rows: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         """Drafts take only rows and blocks that are to spare."""
@@ -125,15 +127,18 @@ class Scheduler:
         """Gives running sequences blocks for their tokens. False if the newest had to give way."""
         undisturbed = True
         for sequence in self.running:  # which loses only entries that are still ahead
-            while not self._grow(sequence, len(sequence.tokens)):
-                undisturbed = False
-                newest = self.running.pop()
-                newest.preemptions += 1
-                self._release(newest)
-                self.waiting.appendleft(newest)
+            while not self.cache.grow(sequence, len(sequence.tokens)):
+                undisturbed, newest = False, self.running[-1]
+                self._preempt(newest)
                 if newest is sequence:
                     break
         return undisturbed or not self.running
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        sequence.preemptions += 1
+        self.cache.release(sequence)
+        self.waiting.appendleft(sequence)
 
     def _seat_adapters(self) -> None:
         """In order. The first to find no seat lets a batch of others share those that are held.
@@ -159,11 +164,7 @@ class Scheduler:
                 return
             if not sequence.has_weights:
                 continue
-            cached_before = sequence.cached_tokens
-            self._reuse_blocks(sequence)
-            if not self._grow(sequence, len(sequence.tokens)):
-                sequence.cached_tokens = cached_before
-                self._release(sequence)
+            if not self.cache.admit(sequence):
                 return
             self.waiting.remove(sequence)
             self.running.append(sequence)
@@ -179,61 +180,30 @@ class Scheduler:
 
         readers = [sequence for sequence in self.running if not sequence.is_decoding]
         deadline = time.monotonic() + RESTORE_SECONDS if rows else math.inf
-        readers = [sequence for sequence in readers if self._restore_blocks(sequence, deadline)]
+        readers = [s for s in readers if self.cache.catch_up(s, deadline) and self._resume(s)]
+        rows = {sequence: 1 for sequence in rows if self._resume(sequence)}
         kept = budget // 4
         underway: set[bytes] = set()
         for sequence in sorted(readers, key=lambda sequence: sequence.pending):
             if sequence is readers[0]:
                 kept = 0
-            key = sequence.next_reusable_key if self._options.enable_prefix_caching else None
+            key = self.cache.awaited_key(sequence)
             if key in underway or budget <= kept:
-                continue  # in the first case, it will find that block in the cache next step
+                continue  # in the first case, it will find that block in the cache later
             if key:
                 underway.add(key)
-            rows[sequence] = min(sequence.pending, budget - kept)
+            end = sequence.computed + min(sequence.pending, budget - kept)
+            rows[sequence] = self.cache.reserve(sequence, end) - sequence.computed
             budget -= rows[sequence]
         return rows
 
-    def _reuse_blocks(self, sequence: Sequence) -> None:
-        """Moves the cursor over blocks that are in memory."""
-        while (key := sequence.next_reusable_key) and (block := self.pool.share(key)) is not None:
-            index = sequence.computed // BLOCK_TOKENS
-            if index < len(sequence.blocks):
-                self.pool.release([sequence.blocks[index]])
-                sequence.blocks[index] = block
-            else:
-                sequence.blocks.append(block)
-            sequence.skip_block()
-
-    def _restore_blocks(self, sequence: Sequence, deadline: float) -> bool:
-        """Does the same for blocks on disk. False if time ran out, and there may be more."""
-        while True:
-            self._reuse_blocks(sequence)
-            key = sequence.next_reusable_key
-            block = sequence.blocks[sequence.computed // BLOCK_TOKENS]
-            if not (key and self._disk.restore(key, block)):
-                return True
-            self.pool.publish(block, key)
-            sequence.skip_block()
-            if time.monotonic() > deadline:
-                return False
+    def _resume(self, sequence: Sequence) -> bool:
+        if not (is_ready := self.cache.resume(sequence)):
+            self._preempt(sequence)
+        return is_ready
 
     def _reserve_ahead(self, sequence: Sequence, rounds: int) -> int:
         """How many tokens it may sample. Later rounds use only blocks that are to spare."""
         length = len(sequence.tokens)
         limit = min(rounds, sequence.max_length - length)
-        spare = (len(sequence.blocks) + self.pool.available) * BLOCK_TOKENS
-        self._grow(sequence, min(length + limit - 1, spare))
-        return min(limit, len(sequence.blocks) * BLOCK_TOKENS - length + 1)
-
-    def _grow(self, sequence: Sequence, positions: int) -> bool:
-        missing = math.ceil(positions / BLOCK_TOKENS) - len(sequence.blocks)
-        if missing > self.pool.available:
-            return False
-        sequence.blocks.extend(self.pool.allocate() for _ in range(missing))
-        return True
-
-    def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
-        del sequence.blocks[:]
-        sequence.computed = 0
+        return min(limit, self.cache.reserve(sequence, length + max(limit - 1, 0)) - length + 1)

@@ -30,6 +30,11 @@ class Sequence:
     mask: bytes = b""  # what its grammar allows next
     computed: int = 0
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
+    passing_blocks: "array[int]" = field(default_factory=lambda: array("i"))
+    first_passing: int = 0  # entries before this one are out of reach, and no longer held
+    aim: int = 0  # the position up to which it is taking blocks from the cache
+    branch: int = 0  # blocks that it has in common with an earlier sequence
+    reuse_limit: int = 2**31  # a position that the cache has failed it beyond
     scored: int = 0  # prompt positions whose next token has its score
     cached_tokens: int = 0  # of the prompt, that never had to be computed
     preemptions: int = 0
@@ -51,13 +56,12 @@ class Sequence:
         return not self.adapter or bool(seat and seat.loading.done() and not seat.failure)
 
     @property
-    def next_reusable_key(self) -> bytes | None:
-        """Of the block at the cursor, unless some of its positions must give logits."""
+    def reusable_blocks(self) -> int:
+        """Those before the first position that must give logits."""
         settings = self.settings
         is_scoring = settings.prompt_logprobs >= 0 and self.scored < settings.prompt_length - 1
         needed_from = self.scored if is_scoring else len(self.tokens) - 1
-        index = self.computed // BLOCK_TOKENS
-        return self.key(index) if (index + 1) * BLOCK_TOKENS <= needed_from else None
+        return min(needed_from, self.reuse_limit) // BLOCK_TOKENS
 
     def key(self, index: int) -> bytes:
         """Names a full block by all that comes before and in it."""
@@ -68,9 +72,9 @@ class Sequence:
             self._keys.append(sha256(parent + tokens.tobytes()).digest())
         return self._keys[index]
 
-    def keys(self, start: int = 0) -> list[bytes]:
-        """Of the computed blocks that are full, from the one at `start` on."""
-        return [self.key(index) for index in range(start, self.computed // BLOCK_TOKENS)]
+    def keys(self) -> list[bytes]:
+        """Of the computed blocks that are full."""
+        return [self.key(index) for index in range(self.computed // BLOCK_TOKENS)]
 
     def skip_block(self) -> None:
         """Moves the cursor to the end of a block that came from the cache."""
@@ -91,6 +95,7 @@ class Sequence:
             limit=limit,
             scored_from=self.scored,
             settings=self.settings,
+            passing_blocks=self.passing_blocks,
             stop_tokens=self.stop_tokens,
             bias_tokens=tuple(self.logit_bias),
             biases=tuple(self.logit_bias.values()),

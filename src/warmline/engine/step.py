@@ -56,6 +56,7 @@ class Entry(NamedTuple):
     limit: int = 0
     scored_from: int = 0  # the first position whose next prompt token has no score yet
     settings: Settings = Settings()
+    passing_blocks: Sequence[int] = ()  # as `blocks`; those out of reach are never read
     stop_tokens: Sequence[int] = ()
     bias_tokens: Sequence[int] = ()
     biases: Sequence[float] = ()
@@ -89,6 +90,7 @@ class Step:
 
     tokens: Ragged
     blocks: Ragged
+    passing_blocks: Ragged
     starts: NDArray[np.int32]
     ends: NDArray[np.int32]
     drafts: NDArray[np.int32]
@@ -111,6 +113,7 @@ class Step:
         return cls(
             tokens=Ragged.of([entry.tokens for entry in entries]),
             blocks=Ragged.of([entry.blocks for entry in entries]),
+            passing_blocks=Ragged.of([entry.passing_blocks for entry in entries]),
             starts=np.array([entry.start for entry in entries], np.int32),
             ends=np.array([entry.end for entry in entries], np.int32),
             drafts=np.array([entry.drafts for entry in entries], np.int32),
@@ -152,13 +155,12 @@ class Backend(Protocol):
     def fingerprint(self) -> bytes:
         """Covers all but the tokens that shapes the contents of a block."""
 
-    @property
-    def block_bytes(self) -> int: ...
+    def block_bytes(self, is_passing: bool) -> int: ...
 
-    def read_block(self, block: int) -> bytes:
-        """Any thread may call this."""
+    def read_block(self, is_passing: bool, block: int) -> bytes | None:
+        """Any thread may call this. None if the cache has been lost."""
 
-    def write_block(self, block: int, contents: memoryview) -> None:
+    def write_block(self, is_passing: bool, block: int, contents: memoryview) -> None:
         """Between steps."""
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
@@ -174,3 +176,14 @@ class Backend(Protocol):
 
     def interrupt(self) -> None:
         """Ends the running step after its current round. Any thread may call this."""
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it has lost its cache, and runs nothing until it is restarted."""
+        return False
+
+    def restart(self) -> None:
+        return None
+
+    def close(self) -> None:
+        return None

@@ -1,24 +1,35 @@
 """A model's own replies, with its hidden states over them."""
 
-import math
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from warmline.backends.native.backend import NativeBackend
 from warmline.drafters.heads.eagle3 import layers_read
 from warmline.drafters.heads.head import HIDDEN
-from warmline.engine.step import BLOCK_TOKENS, Entry, Step
+from warmline.engine.step import Entry, Step
+from warmline.errors import InputError
 from warmline.loading import Blueprint
 from warmline.models.family import Config
 from warmline.options import Options
 from warmline.outputs import RequestOutput
-from warmline.program.ops import Program, Value
+from warmline.program.ops import Value
+from warmline.program.program import Program
 from warmline.progress import track
+from warmline.starting import load_backend
+
+_HERE: dict[str, Any] = {
+    "speculative_model": "none",
+    "device": "cpu",
+    "tensor_parallel_size": 1,
+    "distributed_executor_backend": "mp",
+}
 
 
 @dataclass(frozen=True)
@@ -42,13 +53,27 @@ def with_hidden_states(
         config = Config({"eagle_aux_hidden_state_layer_ids": layer_ids(program)})
         return {HIDDEN: program.hidden} | layers_read(config, program)
 
-    blueprint = Blueprint(model, replace(options, speculative_model="none"), keeps)
-    backend, rows, samples = blueprint.load_backend(), options.max_num_batched_tokens, []
+    blueprint = Blueprint(model, replace(options, **_HERE), keeps)
+    backend, rows, samples = load_backend(blueprint), options.max_num_batched_tokens, []
+    if not isinstance(backend, NativeBackend):
+        raise InputError("hidden states are read from the native backend; unset WARMLINE_BACKEND")
     for reply in track(replies, "Reading hidden states"):
         tokens = array("i", reply.prompt_token_ids + reply.outputs[0].token_ids)
-        blocks = array("i", range(math.ceil(len(tokens) / BLOCK_TOKENS)))
+        blocks, passing = blueprint.tables(len(tokens))
         for start in range(0, len(tokens), rows):
-            backend.submit(Step.of([Entry(tokens, blocks, start, min(start + rows, len(tokens)))]))
+            backend.submit(
+                Step.of(
+                    [
+                        Entry(
+                            tokens,
+                            blocks,
+                            start,
+                            min(start + rows, len(tokens)),
+                            passing_blocks=passing,
+                        )
+                    ]
+                )
+            )
             backend.result()
         hidden, *layers = (
             torch.from_numpy(backend.read_store(store, blocks).astype(np.float32))[: len(tokens)]

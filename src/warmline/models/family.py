@@ -2,13 +2,31 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from warmline.errors import LoadError
-from warmline.program.ops import ActivationKind, Program
+from warmline.program.ops import ActivationKind
+from warmline.program.program import Program
 
 MAX_LAYERS = 1024
+
+T = TypeVar("T")
+
+# Fields that change the arithmetic in some implementation, and the value at which they don't.
+_NEUTRAL: Mapping[str, object] = {
+    "attention_chunk_size": None,
+    "attn_logit_softcapping": None,
+    "attn_output_gate": True,
+    "clip_qkv": None,
+    "dual_chunk_attention_config": None,
+    "final_logit_softcapping": None,
+    "is_causal": True,
+    "llama_4_scaling": None,
+    "per_layer_config": {},
+    "rope_interleaved": False,
+    "use_bidirectional_attention": False,
+}
 
 _ACTIVATIONS: Mapping[str, ActivationKind] = {
     "silu": "silu",
@@ -32,11 +50,36 @@ class Config:
         value = self.fields.get(name)
         return default if value is None else value
 
-    def size(self, name: str, default: int | None = None, most: int = 2**24 - 1) -> int:
+    def size(
+        self, name: str, default: int | None = None, most: int = 2**24 - 1, least: int = 1
+    ) -> int:
         value = self.get(name, default)
-        if type(value) is not int or not 0 < value <= most:
-            raise self.refuse(name, f"it must be an integer from 1 to {most:,}")
+        if type(value) is not int or not least <= value <= most:
+            raise self.refuse(name, f"it must be an integer from {least} to {most:,}")
         return value
+
+    def divisor(self, name: str, heads: int) -> int:
+        if heads % (value := self.size(name, heads)):
+            raise self.refuse(name, f"it must divide the {heads} heads")
+        return value
+
+    def experts(self, count: int, slots: int) -> tuple[int, int]:
+        """How many there are, and how many a token chooses. The arguments are defaults."""
+        name = "num_experts" if self.get("num_experts") else "num_local_experts"
+        count = self.size(name, count, most=4096)
+        return count, self.size("num_experts_per_tok", slots, most=count)
+
+    def for_layer(self, name: str, index: int, default: T, known: tuple[T, ...]) -> T:
+        if (listed := self.get(name)) is None:
+            return default
+        if not isinstance(listed, list) or index >= len(listed) or listed[index] not in known:
+            raise self.refuse(name, f"it must list one of {known} for each layer")
+        return known[known.index(listed[index])]
+
+    def section(self, name: str) -> "Config":
+        if not isinstance(fields := self.get(name, {}), Mapping):
+            raise self.refuse(name, "it must be an object")
+        return Config(fields)
 
     def number(self, name: str, default: float | None = None) -> float:
         value = self.get(name, default)
@@ -73,5 +116,13 @@ class Config:
 @dataclass(frozen=True)
 class Family:
     trace: Callable[[Config], Program]
-    base_prefix: str  # which checkpoints saved without the head leave off their names
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # of fields that a config leaves out
+    base_prefix: str = "model."  # which checkpoints saved without the head leave off their names
     keep_in_fp32: tuple[str, ...] = ()
+    implements: tuple[str, ...] = ()  # fields that other families refuse
+    spare: str = ""  # a regular expression for tensors that it is right to leave unused
+
+    def check(self, config: Config) -> None:
+        for name, neutral in _NEUTRAL.items():
+            if name not in self.implements and config.get(name, neutral) != neutral:
+                raise config.refuse(name, "it changes the arithmetic, and is not implemented")

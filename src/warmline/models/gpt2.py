@@ -1,7 +1,8 @@
 """GPT-2 and distilgpt2."""
 
 from warmline.models.family import MAX_LAYERS, Config, Family
-from warmline.program.ops import Program, Value
+from warmline.program.ops import Value
+from warmline.program.program import Program
 from warmline.program.tracer import Tracer
 
 

@@ -18,16 +18,24 @@ Frequencies = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: list[float]  # radians a position
+    frequencies: tuple[float, ...]  # radians a position
     factor: float  # on cosines and sines
     context_length: int
 
 
-def read_rope(config: Config, head_size: int) -> Rope:
-    if head_size % 2:
-        raise config.refuse("head_dim", "rotary embeddings need an even head size")
+def read_rope(config: Config, head_size: int, may_be_partial: bool = False) -> Rope:
     rope = _rope_fields(config)
     kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind != "proportional" and (share := rope.number("partial_rotary_factor", 1)) != 1:
+        if not may_be_partial or share > 1:
+            raise rope.refuse("partial_rotary_factor", "this architecture rotates whole heads")
+        head_size = int(head_size * share)
+    if head_size % 2 or not head_size:
+        raise config.refuse("head_dim", "rotary embeddings need an even head size")
+    if rope.get("llama_4_scaling_beta"):
+        raise rope.refuse(
+            "llama_4_scaling_beta", "it changes the arithmetic, and is not implemented"
+        )
     positions = config.size("max_position_embeddings", 2048)
     original = rope.size("original_max_position_embeddings", positions)
     theta = rope.number("rope_theta", 10_000)
@@ -71,9 +79,7 @@ def read_rope(config: Config, head_size: int) -> Rope:
                 "the supported rope types are default, linear, dynamic, llama3, yarn, longrope "
                 "and proportional",
             )
-    if kind != "proportional" and rope.number("partial_rotary_factor", 1) != 1:
-        raise rope.refuse("partial_rotary_factor", "this architecture rotates whole heads")
-    return Rope(frequencies.astype(np.float32).tolist(), factor, length)
+    return Rope(tuple(frequencies.astype(np.float32).tolist()), factor, length)
 
 
 def _rope_fields(config: Config) -> Config:

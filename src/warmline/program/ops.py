@@ -1,11 +1,9 @@
 """The ops that models are traced into. Values are float32, one row a token."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from itertools import count
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
-ActivationKind = Literal["silu", "gelu", "gelu_tanh", "relu"]
+ActivationKind = Literal["none", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "relu"]
 
 
 @dataclass(frozen=True)
@@ -17,6 +15,13 @@ class Value:
     offset: int = 0
 
 
+class Part(NamedTuple):
+    """The rows of a tensor that one rank holds, one run after another."""
+
+    runs: tuple[range, ...]
+    of: int  # rows in the whole
+
+
 @dataclass(frozen=True)
 class Tensor:
     """A weight that the checkpoint must hold. A matrix's shape is (outputs, inputs)."""
@@ -26,14 +31,40 @@ class Tensor:
     transposed: bool = False  # stored as (inputs, outputs)
     tied_to: str | None = None  # stands in when the checkpoint leaves this one out
     fill: float | None = None  # makes it a constant, which no checkpoint holds
+    plus: float = 0  # added to what is stored
+    part: Part | None = None
+
+    @property
+    def whole(self) -> "Tensor":
+        shape = (self.part.of, *self.shape[1:]) if self.part else self.shape
+        return replace(self, shape=shape, part=None)
 
 
 @dataclass(frozen=True)
-class PagedState:
-    """What an attention layer remembers: keys and values for every position."""
+class State:
+    """What a layer remembers. It lasts if it has no reach, and otherwise it is passing."""
 
     heads: int
     head_size: int
+    reach: int | None  # how many positions back it is read
+    first_head: int = field(default=0, kw_only=True)  # of the whole layer's, on this rank
+
+
+@dataclass(frozen=True)
+class PagedState(State):
+    """A key and a value for each position."""
+
+
+@dataclass(frozen=True)
+class RecentState(State):
+    """The input at each position."""
+
+
+@dataclass(frozen=True)
+class RecurrentState(State):
+    """A matrix for each head, from keys to values, into which earlier positions are folded."""
+
+    key_size: int
 
 
 @dataclass(frozen=True)
@@ -50,6 +81,15 @@ class Module(Op):
     weight: Tensor
     bias: Tensor | None
 
+    @property
+    def weights(self) -> list[Tensor]:
+        return [self.weight]
+
+    @property
+    def channels(self) -> int:
+        """Of its output, or of the part that a norm repeats over."""
+        return self.weight.shape[0] if isinstance(self, Norm) else self.output.width
+
 
 @dataclass(frozen=True)
 class Embed(Module):
@@ -62,7 +102,37 @@ class Linear(Module):
 
 
 @dataclass(frozen=True)
+class Experts(Module):
+    """A linear for each of a row's chosen experts, which the second input names.
+
+    Their outputs lie side by side. So do their inputs, unless they share one.
+    """
+
+    count: int  # `weight` is the first one's
+
+    @property
+    def weights(self) -> list[Tensor]:
+        head, _, tail = self.weight.name.rpartition(".0.")
+        return [replace(self.weight, name=f"{head}.{i}.{tail}") for i in range(self.count)]
+
+    @property
+    def slots(self) -> int:
+        return self.inputs[1].width // 2
+
+    @property
+    def shares_input(self) -> bool:
+        return self.inputs[0].width == self.weight.shape[1]
+
+
+@dataclass(frozen=True)
+class Vector(Module):
+    """A weight, flattened, as the value of every row."""
+
+
+@dataclass(frozen=True)
 class Norm(Module):
+    """Of each part of the input that is as wide as the weight."""
+
     centre: bool  # a layer norm, as opposed to an RMS norm
     epsilon: float
 
@@ -77,7 +147,9 @@ class Angles(Op):
 
 @dataclass(frozen=True)
 class Rope(Op):
-    """Turns each head of the first input by the angles in the second."""
+    """Turns the start of each head of the first input by the angles in the second."""
+
+    head_size: int
 
 
 @dataclass(frozen=True)
@@ -87,19 +159,65 @@ class Add(Op):
 
 @dataclass(frozen=True)
 class Activate(Op):
-    """The activation of the first input, times the second if there is one."""
+    """The activation of the first input, times the second, which may be absent or one number."""
 
     kind: ActivationKind
+    limit: float = 1.0  # divides the input, and multiplies the output
 
 
 @dataclass(frozen=True)
-class Attention(Op):
-    """Causal, over queries, keys and values."""
+class Pick(Op):
+    """The same columns of each `period`, from `offset` on."""
 
-    layer: int  # an index into the program's states
-    state: PagedState
+    period: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Route(Op):
+    """The likeliest experts' numbers, then their probabilities, times any second input."""
+
+    sums_to_one: bool
+
+
+@dataclass(frozen=True)
+class Mix(Op):
+    """The sum of the chosen experts' outputs, weighted by the route in the second input."""
+
+
+@dataclass(frozen=True)
+class Stateful(Op):
+    layer: int  # names its state
+    state: State
+
+
+@dataclass(frozen=True)
+class Attention(Stateful):
+    """Causal, over queries, keys and values; or over queries alone, and another's state."""
+
     scale: float
+    window: int | None = None  # positions that a query sees, its own among them
     lag: int = 0  # positions at the start that never have a row
+
+
+@dataclass(frozen=True)
+class Convolve(Stateful):
+    """Causal, for each channel. The second input has each channel's taps, the present last."""
+
+
+@dataclass(frozen=True)
+class DeltaRule(Stateful):
+    """Gated, over queries, keys, values, decays, rates, and the decays' logs and shifts."""
+
+    state: RecurrentState
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """Every rank's input, side by side. A row is `slots` vectors, each cut into `widths`."""
+
+    widths: tuple[int, ...]
+    slots: int
 
 
 @dataclass(frozen=True)
@@ -130,50 +248,3 @@ class Recall(Op):
 
     store: str
     lag: int
-
-
-@dataclass(frozen=True)
-class Program:
-    ops: tuple[Op, ...]  # the last gives the logits
-    context_length: int
-    layer_inputs: tuple[Value, ...] = ()  # the last is the final norm's
-
-    @property
-    def hidden(self) -> Value:
-        """What the head reads."""
-        return self.ops[-1].inputs[0]
-
-    def keeping(self, stores: Mapping[str, Value]) -> "Program":
-        """The same, but it also keeps these values."""
-        ops: list[Op] = []
-        sources = count(len(self.ops))
-        for op in self.ops:
-            ops.append(op)
-            for store in (store for store, value in stores.items() if value == op.output):
-                ops.append(Keep((op.output,), Value(next(sources), 0), store, every_row=True))
-        return replace(self, ops=tuple(ops))
-
-    @property
-    def stores(self) -> dict[str, int]:
-        """The width of each that it writes."""
-        return {op.store: op.inputs[0].width for op in self.ops if isinstance(op, Keep)}
-
-    @property
-    def logits(self) -> Value:
-        return self.ops[-1].output
-
-    @property
-    def modules(self) -> list[Module]:
-        return [op for op in self.ops if isinstance(op, Module)]
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [tensor for op in self.modules for tensor in (op.weight, op.bias) if tensor]
-
-    @property
-    def position_tables(self) -> list[Tensor]:
-        return [op.weight for op in self.ops if isinstance(op, Embed) and op.by_position]
-
-    @property
-    def states(self) -> list[PagedState]:
-        return [op.state for op in self.ops if isinstance(op, Attention)]

@@ -1,20 +1,23 @@
 """What a model function calls. Each call records an op and returns its symbolic result."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import count
 
 from warmline.program import ops
 from warmline.program.ops import Tensor, Value
+from warmline.program.program import Program
 
 
 class Tracer:
     def __init__(self) -> None:
         self._ops: list[ops.Op] = []
-        self._attention_layers = 0
+        self._layers = count()
         self._layer_inputs: list[Value] = []
 
-    def program(self, context_length: int) -> ops.Program:
-        return ops.Program(tuple(self._ops), context_length, tuple(self._layer_inputs))
+    def program(self, context_length: int) -> Program:
+        return Program(tuple(self._ops), context_length, tuple(self._layer_inputs))
 
     def begin_layer(self, x: Value) -> None:
         self._layer_inputs.append(x)
@@ -50,11 +53,40 @@ class Tracer:
         offsets = Tensor(f"{name}.bias", (width,)) if bias else None
         return self._record(ops.Linear((x,), self._next(width), name, weight, offsets))
 
-    def rms_norm(
-        self, x: Value, name: str, epsilon: float, *, bias: bool = False, fill: float | None = None
+    def experts(
+        self, x: Value, route: Value, name: str, count: int, shape: tuple[int, int]
     ) -> Value:
-        weight = Tensor(f"{name}.weight", (x.width,), fill=fill)
-        offsets = Tensor(f"{name}.bias", (x.width,)) if bias else None
+        """`name` has a * for an expert's number."""
+        weight = Tensor(f"{name.replace('*', '0')}.weight", shape)
+        output = self._next(route.width // 2 * shape[0])
+        return self._record(ops.Experts((x, route), output, name, weight, None, count))
+
+    def route(
+        self, logits: Value, slots: int, sums_to_one: bool, gains: Value | None = None
+    ) -> Value:
+        inputs = (logits, gains) if gains else (logits,)
+        return self._record(ops.Route(inputs, self._next(2 * slots), sums_to_one))
+
+    def mix(self, x: Value, route: Value) -> Value:
+        return self._record(ops.Mix((x, route), self._next(2 * x.width // route.width)))
+
+    def vector(self, name: str, *shape: int) -> Value:
+        output, module = self._next(math.prod(shape)), name.removesuffix(".weight")
+        return self._record(ops.Vector((), output, module, Tensor(name, shape), None))
+
+    def rms_norm(
+        self,
+        x: Value,
+        name: str,
+        epsilon: float,
+        *,
+        head_size: int | None = None,
+        bias: bool = False,
+        fill: float | None = None,
+        plus: float = 0,
+    ) -> Value:
+        weight = Tensor(f"{name}.weight", (head_size or x.width,), fill=fill, plus=plus)
+        offsets = Tensor(f"{name}.bias", weight.shape) if bias else None
         return self._record(
             ops.Norm((x,), self._next(x.width), name, weight, offsets, False, epsilon)
         )
@@ -67,8 +99,8 @@ class Tracer:
         output = self._next(2 * len(frequencies))
         return self._record(ops.Angles((), output, tuple(frequencies), factor))
 
-    def rope(self, x: Value, angles: Value) -> Value:
-        return self._record(ops.Rope((x, angles), self._next(x.width)))
+    def rope(self, x: Value, angles: Value, head_size: int) -> Value:
+        return self._record(ops.Rope((x, angles), self._next(x.width), head_size))
 
     def add(self, a: Value, b: Value) -> Value:
         return self._record(ops.Add((a, b), self._next(a.width)))
@@ -76,12 +108,50 @@ class Tracer:
     def activate(self, x: Value, kind: ops.ActivationKind, times: Value | None = None) -> Value:
         return self._record(ops.Activate((x, times) if times else (x,), self._next(x.width), kind))
 
+    def multiply(self, x: Value, times: Value) -> Value:
+        return self.activate(x, "none", times)
+
+    def soft_cap(self, x: Value, limit: float) -> Value:
+        return self._record(ops.Activate((x,), self._next(x.width), "tanh", limit))
+
+    def pick(self, x: Value, period: int, offset: int, size: int) -> Value:
+        return self._record(ops.Pick((x,), self._next(x.width // period * size), period, offset))
+
     def attention(
-        self, q: Value, k: Value, v: Value, head_size: int, scale: float, lag: int = 0
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        head_size: int,
+        scale: float,
+        window: int | None = None,
+        lag: int = 0,
     ) -> Value:
-        state = ops.PagedState(k.width // head_size, head_size)
-        layer, self._attention_layers = self._attention_layers, self._attention_layers + 1
-        return self._record(ops.Attention((q, k, v), self._next(q.width), layer, state, scale, lag))
+        state, output = ops.PagedState(k.width // head_size, head_size, window), self._next(q.width)
+        return self._record(
+            ops.Attention((q, k, v), output, next(self._layers), state, scale, window, lag)
+        )
+
+    def attention_as(self, q: Value, earlier: Value) -> Value:
+        """Over the keys and values of the attention that gave `earlier`."""
+        return self._record(
+            replace(self._ops[earlier.source], inputs=(q,), output=self._next(q.width))
+        )
+
+    def convolve(self, x: Value, weights: Value, head_size: int) -> Value:
+        state = ops.RecentState(x.width // head_size, head_size, weights.width // x.width)
+        return self._record(
+            ops.Convolve((x, weights), self._next(x.width), next(self._layers), state)
+        )
+
+    def delta_rule(
+        self, q: Value, k: Value, v: Value, gates: Sequence[Value], key_size: int
+    ) -> Value:
+        heads = gates[0].width
+        state = ops.RecurrentState(heads, v.width // heads, 1, key_size)
+        return self._record(
+            ops.DeltaRule((q, k, v, *gates), self._next(v.width), next(self._layers), state)
+        )
 
     def join(self, *parts: Value, factor: float = 1) -> Value:
         return self._record(ops.Join(parts, self._next(sum(x.width for x in parts)), factor))

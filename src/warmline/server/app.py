@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import socket
+from collections.abc import Callable
 from pathlib import Path
 
 import uvicorn
@@ -33,7 +34,7 @@ PAGE = Path(__file__).with_name("page")
 PAGE_POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'"
 
 
-def make_app(served: Served, access: Access) -> ASGIApp:
+def make_app(served: Served) -> ASGIApp:
     app = FastAPI(title="Warmline", docs_url=None, redoc_url=None)
     app.state.served = served
     for api in (
@@ -66,14 +67,21 @@ def make_app(served: Served, access: Access) -> ASGIApp:
     )
     for kind in (*expected, Exception):
         app.add_exception_handler(kind, on_error)
-    return guarded(app, access)
+    return app
 
 
 class DrainingServer(uvicorn.Server):
-    def __init__(self, served: Served, access: Access, drain_seconds: int) -> None:
-        self._served, self._drain_seconds = served, drain_seconds
+    def __init__(
+        self,
+        app: ASGIApp,
+        access: Access,
+        drain_seconds: int,
+        fail_all: Callable[[Exception], None],
+    ) -> None:
+        """`fail_all` ends the requests that are left when the time to drain is up."""
+        self._fail_all, self._drain_seconds = fail_all, drain_seconds
         config = uvicorn.Config(
-            make_app(served, access),
+            guarded(app, access),
             log_level="warning",
             lifespan="off",
             ws="none",
@@ -84,8 +92,7 @@ class DrainingServer(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         failure = Failure(503, "the server is shutting down", "shutting_down")
-        fail_all = self._served.service.engine.fail_all
-        asyncio.get_running_loop().call_later(self._drain_seconds, fail_all, failure)
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._fail_all, failure)
         await super().shutdown(sockets)
 
 

@@ -30,7 +30,7 @@ class Metrics:
     def __init__(self, service: Service, model: str) -> None:
         self._model, scheduler = model, service.engine.scheduler
         self._registry = registry = CollectorRegistry()
-        labels, pool = ["model_name"], scheduler.pool
+        labels, pool = ["model_name"], scheduler.cache.pool
         gauges: dict[str, tuple[str, Callable[[], float]]] = {
             "num_requests_running": ("Sequences in the batch.", lambda: len(scheduler.running)),
             "num_requests_waiting": ("Sequences in the queue.", lambda: len(scheduler.waiting)),

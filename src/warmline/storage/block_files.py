@@ -21,11 +21,14 @@ LEFT_FREE = 256 * 10**6  # on the disk, so that the cache never crowds out a tra
 
 
 class BlockFiles:
-    """`read` may be called from any thread, and the rest from one."""
+    """`has` and `read` may be called from any thread, and the rest from one."""
 
     def __init__(self, folder: Path, limit: int) -> None:
         self._folder, self._limit = folder, limit
         self._allowance = 0  # bytes that may be written before the folder is measured again
+
+    def has(self, key: bytes) -> bool:
+        return os.access(self._block_file(key), os.R_OK)
 
     def read(self, key: bytes, size: int) -> memoryview | None:
         file = self._block_file(key)

@@ -20,6 +20,9 @@ class DiskCache:
         self._files = BlockFiles(options.cache_dir / "blocks", options.disk_cache_bytes)
         self._writer, self._has_warned = Worker("warmline-disk"), False
 
+    def has(self, key: bytes) -> bool:
+        return self._is_on and self._files.has(key)
+
     def read(self, key: bytes, size: int) -> memoryview | None:
         return self._files.read(key, size) if self._is_on else None
 

@@ -96,7 +96,7 @@ class Transcripts:
         self._lock = threading.Lock()
 
     def get(self, id: str, kind: Kind = "session") -> Transcript:
-        rows, _ = self._execute(
+        rows, _ = self.execute(
             "SELECT messages, history, adapter, response, created, revision FROM transcripts "
             "WHERE kind = ? AND id = ?",
             (kind, _checked(id)),
@@ -129,13 +129,13 @@ class Transcripts:
         names, slots = ", ".join(columns), ", ".join("?" * len(columns))
         if transcript.revision is None:
             problem = "already exists"
-            _, changed = self._execute(
+            _, changed = self.execute(
                 f"INSERT OR IGNORE INTO transcripts ({names}, kind, id) VALUES ({slots}, ?, ?)",
                 values,
             )
         else:
             problem = "was changed or deleted meanwhile, so this change was not stored"
-            _, changed = self._execute(
+            _, changed = self.execute(
                 f"UPDATE transcripts SET ({names}) = ({slots}) "
                 "WHERE kind = ? AND id = ? AND revision = ?",
                 (*values, transcript.revision),
@@ -146,12 +146,12 @@ class Transcripts:
 
     def delete(self, id: str, kind: Kind = "session") -> None:
         statement = "DELETE FROM transcripts WHERE kind = ? AND id = ?"
-        if not self._execute(statement, (kind, _checked(id)))[1]:
+        if not self.execute(statement, (kind, _checked(id)))[1]:
             raise NotFoundError(f"there is no {kind} {id!r}")
 
     def summaries(self) -> list[Summary]:
         """Of the sessions, the most recently used first."""
-        rows, _ = self._execute(
+        rows, _ = self.execute(
             f"SELECT {', '.join(Summary._fields)} FROM transcripts WHERE kind = 'session' "
             "ORDER BY updated DESC"
         )
@@ -163,7 +163,7 @@ class Transcripts:
                 self._connection.close()
                 self._connection = None
 
-    def _execute(self, statement: str, values: tuple[object, ...] = ()) -> tuple[list[Any], int]:
+    def execute(self, statement: str, values: tuple[object, ...] = ()) -> tuple[list[Any], int]:
         """Returns the rows read, and the number changed."""
         with self._lock:
             try:

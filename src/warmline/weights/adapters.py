@@ -1,6 +1,7 @@
 """Reads PEFT folders as they are, and matches their tensors to a model's modules."""
 
 import json
+import logging
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -12,11 +13,14 @@ from safetensors import SafetensorError, deserialize
 from xxhash import xxh3_128_digest
 
 from warmline.errors import LoadError
-from warmline.program.ops import Embed, Module, Norm, Program
+from warmline.program.ops import Embed, Linear, Module, Norm
+from warmline.program.program import Program
 from warmline.weights.checkpoint import Checkpoint
 from warmline.weights.folder import read_json
 from warmline.weights.patch import Array, Patch, row_runs
 from warmline.weights.peft_config import PeftConfig
+
+logger = logging.getLogger("warmline")
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -38,6 +42,10 @@ _ROLES = {
 _KEY = re.compile(rf"(.+?)\.({'|'.join(map(re.escape, _ROLES))})")
 # What peft and composite models add to a checkpoint's names.
 _WRAPPING = re.compile(r"^base_model\.model\.|language_model\.|\.default\b|\.modules_to_save\b")
+# The parts of a composite model that text never passes through.
+_OTHER_SENSES = re.compile(
+    r"\b(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,8 +70,10 @@ class AdapterContents:
 
 class AdapterReader:
     def __init__(self, program: Program, checkpoint: Checkpoint, base_prefix: str) -> None:
-        self._modules, self._checkpoint = program.modules, checkpoint
-        self._named = {m.name.removeprefix(base_prefix): m for m in self._modules}
+        self._checkpoint = checkpoint
+        self._modules = [m for m in program.modules if isinstance(m, Embed | Linear | Norm)]
+        plain = {_WRAPPING.sub("", module.name): module for module in self._modules}
+        self._named = {name.removeprefix(base_prefix): m for name, m in plain.items()} | plain
         self._named |= {module.name: module for module in self._modules}
 
     def read(self, folder: Path, known: Adapter | None = None) -> AdapterContents:
@@ -90,8 +100,11 @@ class AdapterReader:
 
         config = PeftConfig(fields)
         parts: defaultdict[str, dict[str, Array]] = defaultdict(dict)
+        if not known and any(_OTHER_SENSES.search(key) for key, _ in tensors):
+            logger.warning("%s also adapts image or audio layers, which text does not use", folder)
         for key, tensor in tensors:
-            if ".original_module." in key:  # what a saved module stands in for
+            # The first is what a saved module stands in for.
+            if ".original_module." in key or _OTHER_SENSES.search(key):
                 continue
             module, role = self._place(key)
             if tensor["dtype"] not in _DTYPES:
@@ -125,7 +138,7 @@ class AdapterReader:
                     parts[module.name].setdefault("weight", weight)
 
     def _patch(self, module: Module, parts: dict[str, Array], config: PeftConfig) -> Patch:
-        tensor, width = module.weight, module.output.width
+        tensor, width = module.weight, module.channels
         shapes = {"weight": tensor.shape[::-1] if tensor.transposed else tensor.shape}
         shapes |= {"bias": (width,)} if module.bias else {}
         is_low_rank = not isinstance(module, Norm) and parts.keys() - {"weight", "bias"}
@@ -145,6 +158,7 @@ class AdapterReader:
             parts["down"] = parts["down"].T if isinstance(module, Embed) else parts["down"]
         if "weight" in parts:
             weight = parts.pop("weight").T if tensor.transposed else parts.pop("weight")
+            weight = weight + np.float32(tensor.plus) if tensor.plus else weight
             # peft saves whole embeddings beside any adapter that touches them, changed or not.
             read = self._checkpoint.read
             if not all(np.array_equal(weight[r], read(tensor, r)) for r in row_runs(module)):

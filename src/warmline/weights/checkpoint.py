@@ -1,15 +1,19 @@
 """Tensors from safetensors files, checked against what a program declares."""
 
+import hashlib
+import math
 import zlib
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import ml_dtypes  # noqa: F401  # teaches NumPy the name "bfloat16"
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
+from xxhash import xxh3_128
 
 from warmline.errors import LoadError
 from warmline.program.ops import Tensor
@@ -21,17 +25,34 @@ _BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
 QUANTIZED_ADVICE = "pre-quantised checkpoints are not supported; use the original float model"
 
 
-class Checkpoint(Protocol):
-    @property
-    def stamp(self) -> str | None:
-        """Changes whenever the weights may have. None if they come from no file."""
+class Checkpoint(ABC):
+    stamp: str | None = None  # changes whenever the weights may have; None if no file has them
 
+    @abstractmethod
+    def digest(self) -> bytes:
+        """Of the weights themselves, so it takes a pass over them."""
+
+    @abstractmethod
     def stored_name(self, tensor: Tensor) -> str:
         """The same for tensors that are tied."""
 
+    @abstractmethod
     def dtype(self, tensor: Tensor) -> str: ...
 
-    def read(self, tensor: Tensor, rows: slice = slice(None)) -> NDArray[np.float32]: ...
+    @abstractmethod
+    def read_stored(self, whole: Tensor, start: int, stop: int) -> NDArray[np.float32]: ...
+
+    def read(self, tensor: Tensor, rows: slice = slice(None)) -> NDArray[np.float32]:
+        if tensor.fill is not None:
+            return np.full(tensor.shape, tensor.fill, np.float32)[rows]
+        start, stop, _ = rows.indices(tensor.shape[0])
+        pieces = []
+        for run in tensor.part.runs if tensor.part else [range(tensor.shape[0])]:
+            if wanted := run[max(start, 0) : max(stop, 0)]:
+                pieces.append(self.read_stored(tensor.whole, wanted.start, wanted.stop))
+            start, stop = start - len(run), stop - len(run)
+        values = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        return values + np.float32(tensor.plus) if tensor.plus else values
 
 
 @dataclass(frozen=True)
@@ -40,11 +61,16 @@ class StoredTensor:
     name: str
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
+    inside: tuple[str, int, int] | None = None  # a stack of experts: its name, which, the first row
 
-    def read(self, index: slice | tuple[slice, ...] = slice(None)) -> NDArray[np.float32]:
+    def read(self, rows: slice = slice(None), *columns: slice) -> NDArray[np.float32]:
+        name, index = self.name, list[int | slice]([rows, *columns])
+        if self.inside:
+            (name, expert, first), (start, stop, _) = self.inside, rows.indices(self.shape[0])
+            index = [expert, slice(first + start, first + stop)]
         # Opened for each read, or the mapped file would come to count as resident memory.
         with safe_open(self.file, "numpy") as file:
-            values = np.ascontiguousarray(file.get_slice(self.name)[index], np.float32)
+            values = np.ascontiguousarray(file.get_slice(name)[tuple(index)], np.float32)
         if not np.isfinite(values).all():
             raise LoadError(f"{self.name} in {self.file} has values that are not finite")
         return values
@@ -74,10 +100,25 @@ def list_tensors(file: Path) -> dict[str, StoredTensor]:
 
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
-    return {name: t for file in _weight_files(folder) for name, t in list_tensors(file).items()}
+    listed = (tensor for file in _weight_files(folder) for tensor in list_tensors(file).values())
+    return {tensor.name: tensor for stored in listed for tensor in _unstacked(stored)}
 
 
-class SafetensorsCheckpoint:
+def _unstacked(stored: StoredTensor) -> Iterator[StoredTensor]:
+    """Some checkpoints stack a layer's experts in one tensor, with gate and up together."""
+    experts, _, last = stored.name.rpartition(".")
+    parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.get(last)
+    if not (parts and experts.endswith(".experts") and len(stored.shape) == 3 and stored.shape[2]):
+        yield stored
+        return
+    count, rows = stored.shape[0], stored.shape[1] // len(parts)
+    for expert in range(count if rows else 0):
+        for index, part in enumerate(parts):
+            name, inside = f"{experts}.{expert}.{part}.weight", (stored.name, expert, index * rows)
+            yield replace(stored, name=name, shape=(rows, stored.shape[2]), inside=inside)
+
+
+class SafetensorsCheckpoint(Checkpoint):
     def __init__(
         self,
         folder: Path,
@@ -85,8 +126,8 @@ class SafetensorsCheckpoint:
         tensors: Iterable[Tensor],
         base_prefix: str,
     ) -> None:
-        files = sorted({entry.file for entry in stored.values()})
-        self.stamp: str | None = repr(
+        self._files = files = sorted({entry.file for entry in stored.values()})
+        self.stamp = repr(
             [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, files)]
         )
         self._stored: dict[str, StoredTensor] = {}
@@ -106,25 +147,36 @@ class SafetensorsCheckpoint:
             e.name for e in stored.values() if e.name not in used and not e.name.endswith(_BUFFERS)
         ]
 
+    def digest(self) -> bytes:
+        digest = xxh3_128()
+        for file in self._files:
+            with file.open("rb") as opened:
+                hashlib.file_digest(opened, lambda: digest)
+        return digest.digest()
+
     def stored_name(self, tensor: Tensor) -> str:
         return self._stored[tensor.name].name if tensor.fill is None else tensor.name
 
     def dtype(self, tensor: Tensor) -> str:
         return _FLOAT_TYPES[self._stored[tensor.name].dtype]
 
-    def read(self, tensor: Tensor, rows: slice = slice(None)) -> NDArray[np.float32]:
-        if tensor.fill is not None:
-            return np.full(tensor.shape, tensor.fill, np.float32)[rows]
-        rows = slice(*rows.indices(tensor.shape[0]))
-        if tensor.transposed:
-            return np.ascontiguousarray(self._stored[tensor.name].read((slice(None), rows)).T)
-        return self._stored[tensor.name].read(rows)
+    def read_stored(self, whole: Tensor, start: int, stop: int) -> NDArray[np.float32]:
+        stored, rows = self._stored[whole.name], slice(start, stop)
+        return (
+            np.ascontiguousarray(stored.read(slice(None), rows).T)
+            if whole.transposed
+            else stored.read(rows)
+        )
 
 
-class RandomCheckpoint:
+class RandomCheckpoint(Checkpoint):
     """Repeatable random weights, of a size that keeps activations in a trained model's range."""
 
-    stamp = None
+    def __init__(self) -> None:
+        self._noise = np.random.default_rng(0).random(2**20, np.float32) - np.float32(0.5)
+
+    def digest(self) -> bytes:
+        return bytes(16)
 
     def stored_name(self, tensor: Tensor) -> str:
         return min(tensor.name, tensor.tied_to or tensor.name)
@@ -132,12 +184,15 @@ class RandomCheckpoint:
     def dtype(self, tensor: Tensor) -> str:
         return "bfloat16"
 
-    def read(self, tensor: Tensor, rows: slice = slice(None)) -> NDArray[np.float32]:
-        start, stop, _ = rows.indices(tensor.shape[0])
-        random = np.random.default_rng([zlib.crc32(self.stored_name(tensor).encode()), start])
-        values = random.random((stop - start, *tensor.shape[1:]), np.float32) - np.float32(0.5)
-        values *= tensor.shape[-1] ** -0.5
-        return values + 1 if tensor.name.endswith("weight") and values.ndim == 1 else values
+    def read_stored(self, whole: Tensor, start: int, stop: int) -> NDArray[np.float32]:
+        """Each row is a run of the noise, which is much quicker than drawing billions."""
+        width, seed = math.prod(whole.shape[1:]), zlib.crc32(self.stored_name(whole).encode())
+        runs = np.lib.stride_tricks.sliding_window_view(self._noise, width)
+        values = runs[(seed + np.arange(start, stop) * 2654435761) % len(runs)]
+        values *= whole.shape[-1] ** -0.5
+        is_gain = len(whole.shape) == 1 and not whole.name.endswith("bias")
+        values += (1 - whole.plus) * is_gain
+        return np.asarray(values, np.float32).reshape(-1, *whole.shape[1:])
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -1,9 +1,11 @@
 """What a backend is given to run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from warmline.program.ops import Module, Program
+from warmline.program.ops import Module
+from warmline.program.program import Program
+from warmline.program.sharding import shard
 from warmline.weights.checkpoint import Checkpoint
 from warmline.weights.precision import PrecisionPlan
 
@@ -18,6 +20,15 @@ class Network:
     precision: PrecisionPlan
     borrowed: frozenset[str] = frozenset()  # modules whose weights are the target's
     is_head: bool = False  # it can't run on text alone, so it is not calibrated
+    share_of: "Network | None" = None  # if this is one rank's
+
+    @property
+    def whole(self) -> "Network":
+        return self.share_of or self
+
+    def share(self, rank: int, ranks: int) -> "Network":
+        programs = tuple(shard(program, rank, ranks) for program in self.programs)
+        return replace(self, programs=programs, share_of=self)
 
     @property
     def modules(self) -> list[Module]:

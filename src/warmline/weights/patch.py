@@ -38,6 +38,17 @@ class Patch:
         disturbs_bias = self.magnitude is not None or self.weight is not None
         return disturbs_bias and bool(self.module.bias) and not isinstance(self.module, Norm)
 
+    def matrices(self, own: Module) -> dict[str, Array]:
+        """By field, for one rank's part of the module."""
+        found = (
+            {}
+            if isinstance(own, Norm)
+            else {"weight": self.weight, "down": self.down, "up": self.up}
+        )
+        return {
+            r: m if r == "down" else own_rows(m, own) for r, m in found.items() if m is not None
+        }
+
     def scale_and_shift(self, checkpoint: Checkpoint) -> tuple[Array | None, Array | None]:
         """Of a norm, its new weight and bias."""
         if isinstance(self.module, Norm):
@@ -68,6 +79,11 @@ class Patch:
             else:
                 squares[rows] = np.square(base + up[rows] @ down).sum(axis=1)
         return np.sqrt(squares)
+
+
+def own_rows(values: Array, own: Module) -> Array:
+    part = own.weight.part
+    return np.concatenate([values[run.start : run.stop] for run in part.runs]) if part else values
 
 
 def row_runs(module: Module) -> list[slice]:

@@ -6,18 +6,21 @@ from types import MappingProxyType
 
 from warmline.errors import LoadError
 from warmline.options import Options
-from warmline.program.ops import Embed, Linear, Module
+from warmline.program.ops import Embed, Experts, Linear, Module
 from warmline.weights.checkpoint import Checkpoint
 
 PrecisionPlan = Mapping[str, str]
+QUANTIZED = ("int4", "int8")
 
 
 def plan_precision(
     modules: Sequence[Module], checkpoint: Checkpoint, options: Options, family_fp32: Sequence[str]
 ) -> PrecisionPlan:
     """Later rules win: `dtype`, the family's float32 list, `precision` in order, `keep_in_fp32`."""
-    dtype = "int8" if options.dtype == "auto" else options.dtype
+    dtype = options.weights_dtype
     plan = {module.name: _nearest(dtype, module, checkpoint) for module in modules}
+    if dtype == "int4":  # which the head loses most by
+        plan |= {module.name: "int8" for module in modules if module.name.endswith("lm_head")}
     for module in modules:
         if any(matches(pattern, module.name) for pattern in family_fp32):
             plan[module.name] = "float32"
@@ -34,7 +37,7 @@ def plan_precision(
         if dtype not in chosen.values():
             raise LoadError(
                 f"no module that matches {pattern!r} can be {dtype}: "
-                "norms are always float32, and embeddings are never quantised"
+                "norms are always float32, and embeddings are quantised only beside int4"
             )
         plan |= chosen
     return MappingProxyType(plan)
@@ -50,9 +53,12 @@ def matches(pattern: str, name: str) -> bool:
 
 
 def _nearest(dtype: str, module: Module, checkpoint: Checkpoint) -> str:
-    """Only linears are read in full for each token, so only they gain speed from quantising."""
-    if isinstance(module, Linear):
+    """Only linears are read in full for each token, so only they gain speed from quantising.
+
+    At 4 bits memory is the point too, and an int8 embedding shares the array of a tied head.
+    """
+    if isinstance(module, Linear | Experts):
         return dtype
     if isinstance(module, Embed):
-        return checkpoint.dtype(module.weight) if dtype == "int8" else dtype
+        return {"int8": checkpoint.dtype(module.weight), "int4": "int8"}.get(dtype, dtype)
     return "float32"

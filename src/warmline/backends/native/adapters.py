@@ -1,58 +1,59 @@
 """Packs an adapter's patches into one run of memory, in the order that a round reads them."""
 
 import math
-from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from warmline.backends.arena import Array, Layout, allocate
 from warmline.backends.native import _native
 from warmline.backends.native._native import PANEL, Kind
-from warmline.backends.native.arena import Array, Layout, allocate
+from warmline.backends.native.formats import WeightLayout
 from warmline.backends.native.packing import fill_panels
-from warmline.program.ops import Embed, Linear, Module, Norm
+from warmline.program.ops import Embed, Linear, Module
 from warmline.weights.checkpoint import Checkpoint
-from warmline.weights.patch import Patch
-from warmline.weights.precision import PrecisionPlan
+from warmline.weights.patch import Patch, own_rows
 
 
 class AdapterLayout:
-    def __init__(self, patches: list[Patch], plan: PrecisionPlan) -> None:
-        self._patches, self._plan = patches, plan
+    """Of the outputs that this rank has."""
+
+    def __init__(self, patches: list[Patch], weights: WeightLayout) -> None:
+        self._patches, self._weights = patches, weights
         self.arrays: Layout[tuple[str, str]] = Layout()
         for patch in patches:
             name, element = patch.module.name, np.dtype(self._dtype(patch)).itemsize
-            for role, matrix in _matrices(patch):
+            for role, matrix in self._matrices(patch).items():
                 shape = (math.ceil(len(matrix) / PANEL), matrix.shape[1] * PANEL * element)
                 self.arrays.add((name, role), shape, np.uint8)
             for role, is_there in (("scale", patch.has_scale), ("shift", patch.has_shift)):
                 if is_there:
-                    self.arrays.add((name, role), (patch.module.output.width,))
+                    self.arrays.add((name, role), (self._own(patch).channels,))
 
     def pack(self, checkpoint: Checkpoint) -> Array:
         memory = allocate(self.arrays.size, is_all_used=True)
         arrays = self.arrays.views(memory)
         for patch in self._patches:
             name = patch.module.name
-            for role, matrix in _matrices(patch):
+            for role, matrix in self._matrices(patch).items():
                 fill_panels(arrays[name, role].view(self._dtype(patch)), matrix)
             for role, values in zip(
                 ("scale", "shift"), patch.scale_and_shift(checkpoint), strict=True
             ):
                 if values is not None:
-                    arrays[name, role][:] = values
+                    arrays[name, role][:] = own_rows(values, self._own(patch))
         return memory
 
-    def bind(self, memory: Array, index_of: Mapping[str, int]) -> _native.Adapter:
+    def bind(self, memory: Array) -> _native.Adapter:
         arrays, patches = self.arrays.views(memory), []
         for patch in self._patches:
             name, format = patch.module.name, _native.Format[self._dtype(patch)]
             weights = {
                 role: _native.Weights(format, m.shape[1], len(m), arrays[name, role], None, None)
-                for role, m in _matrices(patch)
+                for role, m in self._matrices(patch).items()
             }
             patches.append(
                 _native.Patch(
-                    _site(patch.module, index_of[name]),
+                    _site(self._own(patch), self._weights.index_of[name]),
                     weights.get("weight"),
                     weights.get("down"),
                     weights.get("up"),
@@ -62,19 +63,19 @@ class AdapterLayout:
             )
         return _native.Adapter(patches)
 
+    def _own(self, patch: Patch) -> Module:
+        return self._weights.modules[self._weights.index_of[patch.module.name]]
+
+    def _matrices(self, patch: Patch) -> dict[str, Array]:
+        return patch.matrices(self._own(patch))
+
     def _dtype(self, patch: Patch) -> str:
-        return "float32" if self._plan[patch.module.name] == "float32" else "bfloat16"
-
-
-def _matrices(patch: Patch) -> Iterator[tuple[str, Array]]:
-    for role, matrix in (("weight", patch.weight), ("down", patch.down), ("up", patch.up)):
-        if matrix is not None and not isinstance(patch.module, Norm):
-            yield role, matrix
+        return "float32" if self._weights.plan[patch.module.name] == "float32" else "bfloat16"
 
 
 def _site(module: Module, index: int) -> _native.Site:
-    width = module.output.width
+    width = module.channels
     if isinstance(module, Embed):
         return _native.Site(index, Kind.embed, module.weight.shape[0], width)
     kind = Kind.linear if isinstance(module, Linear) else Kind.norm
-    return _native.Site(index, kind, module.inputs[0].width, width)
+    return _native.Site(index, kind, module.weight.shape[-1], width)

@@ -2,66 +2,85 @@
 
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
+import numpy as np
+
+from warmline.backends.arena import Array
 from warmline.backends.native import _native
 from warmline.backends.native.adapters import AdapterLayout
-from warmline.backends.native.arena import Array
-from warmline.backends.native.loaded import LoadedNetwork, Packer
-from warmline.backends.native.packed_file import load_or_pack
-from warmline.backends.native.plan import NativePlan
-from warmline.engine.step import BLOCK_TOKENS, NO_ADAPTER, Outcome, Score, Step
-from warmline.weights.adapters import Adapter, AdapterReader
+from warmline.backends.native.link import join, link_bytes
+from warmline.backends.native.loaded import LoadedNetwork, NetworkPlan
+from warmline.backends.native.lowering import fused
+from warmline.backends.native.packer import Packer
+from warmline.backends.packed_file import Store
+from warmline.backends.plan import Supplies
+from warmline.engine.step import BLOCK_TOKENS, NO_ADAPTER, Backend, Outcome, Score, Step
+from warmline.program.ops import Op
+from warmline.weights.adapters import Adapter
 
 
-class NativeBackend:
+class NativeBackend(Backend):
     def __init__(
-        self,
-        plan: NativePlan,
-        samples: Sequence[list[int]],
-        packed_folder: Path,
-        adapter_reader: AdapterReader,
+        self, replay: _native.Replay, networks: Sequence[NetworkPlan], supplies: Supplies
     ) -> None:
-        self._replay = _native.Replay(plan.instruction_set, plan.threads)
-        self._packer = Packer(self._replay, packed_folder, samples)
-        self._target = LoadedNetwork(plan.target, plan.memory.blocks, self._packer)
+        """The target, then any drafter."""
+        self.replay, self._supplies, self._plan = replay, supplies, networks[0]
+        place, memory = supplies.place, supplies.memory
+        self._exchanges = join(replay, place, link_bytes(networks)) if place else np.zeros(1)
+        packer = Packer(replay, supplies.folder, supplies.samples)
+        self._target = LoadedNetwork(self._plan, (memory.blocks, memory.passing_blocks), packer)
         self._graphs = list(self._target.graphs)
-        if plan.drafter:
-            drafter = LoadedNetwork(plan.drafter, plan.memory.blocks, self._packer, self._target)
-            self._graphs += drafter.graphs
-        self.fingerprint, self.block_bytes = self._target.fingerprint, plan.target.block.size
-        self._plan, self._adapter_reader = plan.target, adapter_reader
+        for drafter in networks[1:]:
+            blocks = (memory.blocks, supplies.draft_blocks)
+            self._graphs += LoadedNetwork(drafter, blocks, packer, self._target).graphs
         self._adapters: dict[int, _native.Adapter | None] = {NO_ADAPTER: None}
         self._submitted: list[Step] = []
 
+    @property
+    def fingerprint(self) -> bytes:
+        return self._target.fingerprint
+
+    @property
+    def progress(self) -> int:
+        return int(self._exchanges[0])
+
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         network = self._plan.network
-        patches = self._adapter_reader.read(adapter.folder, adapter).patches
-        layout = AdapterLayout(patches, network.precision)
+        patches = self._supplies.adapter_reader.read(adapter.folder, adapter).patches
+        layout = AdapterLayout(patches, self._plan.weights)
         build = partial(layout.pack, network.checkpoint)
         if any(patch.magnitude is not None for patch in patches):
             # DoRA's norms take a pass over the base weights, which is worth keeping on disk.
-            file = self._packer.file(adapter.folder, self.fingerprint)
-            recipe = repr((self.fingerprint, network.checkpoint.stamp, adapter.digest))
-            memory, _ = load_or_pack(file, recipe, layout.arrays.size, build)
+            variant = (adapter.folder, self.fingerprint, [m.weight.part for m in network.modules])
+            store = Store(self._supplies.folder)
+            memory, _ = store.get(network, variant, adapter.digest, layout.arrays.size, build)
         else:
             memory = build()
-        self._adapters[slot] = layout.bind(memory, self._plan.weights.index_of)
+        self._adapters[slot] = layout.bind(memory)
 
     def drop_adapter(self, slot: int) -> None:
         self._adapters.pop(slot, None)
 
-    def read_block(self, block: int) -> bytes:
-        return bytes(self._target.cache[block].data)
+    def block_bytes(self, is_passing: bool) -> int:
+        return self._plan.blocks[is_passing].size
 
-    def write_block(self, block: int, contents: memoryview) -> None:
-        self._target.cache[block] = contents
+    def read_block(self, is_passing: bool, block: int) -> bytes:
+        return bytes(self._target.caches[is_passing][block].data)
+
+    def write_block(self, is_passing: bool, block: int, contents: memoryview) -> None:
+        self._target.caches[is_passing][block] = contents
 
     def read_store(self, store: str, blocks: Sequence[int]) -> Array:
         """A row for each position of these blocks."""
-        dtype = "float32" if self._plan.block.is_float32 else "bfloat16"
+        dtype = "float32" if self._plan.cache_format.name == "float32" else "bfloat16"
         kept = self._target.parts[store][list(blocks)].view(dtype)
         return kept.reshape(len(blocks) * BLOCK_TOKENS, -1)
+
+    def stage_seconds(self) -> list[tuple[list[Op], float]]:
+        """Spent so far in each of the target's stages, and last, with no ops, in the sampler."""
+        (schedule,) = self._plan.schedules
+        stages = [*fused(schedule.body.ops), *fused(schedule.tail.ops), []]
+        return list(zip(stages, self._graphs[0].seconds, strict=True))
 
     def submit(self, step: Step) -> None:
         self._submitted.append(step)
@@ -70,11 +89,11 @@ class NativeBackend:
         # The caller's thread is one of the pool's, so the work happens here and not in `submit`.
         step = self._submitted.pop(0)
         adapters = tuple(self._adapters[slot] for slot in step.adapter_slots.tolist())
-        outcomes = self._replay.run(self._graphs[step.program], step, adapters)
+        outcomes = self.replay.run(self._graphs[step.program], step, adapters)
         return [
             Outcome(tokens, [*map(Score._make, prompt_scores)], [*map(Score._make, scores)], failed)
             for tokens, prompt_scores, scores, failed in outcomes
         ]
 
     def interrupt(self) -> None:
-        self._replay.interrupt()
+        self.replay.interrupt()

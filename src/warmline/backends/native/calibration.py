@@ -1,4 +1,4 @@
-"""Measures what each linear reads, on a fixed sample of text, for int8 to be balanced against.
+"""Measures what each linear reads, on a fixed sample of text, to balance quantised weights against.
 
 The float model runs one op at a time, so only one matrix is in memory, and on the ordinary kernels,
 so the statistics are the same bits on any machine.
@@ -10,14 +10,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from warmline.backends.arena import Array, allocate
 from warmline.backends.native import _native
-from warmline.backends.native.arena import Array, allocate
-from warmline.backends.native.formats import WeightLayout, state_bytes
+from warmline.backends.native.formats import WeightLayout, balance_shape, head_bytes
 from warmline.backends.native.lowering import Lowering
 from warmline.backends.native.packing import pack
-from warmline.backends.native.schedule import Section
+from warmline.backends.native.schedule import Buffers, Section
 from warmline.engine.step import BLOCK_TOKENS, Entry, Step
-from warmline.program.ops import Attention, Linear, Module, Norm, Program, Value
+from warmline.program.ops import Experts, Linear, Module, Norm, Stateful, Value, Vector
+from warmline.program.program import Program
 from warmline.progress import track
 from warmline.weights.checkpoint import Checkpoint
 
@@ -29,27 +30,43 @@ def calibrate(
     entries, blocks = [], 0
     for tokens in samples:
         first, blocks = blocks, blocks + math.ceil(len(tokens) / BLOCK_TOKENS)
-        entries.append(Entry(array("i", tokens), array("i", range(first, blocks)), 0, len(tokens)))
-    step = Step.of(entries)
-    *ops, head = program.ops  # whose output, the largest by far, no linear reads
-    buffers = Section(ops, sum(map(len, samples)), kept=head.inputs).allocate()
+        own = array("i", range(first, blocks))
+        entries.append(Entry(array("i", tokens), own, 0, len(tokens), passing_blocks=own))
+    step, head, exact = Step.of(entries), program.head, _native.CacheFormat.float32
+    ops = program.ops[: program.ops.index(head)]  # no linear reads its output, the largest by far
+    buffers = Section(list(ops), sum(map(len, samples)), kept=head.inputs).allocate()
+    last_use = {op.layer: op for op in ops if isinstance(op, Stateful)}
 
     energies: dict[Value, Array] = {}
-    for op in track(program.ops, "Calibrating"):
-        if isinstance(op, Linear) and op.inputs[0] not in energies:
-            energies[op.inputs[0]] = np.square(buffers[op.inputs[0]]).sum(axis=0, dtype=np.float64)
+    caches: dict[int | str, Array] = {}
+    for op in track([*ops, head], "Calibrating"):
+        if isinstance(op, Linear | Experts) and op.inputs[0] not in energies:
+            energies[op.inputs[0]] = _energy(op, buffers)
         if op is head:
             break
         modules = [op] if isinstance(op, Module) else []
         plan = {
-            m.name: "float32" if isinstance(m, Norm) else checkpoint.dtype(m.weight)
+            m.name: "float32" if isinstance(m, Norm | Vector) else checkpoint.dtype(m.weight)
             for m in modules
         }
         layout = WeightLayout(modules, plan, checkpoint)
         weights = pack(layout, allocate(layout.arrays.size), {}, replay)
-        caches: dict[int | str, Array] = {}
-        if isinstance(op, Attention):
-            caches[op.layer] = np.zeros((blocks, state_bytes(op.state, is_float32=True)), np.uint8)
-        (stage,) = Lowering(weights, buffers, caches, is_float32_cache=True).stages([op])
-        replay.apply(stage, step)
+        if isinstance(op, Stateful) and op.layer not in caches:
+            caches[op.layer] = np.zeros(
+                (blocks, op.state.heads * head_bytes(op.state, exact)), np.uint8
+            )
+        for stage in Lowering(weights, buffers, caches, exact).stages([op]):
+            replay.apply(stage, step)
+        if isinstance(op, Stateful) and last_use[op.layer] is op:
+            del caches[op.layer]
     return energies
+
+
+def _energy(op: Linear | Experts, buffers: Buffers) -> Array:
+    squares, energy = np.square(buffers[op.inputs[0]]), np.zeros(balance_shape(op))
+    if isinstance(op, Experts) and not op.shares_input:
+        chosen = buffers[op.inputs[1]][:, : op.slots].astype(np.intp)
+        np.add.at(energy, chosen.ravel(), squares.reshape(chosen.size, -1))
+    else:
+        energy += squares.sum(axis=0, dtype=np.float64)
+    return energy

@@ -1,4 +1,4 @@
-"""Which arrays hold a module's weights, and the cache's keys and values.
+"""Which arrays hold a module's weights, and how large a layer's state is.
 
 csrc/kernels/kernels.h describes what is inside them.
 """
@@ -6,56 +6,87 @@ csrc/kernels/kernels.h describes what is inside them.
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
+from warmline.backends.arena import Array, Layout
+from warmline.backends.blocks import BlockLayout
 from warmline.backends.native import _native
-from warmline.backends.native.arena import Array, Layout
-from warmline.program.ops import Module, Norm, PagedState, Program
+from warmline.program.ops import (
+    Embed,
+    Experts,
+    Linear,
+    Module,
+    Norm,
+    PagedState,
+    RecurrentState,
+    State,
+    Vector,
+)
+from warmline.program.program import Program
 from warmline.weights.checkpoint import Checkpoint
-from warmline.weights.precision import PrecisionPlan
+from warmline.weights.precision import QUANTIZED, PrecisionPlan
 
 
 class WeightLayout:
     def __init__(self, modules: Iterable[Module], plan: PrecisionPlan, source: Checkpoint) -> None:
         self.modules, self.plan, self.checkpoint = list(modules), plan, source
         self.index_of = {module.name: index for index, module in enumerate(self.modules)}
+        self.quantized = [module for module in self.modules if plan[module.name] in QUANTIZED]
         self.arrays: Layout[str] = Layout()
         for module in self.modules:
             self._add(module)
 
     def weight_key(self, module: Module) -> str:
-        """Tied modules share an array, unless it is balanced against one module's input."""
-        dtype = self.plan[module.name]
-        owner = module.name if dtype == "int8" else self.checkpoint.stored_name(module.weight)
-        return f"{owner}:{dtype}"
+        """Tied modules share an array, unless they are balanced differently."""
+        dtype, stored = self.plan[module.name], self.checkpoint.stored_name(module.weight)
+        balance = self.balance_key(module) if dtype in QUANTIZED else ""
+        return f"{stored}:{module.weight.part}:{dtype}:{balance}"
 
     def balance_key(self, module: Module) -> str:
         """Of what each channel of its input is multiplied by before it is quantised."""
-        return f"balance of {self.modules[self.index_of[module.name]].inputs[0]}"
+        reader = self.reader(module)
+        return f"balance of {reader.inputs[0] if reader.inputs else reader.name}"
+
+    def reader(self, module: Module) -> Module:
+        """The module as it is here. A quantised embedding goes by the head that it is tied to."""
+        module = self.modules[self.index_of[module.name]]
+        if not isinstance(module, Embed):
+            return module
+        stored_name = self.checkpoint.stored_name
+        heads = (other for other in self.quantized[::-1] if isinstance(other, Linear))
+        return next(
+            (h for h in heads if stored_name(h.weight) == stored_name(module.weight)), module
+        )
 
     def _add(self, module: Module) -> None:
         dtype, key = self.plan[module.name], self.weight_key(module)
         if module.bias:
-            self.arrays.add(bias_key(module), (module.output.width,))
-        if isinstance(module, Norm):
-            self.arrays.add(key, module.weight.shape)
+            self.arrays.add(bias_key(module), module.bias.shape)
+        if isinstance(module, Norm | Vector):
+            self.arrays.add(key, (math.prod(module.weight.shape),))
             return
         outputs, inputs = module.weight.shape
+        count = module.count if isinstance(module, Experts) else 1
         panels = math.ceil(outputs / _native.PANEL)
-        if dtype == "int8":
-            self.arrays.add(self.balance_key(module), (inputs,))
-            self.arrays.add(scales_key(module), (panels * _native.PANEL,))
-            inputs = _native.padded_width(inputs)
-        self.arrays.add(key, (panels, inputs * _native.PANEL * np.dtype(dtype).itemsize), np.uint8)
+        if dtype in QUANTIZED:
+            self.arrays.add(self.balance_key(module), balance_shape(module))
+            self.arrays.add(f"{key} scales", (count, panels * _native.PANEL))
+            row_bytes = _native.padded_width(inputs) // (2 if dtype == "int4" else 1)
+        else:
+            row_bytes = inputs * np.dtype(dtype).itemsize
+        self.arrays.add(key, (count, panels, row_bytes * _native.PANEL), np.uint8)
 
 
 def bias_key(module: Module) -> str:
     return f"{module.name}.bias"
 
 
-def scales_key(module: Module) -> str:
-    return f"{module.name}.scales"
+def balance_shape(module: Module) -> tuple[int, int]:
+    """A row for each expert, where each has an input of its own."""
+    is_apart = isinstance(module, Experts) and not module.shares_input
+    return len(module.weights) if is_apart else 1, module.weight.shape[1]
 
 
 @dataclass(frozen=True)
@@ -73,36 +104,33 @@ class PackedWeights:
     def weight(self, module: Module) -> Array:
         return self.arrays[self.layout.weight_key(module)]
 
+    def scales(self, module: Module) -> Array | None:
+        return self.arrays.get(f"{self.layout.weight_key(module)} scales")
+
     def bias(self, module: Module) -> Array | None:
         return self.arrays.get(bias_key(module))
 
-    def matrix(self, module: Module) -> _native.Weights:
-        outputs, inputs = module.weight.shape
-        format = _native.Format[self.layout.plan[module.name]]
-        scales = self.arrays.get(scales_key(module))
-        return _native.Weights(
-            format, inputs, outputs, self.weight(module), scales, self.bias(module)
-        )
+    def matrices(self, module: Module) -> list[_native.Weights]:
+        (outputs, inputs), scales = module.weight.shape, self.scales(module)
+        format, bias = _native.Format[self.layout.plan[module.name]], self.bias(module)
+        return [
+            _native.Weights(
+                format, inputs, outputs, panels, None if scales is None else scales[i], bias
+            )
+            for i, panels in enumerate(self.weight(module))
+        ]
 
 
-class BlockLayout:
-    """A block holds each attention layer's state, by number, and each store, by name."""
-
-    def __init__(self, programs: Sequence[Program], is_float32: bool) -> None:
-        self.is_float32, self._layout = is_float32, Layout[int | str]()
-        for program in programs:
-            for layer, state in enumerate(program.states):
-                self._layout.add(layer, (state_bytes(state, is_float32),), np.uint8)
-            for store, width in program.stores.items():
-                size = _native.BLOCK_TOKENS * width * (4 if is_float32 else 2)
-                self._layout.add(store, (size,), np.uint8)
-        self.size = self._layout.size
-
-    def parts(self, cache: Array) -> dict[int | str, Array]:
-        """Each with a row a block, as the cache has."""
-        return {key: cache[:, span] for key, span in self._layout.spans().items()}
+def head_bytes(state: State, format: _native.CacheFormat) -> int:
+    """In one block."""
+    if isinstance(state, PagedState):
+        return _native.head_cache_bytes(state.head_size, format)
+    if isinstance(state, RecurrentState):
+        return 4 * _native.delta_block_floats(state.key_size, state.head_size)
+    return 4 * _native.BLOCK_TOKENS * state.head_size
 
 
-def state_bytes(state: PagedState, is_float32: bool) -> int:
-    """Of one layer in one block."""
-    return state.heads * _native.head_cache_bytes(state.head_size, 4 if is_float32 else 2)
+def block_layouts(programs: Sequence[Program], format: _native.CacheFormat) -> list[BlockLayout]:
+    """Lasting, then passing."""
+    size, store_element = partial(head_bytes, format=format), 4 if format.name == "float32" else 2
+    return [BlockLayout(programs, is_passing, size, store_element) for is_passing in (False, True)]

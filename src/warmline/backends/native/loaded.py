@@ -1,94 +1,80 @@
 """A network in memory: its packed weights, its cache, and a graph for each of its programs."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from hashlib import sha256
-from pathlib import Path
 
-from xxhash import xxh3_128_digest
-
+from warmline.backends.arena import Array, allocate
 from warmline.backends.native import _native
-from warmline.backends.native.arena import Array, allocate
-from warmline.backends.native.calibration import calibrate
-from warmline.backends.native.formats import PackedWeights
+from warmline.backends.native.formats import PackedWeights, WeightLayout, block_layouts
 from warmline.backends.native.lowering import Lowering
-from warmline.backends.native.packed_file import load_or_pack
-from warmline.backends.native.packing import pack
-from warmline.backends.native.plan import NetworkPlan
-from warmline.backends.native.schedule import Schedule
-from warmline.program.ops import Keep, Value
-from warmline.progress import track
+from warmline.backends.native.packer import Packer
+from warmline.backends.native.schedule import Schedule, make_schedule
+from warmline.program.ops import Gather, Value
+from warmline.weights.network import Network
 
-# Raise this with any change to a kernel's bits, to calibration, or to a layout of weights or cache:
-# it makes what was stored before a miss.
-ARITHMETIC_VERSION = 1
+LOGIT_ROWS = 64  # computed at a time; enough that the head is bound by multiplying, not reading
 
 
-class Packer:
-    """Keeps packed weights in `folder`. `samples` calibrate int8."""
-
-    def __init__(self, replay: _native.Replay, folder: Path, samples: Sequence[list[int]]) -> None:
-        self._replay, self._folder, self._samples = replay, folder, samples
-
-    def file(self, source: Path, variant: object) -> Path:
-        """One for each source and variant, so that new weights take the place of old ones."""
-        name = sha256(repr((source, variant)).encode()).hexdigest()[:32]
-        return self._folder / f"{name}.packed"
-
-    def weights(self, plan: NetworkPlan) -> tuple[Array, bytes]:
-        """And their checksum."""
-        network, layout, checkpoint = plan.network, plan.weights, plan.network.checkpoint
-        # What is kept for a drafter has no bearing on the weights.
-        programs = [
-            replace(program, ops=tuple(op for op in program.ops if not isinstance(op, Keep)))
+class NetworkPlan:
+    def __init__(self, network: Network, rows: int, cache_format: _native.CacheFormat) -> None:
+        self.network, self.cache_format = network, cache_format
+        self.weights = WeightLayout(network.modules, network.precision, network.checkpoint)
+        self.blocks = block_layouts(network.programs, cache_format)
+        self.schedules = [
+            make_schedule(program, network.precision, rows, min(rows, LOGIT_ROWS))
             for program in network.programs
         ]
-        samples = self._samples
-        if checkpoint.stamp is None or network.is_head or "int8" not in layout.plan.values():
-            samples = []
-        if tables := programs[0].position_tables:
-            samples = [sample[: tables[0].shape[0]] for sample in samples]
-
-        def build() -> Array:
-            energies = calibrate(programs[0], checkpoint, samples, self._replay) if samples else {}
-            memory = allocate(layout.arrays.size)
-            pack(layout, memory, energies, self._replay, partial(track, description="Packing"))
-            return memory
-
-        if checkpoint.stamp is None:
-            memory = build()
-            return memory, xxh3_128_digest(memory.data)
-        file = self.file(network.folder, ([p.ops for p in programs], dict(layout.plan)))
-        recipe = repr((ARITHMETIC_VERSION, file.name, checkpoint.stamp, samples))
-        return load_or_pack(file, recipe, layout.arrays.size, build)
+        sections = [section for s in self.schedules for section in (s.body, s.tail)]
+        self.scratch = sum(section.layout.size for section in sections)
+        self.gathered_floats = max(
+            (
+                s.rows * op.slots * max(op.widths)
+                for s in sections
+                for op in s.ops
+                if isinstance(op, Gather)
+            ),
+            default=0,
+        )
 
 
 class LoadedNetwork:
     """A drafter may use the weights and the stores of its `target`."""
 
     def __init__(
-        self, plan: NetworkPlan, blocks: int, packer: Packer, target: "LoadedNetwork | None" = None
+        self,
+        plan: NetworkPlan,
+        blocks: tuple[int, int],
+        packer: Packer,
+        target: "LoadedNetwork | None" = None,
     ) -> None:
-        memory, checksum = packer.weights(plan)
-        programs, is_float32 = plan.network.programs, plan.block.is_float32
-        arithmetic = (ARITHMETIC_VERSION, [program.ops for program in programs], is_float32)
-        self.fingerprint = sha256(checksum + repr(arithmetic).encode()).digest()
+        network = plan.network
+        memory, digest = packer.weights(network, plan.weights)
+        arithmetic = ([program.ops for program in network.whole.programs], plan.cache_format.name)
+        self.fingerprint = sha256(digest + repr(arithmetic).encode()).digest()
         self.weights: PackedWeights = PackedWeights(
             plan.weights, plan.weights.arrays.views(memory), target.weights if target else None
         )
         # A block's layers lie together, so a block is one run of memory and unused ones cost none.
-        self.cache = allocate(blocks * plan.block.size).reshape(blocks, plan.block.size)
-        self.parts: dict[int | str, Array] = plan.block.parts(self.cache)
+        self.caches = [
+            allocate(count * layout.size).reshape(count, layout.size)
+            for count, layout in zip(blocks, plan.blocks, strict=True)
+        ]
+        self.parts: dict[int | str, Array] = {
+            key: cache[:, span]
+            for cache, layout in zip(self.caches, plan.blocks, strict=True)
+            for key, span in layout.spans.items()
+        }
         self._reachable = (target.parts if target else {}) | self.parts
         self.graphs = [
-            self._graph(schedule, program.logits, is_float32)
-            for schedule, program in zip(plan.schedules, programs, strict=True)
+            self._graph(schedule, program.logits, plan.cache_format)
+            for schedule, program in zip(plan.schedules, network.programs, strict=True)
         ]
 
-    def _graph(self, schedule: Schedule, logits: Value, is_float32: bool) -> _native.Graph:
+    def _graph(
+        self, schedule: Schedule, logits: Value, format: _native.CacheFormat
+    ) -> _native.Graph:
         body, tail = schedule.body.allocate(), schedule.tail.allocate()
-        lowering = Lowering(self.weights, body, self._reachable, is_float32)
+        lowering = Lowering(self.weights, body, self._reachable, format)
         return _native.Graph(
             lowering.stages(schedule.body.ops),
             replace(lowering, buffers=tail, selected_from=body).stages(schedule.tail.ops),

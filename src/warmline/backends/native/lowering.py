@@ -1,17 +1,19 @@
 """Binds scheduled ops to native kernels and memory, fusing neighbours into one stage."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
 
+from warmline.backends.arena import Array
 from warmline.backends.native import _native
 from warmline.backends.native._native import RowOp, Stage
-from warmline.backends.native.arena import Array
 from warmline.backends.native.formats import PackedWeights
 from warmline.backends.native.schedule import Buffers, Quantize, Select
 from warmline.program import ops
+
+ANY_ROWS = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -19,51 +21,91 @@ class Lowering:
     weights: PackedWeights
     buffers: Buffers
     caches: Mapping[int | str, Array]  # by layer or store, a row a block
-    is_float32_cache: bool
+    cache_format: _native.CacheFormat
     selected_from: Buffers | None = None
 
-    def stages(self, scheduled: Iterable[ops.Op]) -> list[Stage]:
-        return [self._stage(list(run)) for _, run in groupby(scheduled, _fusion_key)]
+    def stages(self, scheduled: Sequence[ops.Op]) -> list[Stage]:
+        for op in scheduled:
+            if isinstance(op, ops.Vector):
+                rows = np.broadcast_to(self.weights.weight(op), (ANY_ROWS, op.output.width))
+                self.buffers.by_source[op.output.source] = rows
+        return [self._stage(run) for run in fused(scheduled)]
 
     def _stage(self, run: list[ops.Op]) -> Stage:
-        match run[0]:
-            case ops.Attention() as op:
-                q, k, v = (self.buffers[value] for value in op.inputs)
-                cache, y = self.caches[op.layer], self.buffers[op.output]
-                head_size = op.state.head_size
+        x, y = [self.buffers[value] for value in run[0].inputs], self.buffers[run[0].output]
+        match op := run[0]:
+            case ops.Attention():
+                k, v = x[1:] or (None, None)
+                size, window, cache = op.state.head_size, op.window or ANY_ROWS, self._state(op)
                 return Stage.attention(
-                    q, k, v, head_size, op.scale, op.lag, cache, self.is_float32_cache, y
+                    x[0], k, v, size, op.scale, window, op.lag, cache, self.cache_format, y
                 )
+            case ops.Convolve():
+                return Stage.convolve(x[0], x[1], op.state.head_size, self._state(op), y)
+            case ops.DeltaRule():
+                q, k, v, decays, rates, logs, shifts = x
+                return Stage.delta_rule(
+                    q, k, v, decays, rates, logs, shifts, op.state.key_size, self._state(op), y
+                )
+            case ops.Gather():
+                return Stage.gather(x[0], list(op.widths), op.slots, y)
             case ops.Linear():
                 return Stage.linears([self._linear(op) for op in run if isinstance(op, ops.Linear)])
+            case ops.Experts():
+                return Stage.experts(
+                    x[1], [self._experts(op) for op in run if isinstance(op, ops.Experts)]
+                )
         return Stage.rows([self._row_op(op) for op in run])
 
+    def _state(self, op: ops.Stateful) -> _native.State:
+        return _native.State(self.caches[op.layer], bool(op.state.reach))
+
     def _linear(self, op: ops.Linear) -> _native.Linear:
-        x, *rest = (self.buffers[value] for value in op.inputs)
-        quantized = rest[0].view(np.uint8) if rest else None
-        matrix, y = self.weights.of(op).matrix(op), self.buffers[op.output]
-        return _native.Linear(self._index(op), matrix, x, quantized, y)
+        (matrix,), x, y = (
+            self.weights.of(op).matrices(op),
+            self.buffers[op.inputs[0]],
+            self.buffers[op.output],
+        )
+        return _native.Linear(self._index(op), matrix, x, self._quantized(op), y)
+
+    def _experts(self, op: ops.Experts) -> _native.Experts:
+        x, y = self.buffers[op.inputs[0]], self.buffers[op.output]
+        return _native.Experts(self.weights.matrices(op), x, self._quantized(op), y)
+
+    def _quantized(self, op: ops.Module) -> Array | None:
+        is_quantized = self.weights.of(op).scales(op) is not None
+        return self.buffers[op.inputs[-1]].view(np.uint8) if is_quantized else None
 
     def _index(self, module: ops.Module) -> int:
         return self.weights.of(module).layout.index_of[module.name]
 
     def _row_op(self, op: ops.Op) -> RowOp:
         x, y = [self.buffers[value] for value in op.inputs], self.buffers[op.output]
+        second = x[1] if x[1:] else None
         match op:
             case ops.Embed():
-                table = self.weights.of(op).matrix(op)
-                return RowOp.embed(self._index(op), table, op.by_position, y)
+                weights = self.weights.of(op)
+                balance = None if weights.scales(op) is None else weights.balance(op)
+                return RowOp.embed(
+                    self._index(op), weights.matrices(op)[0], balance, op.by_position, y
+                )
             case ops.Angles():
                 return RowOp.angles(np.array(op.frequencies, np.float32), op.factor, y)
             case ops.Rope():
-                return RowOp.rope(x[0], x[1], y)
+                return RowOp.rope(x[0], x[1], op.head_size, y)
             case ops.Add():
                 return RowOp.add(x[0], x[1], y)
             case ops.Norm():
                 weight, bias = self.weights.weight(op), self.weights.bias(op)
                 return RowOp.norm(self._index(op), x[0], weight, bias, op.centre, op.epsilon, y)
             case ops.Activate():
-                return RowOp.activate(_native.Activation[op.kind], x[0], x[1] if x[1:] else None, y)
+                return RowOp.activate(_native.Activation[op.kind], x[0], second, op.limit, y)
+            case ops.Pick():
+                return RowOp.pick(x[0], op.period, op.offset, y)
+            case ops.Route():
+                return RowOp.route(x[0], second, op.sums_to_one, y)
+            case ops.Mix():
+                return RowOp.mix(x[0], x[1], y)
             case ops.Join():
                 return RowOp.join(x, op.factor, y)
             case ops.Spread():
@@ -74,15 +116,21 @@ class Lowering:
                 return RowOp.recall(self.caches[op.store], op.lag, y)
             case Quantize():
                 factors = self.weights.of(op.reader).balance(op.reader)
-                return RowOp.quantize(x[0], factors, y.view(np.uint8))
+                return RowOp.quantize(x[0], factors, second, y.view(np.uint8))
             case Select() if self.selected_from:
                 return RowOp.select(self.selected_from[op.output], y)
         raise NotImplementedError(f"no native kernel for {type(op).__name__}")
 
 
+def fused(scheduled: Sequence[ops.Op]) -> list[list[ops.Op]]:
+    """The ops of each stage."""
+    working = [op for op in scheduled if not isinstance(op, ops.Vector)]
+    return [list(run) for _, run in groupby(working, _fusion_key)]
+
+
 def _fusion_key(op: ops.Op) -> Hashable:
     """Equal for neighbours that need no barrier between them."""
-    if isinstance(op, ops.Attention):
-        return op.layer
+    if isinstance(op, ops.Stateful | ops.Gather):
+        return op.output
     # A linear's quantised input may be reused as the next op's output, so it is part of the key.
-    return op.inputs if isinstance(op, ops.Linear) else "rows"
+    return op.inputs if isinstance(op, ops.Linear | ops.Experts) else "rows"

@@ -2,51 +2,65 @@
 
 import os
 
-from warmline.backends.memory import MemoryPlan, plan_cache
+from warmline.backends.memory import MemoryPlan
 from warmline.backends.native import _native
-from warmline.backends.native.formats import BlockLayout, WeightLayout
-from warmline.backends.native.schedule import make_schedule
+from warmline.backends.native.adapters import AdapterLayout
+from warmline.backends.native.backend import NativeBackend
+from warmline.backends.native.formats import block_layouts
+from warmline.backends.native.link import link_bytes
+from warmline.backends.native.loaded import NetworkPlan
+from warmline.backends.plan import Supplies
 from warmline.errors import LoadError
 from warmline.machine import free_memory, usable_cores
 from warmline.options import Options
 from warmline.weights.network import Network
-
-LOGIT_ROWS = 64  # computed at a time; enough that the head is bound by multiplying, not reading
-
-
-class NetworkPlan:
-    def __init__(self, network: Network, rows: int, is_float32_cache: bool) -> None:
-        self.network = network
-        self.weights = WeightLayout(network.modules, network.precision, network.checkpoint)
-        self.block = BlockLayout(network.programs, is_float32_cache)
-        self.schedules = [
-            make_schedule(program, network.precision, rows, min(rows, LOGIT_ROWS))
-            for program in network.programs
-        ]
-        self.scratch = sum(s.body.layout.size + s.tail.layout.size for s in self.schedules)
+from warmline.weights.patch import Patch
 
 
 class NativePlan:
-    def __init__(
-        self, target: Network, drafter: Network | None, adapter_bytes: int, options: Options
-    ) -> None:
-        self.instruction_set = _instruction_set()
-        self.threads = options.threads or usable_cores()
-        self.is_float32_cache = "float32" in (options.kv_cache_dtype, options.dtype)
-        rows, (program,) = options.max_num_batched_tokens, target.programs
-        self.target = NetworkPlan(target, rows, self.is_float32_cache)
-        self.drafter = NetworkPlan(drafter, rows, self.is_float32_cache) if drafter else None
-        both = [plan for plan in (self.target, self.drafter) if plan]
-        samplers = self.threads * 12 * program.logits.width
-        fixed = MemoryPlan(
-            free=free_memory(),
-            weights=self.target.weights.arrays.size,
-            drafter=self.drafter.weights.arrays.size if self.drafter else 0,
-            adapters=adapter_bytes,
-            scratch=sum(plan.scratch for plan in both) + samplers,
-            block=sum(plan.block.size for plan in both),
+    shares_memory = True
+
+    def __init__(self, target: Network, drafter: Network | None, options: Options) -> None:
+        self._options, self._instruction_set = options, _instruction_set()
+        usual = "float32" if options.dtype == "float32" else "int16"
+        format = _native.CacheFormat[options.kv_cache_dtype.replace("auto", usual)]
+        self._networks = networks = [
+            NetworkPlan(network, options.max_num_batched_tokens, format)
+            for network in (target, drafter)
+            if network
+        ]
+        self.blocks, self.whole_blocks = (
+            networks[0].blocks,
+            block_layouts(target.whole.programs, format),
         )
-        self.memory = plan_cache(fixed, program.context_length, options)
+        self.draft_block_bytes = sum(plan.blocks[True].size for plan in networks[1:])
+        threads = options.threads or max(1, usable_cores() // options.tensor_parallel_size)
+        self.summary: dict[str, object] = {
+            "backend": "native",
+            "instruction_set": self._instruction_set,
+            "threads": threads,
+            "cache_dtype": format.name,
+        }
+        samplers = threads * 12 * target.programs[0].logits.width
+        self.needs = MemoryPlan(
+            free=free_memory(),
+            weights=networks[0].weights.arrays.size,
+            drafter=sum(plan.weights.arrays.size for plan in networks[1:]),
+            adapters=0,
+            scratch=sum(plan.scratch for plan in networks) + samplers + link_bytes(networks),
+            block=sum(plan.blocks[False].size for plan in networks),
+            passing_block=self.blocks[True].size,
+        )
+
+    def adapter_bytes(self, patches: list[Patch]) -> int:
+        return AdapterLayout(patches, self._networks[0].weights).arrays.size
+
+    def load(self, supplies: Supplies) -> NativeBackend:
+        given = supplies.place.cores if supplies.place else None
+        threads = self._options.threads or min(usable_cores(), given or usable_cores())
+        return NativeBackend(
+            _native.Replay(self._instruction_set, threads), self._networks, supplies
+        )
 
 
 def _instruction_set() -> str:

@@ -5,17 +5,18 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import count
 
+from warmline.backends.arena import Array, Layout, allocate
 from warmline.backends.native import _native
-from warmline.backends.native.arena import Array, Layout, allocate
-from warmline.program.ops import Attention, Keep, Linear, Op, Program, Value
-from warmline.weights.precision import PrecisionPlan
+from warmline.program.ops import Attention, Experts, Keep, Linear, Op, Stateful, Value, Vector
+from warmline.program.program import Program
+from warmline.weights.precision import QUANTIZED, PrecisionPlan
 
 
 @dataclass(frozen=True)
 class Quantize(Op):
-    """Prepares a value for the int8 linears that read it, which take this as a second input."""
+    """Prepares a value for the quantised linears that read it, which take this as a last input."""
 
-    reader: Linear  # the first of them
+    reader: Linear | Experts  # the first of them
 
 
 @dataclass(frozen=True)
@@ -27,22 +28,24 @@ class Section:
     """Ops, with buffers of `rows` rows that are reused once their last reader has run."""
 
     def __init__(self, ops: list[Op], rows: int, kept: Iterable[Value] = ()) -> None:
-        self.ops = ops
+        self.ops, self.rows = ops, rows
         self.layout: Layout[int] = Layout()
         self._slot_of: dict[int, int] = {}
 
         last_read = {value.source: index for index, op in enumerate(ops) for value in op.inputs}
         last_read |= {value.source: len(ops) for value in kept}
-        widths = {op.output.source: op.output.width for op in ops}
+        widths = {op.output.source: op.output.width for op in ops if not isinstance(op, Vector)}
         unused: defaultdict[int, list[int]] = defaultdict(list)
         for index, op in enumerate(ops):
+            if isinstance(op, Vector):  # which is read where it lies
+                continue
             width = op.output.width
             slot = unused[width].pop() if unused[width] else index
             self._slot_of[op.output.source] = slot
             # An odd number of cache lines keeps a column's rows out of each other's cache sets.
             self.layout.add(slot, (rows, (width + -width % 16) | 16))
             for source in dict.fromkeys(value.source for value in op.inputs):
-                if last_read[source] == index:
+                if last_read[source] == index and source in widths:
                     unused[widths[source]].append(self._slot_of[source])
 
     def allocate(self) -> "Buffers":
@@ -78,7 +81,8 @@ def make_schedule(program: Program, plan: PrecisionPlan, rows: int, tail_rows: i
 
 
 def _needs_every_row(op: Op) -> bool:
-    return isinstance(op, Attention) or (isinstance(op, Keep) and op.every_row)
+    only_reads = isinstance(op, Attention) and len(op.inputs) == 1
+    return op.every_row if isinstance(op, Keep) else isinstance(op, Stateful) and not only_reads
 
 
 def _quantize_inputs(
@@ -86,10 +90,13 @@ def _quantize_inputs(
 ) -> Iterator[Op]:
     quantized: dict[Value, Value] = {}
     for op in ops:
-        if isinstance(op, Linear) and plan[op.name] == "int8":
-            (x,) = op.inputs
+        if isinstance(op, Linear | Experts) and plan[op.name] in QUANTIZED:
+            x, inputs = op.inputs[0], op.weight.shape[1]
             if x not in quantized:
-                quantized[x] = Value(next(sources), _native.quantized_row_bytes(x.width) // 4)
-                yield Quantize((x,), quantized[x], op)
-            op = replace(op, inputs=(x, quantized[x]))
+                slots = x.width // inputs
+                quantized[x] = Value(
+                    next(sources), slots * _native.quantized_row_bytes(inputs) // 4
+                )
+                yield Quantize(op.inputs if slots > 1 else (x,), quantized[x], op)
+            op = replace(op, inputs=(*op.inputs, quantized[x]))
         yield op

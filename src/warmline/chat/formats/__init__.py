@@ -1,9 +1,17 @@
 """How models write tool calls, one file a family."""
 
-from warmline.chat.formats import hermes, llama3, mistral
+from warmline.chat.formats import gemma4, hermes, llama3, mistral, phi4, qwen_xml
 from warmline.chat.formats.format import ToolFormat
 
-_FORMATS = (hermes.FORMAT, mistral.NAMED_FORMAT, mistral.LIST_FORMAT, llama3.FORMAT)
+_FORMATS = (
+    qwen_xml.FORMAT,
+    gemma4.FORMAT,
+    phi4.FORMAT,
+    hermes.FORMAT,
+    mistral.NAMED_FORMAT,
+    mistral.LIST_FORMAT,
+    llama3.FORMAT,
+)
 
 
 def format_of(template: str) -> ToolFormat | None:

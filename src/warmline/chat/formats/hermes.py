@@ -1,12 +1,10 @@
 """Hermes and Qwen: <tool_call>{"name": ..., "arguments": ...}</tool_call>, once for each call."""
 
-from collections.abc import Mapping
-
-from warmline.chat.formats.format import JSON_HEAD, ToolFormat, json_call_rule
+from warmline.chat.formats.format import JSON_HEAD, Schemas, ToolFormat, json_call_rule
 from warmline.text.grammar import Spell
 
 
-def _grammar(tools: Mapping[str, str], parallel: bool, spell: Spell) -> str:
+def _grammar(tools: Schemas, parallel: bool, spell: Spell) -> str:
     more = '("\\n" wrapped)*' if parallel else ""
     return (
         f"start: wrapped {more}\n"

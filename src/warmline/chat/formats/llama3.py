@@ -1,14 +1,13 @@
 """Llama 3: a reply that is {"name": ..., "parameters": ...}, perhaps after <|python_tag|>."""
 
 from collections import deque
-from collections.abc import Mapping
 from typing import Any
 
-from warmline.chat.formats.format import JSON_HEAD, Messages, ToolFormat, json_call_rule
+from warmline.chat.formats.format import JSON_HEAD, Messages, Schemas, ToolFormat, json_call_rule
 from warmline.text.grammar import Spell
 
 
-def _grammar(tools: Mapping[str, str], parallel: bool, spell: Spell) -> str:
+def _grammar(tools: Schemas, parallel: bool, spell: Spell) -> str:
     # Its templates refuse a message with more than one call.
     return "start: call\n" + json_call_rule(tools, "parameters")
 

@@ -1,24 +1,23 @@
 """Mistral: [TOOL_CALLS] then a JSON list of calls or, in newer models, name[ARGS]{...} for each."""
 
 import re
-from collections.abc import Mapping
 from hashlib import sha256
 from typing import Any
 
-from warmline.chat.formats.format import JSON_HEAD, Messages, ToolFormat, json_call_rule
-from warmline.text.grammar import Spell, quote
+from warmline.chat.formats.format import JSON_HEAD, Messages, Schemas, ToolFormat, json_call_rule
+from warmline.text.grammar import Spell, json_rule, quote
 
 _OPENER, _ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 
 
-def _list_grammar(tools: Mapping[str, str], parallel: bool, spell: Spell) -> str:
+def _list_grammar(tools: Schemas, parallel: bool, spell: Spell) -> str:
     more = '(", " call)*' if parallel else ""
     return f'start: {spell(_OPENER)} "[" call {more} "]"\n' + json_call_rule(tools, "arguments")
 
 
-def _named_grammar(tools: Mapping[str, str], parallel: bool, spell: Spell) -> str:
+def _named_grammar(tools: Schemas, parallel: bool, spell: Spell) -> str:
     middle = f"({spell(_ID)} /[a-zA-Z0-9]{{9}}/)? {spell(_ARGUMENTS)}"
-    calls = " | ".join(f"{quote(name)} {middle} {rule}" for name, rule in tools.items())
+    calls = " | ".join(f"{quote(name)} {middle} {json_rule(s)}" for name, s in tools.items())
     return f"start: call{'+' if parallel else ''}\ncall: {spell(_OPENER)} ({calls})"
 
 

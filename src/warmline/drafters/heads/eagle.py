@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from warmline.drafters.heads.head import HIDDEN, STATE, Head, HeadSource
+from warmline.models.decoder import Decoder
 from warmline.models.family import Config
-from warmline.models.llama import Blocks
-from warmline.program.ops import Program
+from warmline.program.program import Program
 from warmline.program.tracer import Tracer
 
 
@@ -19,13 +19,13 @@ def trace(source: HeadSource) -> Head:
 
     def guess(store: str) -> Program:
         t = Tracer()
-        blocks = Blocks(layer_config(source), t)
+        decoder = Decoder(layer_config(source), t, lag=1)
         both = t.join(source.embed(t, "embed_tokens"), t.recall(store, hidden, lag=1))
         x = source.linear(t, both, "fc", hidden)
         for index in range(source.count(r"layers\.(\d+)\.")):
             layer = f"layers.{index}"
-            normed = blocks.norm(x, f"{layer}.input_layernorm") if index else x
-            x = blocks.layer(x, normed, layer, lag=1)
+            normed = decoder.norm(x, f"{layer}.input_layernorm") if index else x
+            x = decoder.layer(x, normed, layer, index)
         t.keep(x, STATE)
         return source.logits(t, x, "lm_head")
 

@@ -2,9 +2,10 @@
 
 from warmline.drafters.heads.eagle import layer_config
 from warmline.drafters.heads.head import STATE, Head, HeadSource
+from warmline.models.decoder import Decoder
 from warmline.models.family import Config
-from warmline.models.llama import Blocks
-from warmline.program.ops import Program, Value
+from warmline.program.ops import Value
+from warmline.program.program import Program
 from warmline.program.tracer import Tracer
 
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
@@ -24,23 +25,23 @@ def trace(source: HeadSource) -> Head:
 
     def guess(is_first: bool) -> Program:
         t = Tracer()
-        blocks = Blocks(layer_config(source), t)
+        decoder = Decoder(layer_config(source), t, lag=1)
         if is_first:
             parts = [t.recall(store, value.width, lag=1) for store, value in reads.items()]
             if config.flag("fc_norm", False):
-                parts = [blocks.norm(part, f"fc_norm.{i}") for i, part in enumerate(parts)]
+                parts = [decoder.norm(part, f"fc_norm.{i}") for i, part in enumerate(parts)]
             x = t.join(*parts)
-            x = blocks.norm(x, "input_norm") if config.flag("norm_before_fc", False) else x
+            x = decoder.norm(x, "input_norm") if config.flag("norm_before_fc", False) else x
             x = source.linear(t, x, "fc", hidden)
         else:
             x = t.recall(STATE, hidden, lag=1)
-        token = blocks.norm(source.embed(t, "embed_tokens"), "layers.0.input_layernorm")
-        normed = blocks.norm(x, "layers.0.hidden_norm")
-        x = blocks.layer(normed if norm_first else x, t.join(token, normed), "layers.0", lag=1)
+        token = decoder.norm(source.embed(t, "embed_tokens"), "layers.0.input_layernorm")
+        normed = decoder.norm(x, "layers.0.hidden_norm")
+        x = decoder.layer(normed if norm_first else x, t.join(token, normed), "layers.0", 0)
         for index in range(1, source.count(r"layers\.(\d+)\.")):
             layer = f"layers.{index}"
-            x = blocks.layer(x, blocks.norm(x, f"{layer}.input_layernorm"), layer, lag=1)
-        normed = blocks.norm(x, "norm")
+            x = decoder.layer(x, decoder.norm(x, f"{layer}.input_layernorm"), layer, index)
+        normed = decoder.norm(x, "norm")
         t.keep(normed if config.flag("norm_output", False) else x, STATE)
         return source.logits(t, normed, "lm_head", ids or None)
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from warmline.errors import LoadError
 from warmline.models.family import Config
-from warmline.program.ops import Embed, Module, Program, Value
+from warmline.program.ops import Embed, Join, Module, Value
+from warmline.program.program import Program
 from warmline.program.tracer import Tracer
 from warmline.weights.checkpoint import StoredTensor
 
@@ -53,13 +54,16 @@ class HeadSource:
         if f"{name}.weight" in self.tensors:
             return t.embed(name, self.target.logits.width, self.shape(f"{name}.weight", 1))
         table = next(m for m in self.target.modules if isinstance(m, Embed) and not m.by_position)
-        return self._borrow(t, table)
+        x = self._borrow(t, table)
+        # Some families scale it at once, and their heads were trained on that.
+        after = self.target.ops[self.target.ops.index(table) + 1]
+        return t.join(x, factor=after.factor) if isinstance(after, Join) else x
 
     def logits(self, t: Tracer, x: Value, name: str, ids: list[int] | None = None) -> Program:
         """By its own matrix, which may cover only `ids`, or else by the target's."""
         vocabulary = self.target.logits.width
         if f"{name}.weight" not in self.tensors:
-            self._borrow(t, self.target.modules[-1], x)
+            self._borrow(t, self.target.head, x)
         elif ids is None or self.shape(f"{name}.weight", 0) == vocabulary != len(ids):
             self.linear(t, x, name, vocabulary)
         elif not 0 <= min(ids) <= max(ids) < vocabulary:

@@ -2,7 +2,7 @@
 
 from warmline.drafters.heads.head import HIDDEN, Head, HeadSource
 from warmline.errors import check_integer
-from warmline.program.ops import Program
+from warmline.program.program import Program
 from warmline.program.tracer import Tracer
 
 

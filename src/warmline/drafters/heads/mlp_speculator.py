@@ -3,7 +3,7 @@
 import math
 
 from warmline.drafters.heads.head import HIDDEN, STATE, Head, HeadSource
-from warmline.program.ops import Program
+from warmline.program.program import Program
 from warmline.program.tracer import Tracer
 
 EPSILON = 1e-6

@@ -14,12 +14,35 @@ import numpy as np
 from filelock import FileLock
 from xxhash import xxh3_128_digest
 
-from warmline.backends.native.arena import Array
+from warmline.backends.arena import Array
+from warmline.weights.network import Network
 
 logger = logging.getLogger("warmline")
 
 
-def load_or_pack(
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def get(
+        self,
+        network: Network,
+        variant: object,
+        recipe: object,
+        size: int,
+        pack: Callable[[], Array],
+    ) -> tuple[Array, bytes]:
+        """There is a file for each variant, so a new recipe's takes the place of the old one."""
+        if (stamp := network.checkpoint.stamp) is None:
+            memory = pack()
+            return memory, xxh3_128_digest(memory.data)
+        name = sha256(repr((network.folder, variant)).encode()).hexdigest()[:32]
+        return _load_or_pack(
+            self._folder / f"{name}.packed", repr((name, stamp, recipe)), size, pack
+        )
+
+
+def _load_or_pack(
     file: Path, recipe: str, size: int, pack: Callable[[], Array]
 ) -> tuple[Array, bytes]:
     """Returns the packed bytes and their checksum. A file that is stale or damaged is replaced."""

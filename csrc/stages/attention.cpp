@@ -1,0 +1,136 @@
+#include "stages.h"
+
+namespace warmline::stages {
+namespace {
+
+constexpr int kPieceSegments = 2;          // in a task, when threads share one head's positions
+constexpr size_t kMostFindings = 8 << 20;  // floats
+
+struct Attention {
+  // Some queries of one key head.
+  struct Tile {
+    HeadCache cache;
+    Queries queries;
+    size_t findings = 0;  // where its own start, if it is shared out
+  };
+  struct Piece {
+    const Tile* tile;
+    int first_segment;
+  };
+
+  Input queries, keys, values;
+  int head_size, heads;
+  float scale;
+  int window, lag;
+  State cache;
+  CacheFormat format;
+  Output y;
+  // Kept, so that a round allocates nothing.
+  std::vector<Tile> tiles = {};
+  std::vector<Piece> pieces = {};
+
+  int group() const { return queries.width / head_size / heads; }
+
+  HeadCache head_cache(const Batch::Row& row, int head) const {
+    return {cache.blocks.data + head * head_cache_bytes(head_size, format), cache.blocks.stride,
+            cache.table(row), head_size};
+  }
+
+  void store(Context& context, const Batch& batch, int task, int thread) const {
+    const Batch::Span& span = batch.spans[task / heads];
+    const int head = task % heads;
+    for (int row = span.first_row; keys.data && row < span.first_row + span.rows; row++)
+      context.kernels.attention[int(format)].store(
+          head_cache(batch.rows[row], head), batch.rows[row].position - lag,
+          keys[row] + head * head_size, values[row] + head * head_size, context.scratch(thread));
+  }
+
+  void find_tiles(const Batch& batch) {
+    tiles.clear();
+    for (const auto& [first, rows] : batch.spans)
+      for (int head = 0; head < heads; head++)
+        for (int row = 0, column = head * group() * head_size; row < rows * group();
+             row += kQueryRows)
+          tiles.push_back({head_cache(batch.rows[first], head),
+                           {.x = queries[first] + column,
+                            .x_stride = queries.stride,
+                            .y = y[first] + column,
+                            .y_stride = y.stride,
+                            .group = group(),
+                            .first_row = row,
+                            .end_row = std::min(row + kQueryRows, rows * group()),
+                            .first_position = batch.rows[first].position - lag,
+                            .window = window,
+                            .scale = scale}});
+  }
+
+  // Few tiles over many positions would leave threads idle. False if that is not the case.
+  bool find_pieces(Context& context) {
+    const size_t threads = context.pool.size();
+    if (threads == 1 || tiles.size() >= 4 * threads) return false;
+    pieces.clear();
+    size_t floats = 0;
+    for (Tile& tile : tiles) {
+      tile.findings = floats;
+      floats += size_t(tile.queries.segments()) * tile.queries.rows() * finding_floats(head_size);
+      for (int first = 0; first < tile.queries.segments(); first += kPieceSegments)
+        pieces.push_back({&tile, first});
+    }
+    if (pieces.size() < 2 * tiles.size() || floats > kMostFindings) return false;
+    if (floats > context.shared_scratch.size()) context.shared_scratch.resize(2 * floats);
+    return true;
+  }
+
+  void attend_in_pieces(Context& context, const AttentionKernels& kernels) const {
+    float* findings = context.shared_scratch.data();
+    context.pool.run(int(pieces.size()), [&](int task, int thread) {
+      const auto& [tile, first] = pieces[task];
+      kernels.search(tile->cache, tile->queries, first,
+                     std::min(first + kPieceSegments, tile->queries.segments()),
+                     findings + tile->findings, context.scratch(thread));
+    });
+    context.pool.run(int(tiles.size()), [&](int task, int thread) {
+      kernels.conclude(head_size, tiles[task].queries, findings + tiles[task].findings,
+                       context.scratch(thread));
+    });
+  }
+
+  void operator()(Context& context, const Batch& batch) {
+    const AttentionKernels& kernels = context.kernels.attention[int(format)];
+    const size_t stores = batch.spans.size() * heads;
+    find_tiles(batch);
+    const bool is_in_pieces = find_pieces(context);
+    // A task that has all of a key head's queries stores its keys too, which saves decoding a
+    // barrier and a trip through another core's cache.
+    const bool is_fused = tiles.size() == stores && !is_in_pieces;
+    if (!is_fused)
+      context.pool.run(int(stores),
+                       [&](int task, int thread) { store(context, batch, task, thread); });
+    if (is_in_pieces) return attend_in_pieces(context, kernels);
+    context.pool.run(int(tiles.size()), [&](int task, int thread) {
+      if (is_fused) store(context, batch, task, thread);
+      kernels.attend(tiles[task].cache, tiles[task].queries, context.scratch(thread));
+    });
+  }
+};
+
+}  // namespace
+
+Stage attention(Input queries, Input keys, Input values, int head_size, float scale, int window,
+                int lag, State cache, CacheFormat format, Output y) {
+  require(head_size > 0 && head_size <= 4096 && scale > 0 && window > 0 && lag >= 0,
+          "odd attention");
+  const int heads = cache.blocks.width / head_cache_bytes(head_size, format);
+  require(heads > 0 && (!keys.data || keys.width == heads * head_size) &&
+              values.width == keys.width && queries.width > 0 &&
+              queries.width % (heads * head_size) == 0 && y.width == queries.width,
+          "attention's arrays don't match");
+  Limits limits = cache.limits();
+  limits.first_position = lag;
+  limits.need_scratch(attention_scratch_floats(head_size));
+  limits.fit_rows(queries, keys, values, y);
+  return {limits,
+          Attention{queries, keys, values, head_size, heads, scale, window, lag, cache, format, y}};
+}
+
+}  // namespace warmline::stages

@@ -1,0 +1,37 @@
+#include <numeric>
+
+#include "../link.h"
+#include "stages.h"
+
+namespace warmline {
+
+Stage stages::gather(Input x, std::vector<int> widths, int slots, Output y) {
+  require(slots > 0 && !widths.empty() && std::ranges::min(widths) > 0 &&
+              std::accumulate(widths.begin(), widths.end(), int64_t(0)) * slots == y.width,
+          "a gather's arrays don't match");
+  Limits limits;
+  limits.fit_rows(x, y);
+  const size_t widest = std::ranges::max(widths) * slots;
+
+  return {limits, [=](Context& context, const Batch& batch) {
+            const int rows = batch.rows.size();
+            Link* link = context.link.get();
+            require(link && link->size() == int(widths.size()) &&
+                        rows * widest <= link->capacity() &&
+                        x.width == widths[link->rank()] * slots,
+                    "a gather doesn't match the link");
+            context.pool.run(rows, [&](int row, int) {
+              std::copy_n(x[row], x.width, link->outbox() + size_t(row) * x.width);
+            });
+            link->exchange(rows * widest);
+            context.pool.run(rows, [&](size_t row, int) {
+              float* to = y[row];
+              for (int slot = 0; slot < slots; slot++)
+                for (int rank = 0; rank < link->size(); rank++)
+                  to = std::copy_n(link->inbox(rank) + (row * slots + slot) * widths[rank],
+                                   widths[rank], to);
+            });
+          }};
+}
+
+}  // namespace warmline

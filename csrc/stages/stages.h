@@ -1,0 +1,55 @@
+// A stage is work that the pool shares out, with a barrier after it.
+#pragma once
+
+#include "../row_ops.h"
+
+namespace warmline {
+
+struct Stage {
+  Limits limits;
+  std::function<void(Context&, const Batch&)> run;
+};
+
+// Quantised weights read `quantized`. Float weights and adapters read `x`.
+struct Linear {
+  Linear(int module, Weights weights, Input x, View<const uint8_t> quantized, Output y);
+
+  Site site;
+  Weights weights;
+  Input x;
+  View<const uint8_t> quantized;
+  Output y;
+};
+
+// The same for each of a row's chosen experts, whose outputs lie side by side. So do their inputs,
+// unless they share one.
+struct Experts {
+  std::vector<Weights> weights;
+  Input x;
+  View<const uint8_t> quantized;
+  Output y;
+};
+
+Limits combine(Limits a, const Limits& b);
+
+namespace stages {
+
+Stage rows(std::vector<RowOp> ops);
+// None of them may write what another reads.
+Stage linears(std::vector<Linear> linears);
+Stage experts(Input route, std::vector<Experts> projections);
+// Stores the batch's keys and values, if there are any, then attends over what is stored.
+// Positions below `lag` are left out, and the rest are stored that much earlier.
+Stage attention(Input queries, Input keys, Input values, int head_size, float scale, int window,
+                int lag, State cache, CacheFormat format, Output y);
+// Over time, channel by channel. `weights` is [channel][tap], and the last tap is the present.
+Stage convolve(Input x, Input weights, int head_size, State recent, Output y);
+// `decays` and `rates` have an entry for each value head. The first is exp(-exp(decay_logs) *
+// softplus(decays + decay_shifts)), and the second is its sigmoid.
+Stage delta_rule(Input queries, Input keys, Input values, Input decays, Input rates,
+                 Input decay_logs, Input decay_shifts, int key_size, State state, Output y);
+// Every rank's x, side by side. A row is `slots` vectors, of which each rank has its own width.
+Stage gather(Input x, std::vector<int> widths, int slots, Output y);
+
+}  // namespace stages
+}  // namespace warmline

@@ -1,0 +1,169 @@
+"""Sends each step to every rank, and watches that they all get on with it."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from warmline.backends.group.rank import Handle, Loader
+from warmline.backends.plan import Plan
+from warmline.engine.step import Backend, Outcome, Step
+from warmline.errors import EngineError, InputError, LoadError
+from warmline.weights.adapters import Adapter
+
+logger = logging.getLogger("warmline")
+
+ASKING_SECONDS = 0.5
+SILENT_SECONDS = 5  # without an answer
+STALLED_SECONDS = 8  # in a step, without a gather
+
+
+class GroupBackend(Backend):
+    """Its blocks are those of a single rank, so the disk cache is the same at any size."""
+
+    def __init__(
+        self, launch: Callable[[], list[Handle]], loader: Loader, plans: Sequence[Plan]
+    ) -> None:
+        self._launch, self._loader, self._plans = launch, loader, plans
+        self._stretches = [
+            [plan.blocks[kind].stretches(plan.whole_blocks[kind]) for plan in plans]
+            for kind in (False, True)
+        ]
+        self._ranks: list[Handle] = []
+        self._adapters: dict[int, Adapter] = {}  # for a restart to load again
+        self._changing_adapters = threading.Lock()
+        self._submitted: list[list[Future[Any]]] = []
+        self._loss: str | None = "it has not started"
+        self._fingerprint = b""
+        self.restart()
+
+    @property
+    def fingerprint(self) -> bytes:
+        return self._fingerprint
+
+    @property
+    def is_lost(self) -> bool:
+        return bool(self._loss) or any(rank.has_died for rank in self._ranks)
+
+    def restart(self) -> None:
+        with self._changing_adapters:
+            self.close()
+            self._ranks = ranks = self._launch()
+            try:
+                self._load(ranks)
+            except BaseException:
+                self.close()
+                raise
+            self._loss = None
+
+    def close(self) -> None:
+        self._loss = self._loss or "it was closed"
+        self._submitted.clear()
+        for rank in self._ranks:
+            rank.kill()
+
+    def block_bytes(self, is_passing: bool) -> int:
+        return self._plans[0].whole_blocks[is_passing].size
+
+    def read_block(self, is_passing: bool, block: int) -> bytes | None:
+        whole, ranks = bytearray(self.block_bytes(is_passing)), self._ranks
+        try:
+            calls = [] if self._loss else [r.call("read_block", is_passing, block) for r in ranks]
+            for call, stretches in zip(calls, self._stretches[is_passing], strict=True):
+                own = memoryview(call.result(STALLED_SECONDS))
+                for stretch in stretches:
+                    whole[stretch.whole] = own[stretch.own]
+        except (ConnectionError, TimeoutError, ValueError):
+            return None
+        return bytes(whole)
+
+    def write_block(self, is_passing: bool, block: int, contents: memoryview) -> None:
+        calls = []
+        for rank, plan, stretches in zip(
+            self._ranks, self._plans, self._stretches[is_passing], strict=True
+        ):
+            own = bytearray(plan.blocks[is_passing].size)
+            for stretch in stretches:
+                own[stretch.own] = contents[stretch.whole]
+            calls.append(rank.call("write_block", is_passing, block, own))
+        self._watch(calls)
+
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        with self._changing_adapters:
+            with suppress(ConnectionError):  # then the restart loads it
+                _results([rank.call("load_adapter", slot, adapter) for rank in self._ranks])
+            self._adapters[slot] = adapter
+
+    def drop_adapter(self, slot: int) -> None:
+        with self._changing_adapters, suppress(ConnectionError):
+            self._adapters.pop(slot, None)
+            _results([rank.call("drop_adapter", slot) for rank in self._ranks])
+
+    def submit(self, step: Step) -> None:
+        self._submitted.append([rank.call("run", step) for rank in self._ranks])
+
+    def result(self) -> list[Outcome]:
+        calls = self._submitted.pop(0)
+        self._watch(calls)
+        outcomes: list[Outcome] = calls[0].result()
+        return outcomes
+
+    def interrupt(self) -> None:
+        if self._submitted:
+            self._ranks[0].call("interrupt")
+
+    def _load(self, ranks: list[Handle]) -> None:
+        try:
+            found = set(_results([rank.call("load", self._loader, rank.place) for rank in ranks]))
+        except ConnectionError as error:
+            raise LoadError(f"a rank died while it was loading: {error}") from error
+        if len(found) > 1 or self._fingerprint not in (b"", *found):
+            raise LoadError("the ranks don't all have the same model files")
+        (self._fingerprint,) = found
+        for slot, adapter in self._adapters.items():
+            try:
+                _results([rank.call("load_adapter", slot, adapter) for rank in ranks])
+            except InputError as error:
+                logger.warning("the adapter %r was lost with a rank: %s", adapter.name, error)
+
+    def _watch(self, calls: list[Future[Any]]) -> None:
+        """Waits for them all. One rank's failure would leave the others waiting for ever."""
+        progress, advanced = -1, time.monotonic()
+        while True:
+            is_over = not wait(calls, ASKING_SECONDS, FIRST_EXCEPTION).not_done
+            self._check(calls)
+            if is_over:
+                return
+            answers = [rank.call("progress") for rank in self._ranks]
+            wait(answers, SILENT_SECONDS, FIRST_EXCEPTION)
+            self._check(answers)
+            if silent := [index for index, answer in enumerate(answers) if not answer.done()]:
+                self._lose(f"rank {silent[0]} has not answered for {SILENT_SECONDS} seconds")
+            counts = [answer.result() for answer in answers]
+            if sum(counts) != progress:
+                progress, advanced = sum(counts), time.monotonic()
+            elif time.monotonic() - advanced > STALLED_SECONDS:
+                self._lose(
+                    f"rank {counts.index(min(counts))} has hung for {STALLED_SECONDS} seconds"
+                )
+
+    def _check(self, calls: list[Future[Any]]) -> None:
+        for index, call in enumerate(calls):
+            if call.done() and (error := call.exception()):
+                verb = "died" if isinstance(error, ConnectionError) else "failed"
+                self._lose(f"rank {index} {verb} ({error})")
+
+    def _lose(self, reason: str) -> NoReturn:
+        self._loss = reason
+        self.close()
+        raise EngineError(f"{reason}; the ranks are being restarted")
+
+
+def _results(calls: list[Future[Any]]) -> list[Any]:
+    """Raises the first failure without waiting for the rest, which may be waiting for that rank."""
+    for call in wait(calls, return_when=FIRST_EXCEPTION).done:
+        call.result()
+    return [call.result() for call in calls]

@@ -1,0 +1,45 @@
+"""What a driver can ask of a rank, and how it reaches one."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, Protocol
+
+from warmline.backends.plan import LocalBackend, Place
+from warmline.engine.step import Outcome, Step
+
+Loader = Callable[[Place], LocalBackend]
+
+
+class Rank:
+    """Lives in the rank's process. `load` comes first, and calls may overlap after it."""
+
+    def load(self, loader: Loader, place: Place) -> bytes:
+        self._backend, self._is_first = loader(place), place.rank == 0
+        return self._backend.fingerprint
+
+    def run(self, step: Step) -> list[Outcome]:
+        self._backend.submit(step)
+        outcomes = self._backend.result()
+        return outcomes if self._is_first else []  # the others' are the same
+
+    def progress(self) -> int:
+        return self._backend.progress
+
+    def call(self, method: str, *arguments: object) -> Any:
+        """One of those, or else one of the backend's."""
+        return getattr(self if hasattr(self, method) else self._backend, method)(*arguments)
+
+
+class Handle(Protocol):
+    """Lives in the driver."""
+
+    place: Place
+
+    @property
+    def has_died(self) -> bool:
+        """As far as is known without asking."""
+
+    def call(self, method: str, *arguments: object) -> Future[Any]:
+        """Fails with a ConnectionError if the rank has died."""
+
+    def kill(self) -> None: ...

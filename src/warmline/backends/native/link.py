@@ -1,0 +1,47 @@
+"""Joins a rank's replay to the others': by shared memory, or else by torch.distributed."""
+
+import mmap
+import os
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from warmline.backends.arena import CACHE_LINE, Array, allocate
+from warmline.backends.native import _native
+from warmline.backends.native.loaded import NetworkPlan
+from warmline.backends.plan import Place
+
+
+def link_bytes(networks: Sequence[NetworkPlan]) -> int:
+    """For each rank."""
+    box = 4 * max(plan.gathered_floats for plan in networks)
+    return _native.LINK_COUNT_BYTES + 2 * (box + CACHE_LINE - box % CACHE_LINE)
+
+
+def join(replay: _native.Replay, place: Place, row_bytes: int) -> Array:
+    """Returns a view of this rank's count of exchanges."""
+    size, file = place.ranks * row_bytes, place.shared_file
+    if file is not None:
+        os.ftruncate(file, size)
+        if hasattr(os, "posix_fallocate"):  # or a full /dev/shm would be a crash, in mid-step
+            os.posix_fallocate(file, place.rank * row_bytes, row_bytes)
+    memory = allocate(size) if file is None else np.frombuffer(mmap.mmap(file, size), np.uint8)
+    rows = memory.reshape(place.ranks, row_bytes)
+    replay.join(place.rank, rows, _carrier(rows, place) if file is None else None)
+    return rows[place.rank, :8].view(np.uint64)
+
+
+def _carrier(rows: Array, place: Place) -> Callable[[int, int], None]:
+    import torch
+
+    torch.set_num_threads(1)
+    torch.distributed.init_process_group(
+        "gloo", place.rendezvous, rank=place.rank, world_size=place.ranks
+    )
+    memory = torch.from_numpy(rows)
+
+    def carry(offset: int, size: int) -> None:
+        boxes = list(memory[:, offset : offset + size])
+        torch.distributed.all_gather(boxes, boxes[place.rank].clone())
+
+    return carry

@@ -1,0 +1,79 @@
+"""Calibrates and packs a network once, and keeps both on disk."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from hashlib import sha256
+from pathlib import Path
+
+from warmline.backends.arena import Array, Layout, allocate
+from warmline.backends.native import _native
+from warmline.backends.native.balancing import find_balances
+from warmline.backends.native.calibration import calibrate
+from warmline.backends.native.formats import WeightLayout, balance_shape
+from warmline.backends.native.packing import pack
+from warmline.backends.packed_file import Store
+from warmline.program.ops import Keep
+from warmline.progress import track
+from warmline.weights.network import Network
+
+# Raise this with any change to a kernel's bits, to calibration, or to a layout of weights or cache:
+# it makes what was stored before a miss.
+ARITHMETIC_VERSION = 2
+
+_DIGEST = ""  # beside the balances, which go by their modules' names
+
+
+class Packer:
+    def __init__(self, replay: _native.Replay, folder: Path, samples: Sequence[list[int]]) -> None:
+        self._replay, self._store, self._samples = replay, Store(folder), samples
+
+    def weights(self, network: Network, layout: WeightLayout) -> tuple[Array, bytes]:
+        """And a digest of all that shapes them, which is the same for every rank of any group."""
+        balances, digest = self._calibrated(network.whole)
+
+        def build() -> Array:
+            memory = allocate(layout.arrays.size)
+            pack(layout, memory, balances, self._replay, partial(track, description="Packing"))
+            return memory
+
+        memory, _ = self._store.get(network, _shapes(layout), digest, layout.arrays.size, build)
+        return memory, digest
+
+    def _calibrated(self, network: Network) -> tuple[dict[str, Array], bytes]:
+        """Of the ranks on a host, the first does the work and the others wait for its file."""
+        layout, checkpoint = (
+            WeightLayout(network.modules, network.precision, network.checkpoint),
+            network.checkpoint,
+        )
+        # What is kept for a drafter has no bearing on the weights.
+        ops = tuple(op for op in network.programs[0].ops if not isinstance(op, Keep))
+        program, samples = replace(network.programs[0], ops=ops), self._samples
+        if checkpoint.stamp is None or network.is_head or not layout.quantized:
+            samples = []
+        if tables := program.position_tables:
+            samples = [sample[: tables[0].shape[0]] for sample in samples]
+        arrays = Layout[str]()
+        arrays.add(_DIGEST, (16,), "u1")
+        for module in layout.quantized:
+            arrays.add(module.name, balance_shape(module))
+
+        def build() -> Array:
+            energies = calibrate(program, checkpoint, samples, self._replay) if samples else {}
+            views = arrays.views(memory := allocate(arrays.size))
+            views[_DIGEST][:] = list(checkpoint.digest())
+            for name, balance in find_balances(layout, energies).items():
+                views[name][:] = balance
+            return memory
+
+        variant = (ops, _shapes(layout))
+        memory, checksum = self._store.get(
+            network, variant, (ARITHMETIC_VERSION, samples), arrays.size, build
+        )
+        return arrays.views(memory), sha256(
+            repr((ARITHMETIC_VERSION, variant)).encode() + checksum
+        ).digest()
+
+
+def _shapes(layout: WeightLayout) -> list[object]:
+    return [(module.weight, module.bias, layout.plan[module.name]) for module in layout.modules]

@@ -1,0 +1,78 @@
+"""Gemma 4: call:name{key:value}, where keys are bare and a token of its own quotes strings."""
+
+import json
+import re
+from typing import Any
+
+from warmline.chat.formats.format import Schemas, ToolFormat, properties_of, required_of
+from warmline.text.grammar import Spell, json_rule, quote
+
+_OPENER, _CLOSER, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
+_HEAD = re.compile(r"\s*call:(?P<name>[^{\s]+)\s*(?=\{)")
+_BARE_KEY = re.compile(r'(?<=[{,])([^{}\[\],:"]+):')
+
+
+def _convert(text: str, schema: Any) -> dict[str, Any]:
+    pieces = [
+        json.dumps(piece)
+        if index % 2
+        else _BARE_KEY.sub(lambda key: f"{quote(key[1].strip())}:", piece)
+        for index, piece in enumerate(text.split(_QUOTE))
+    ]
+    try:
+        return dict(json.loads("".join(pieces)))
+    except (ValueError, RecursionError):
+        return {"unfinished": text}
+
+
+def _value(schema: Any, spell: Spell) -> str:
+    """Follows types, enums and required keys. What is beyond those may be any value."""
+    kind = schema.get("type") if isinstance(schema, dict) else None
+    if kind == "string" and isinstance(choices := schema.get("enum"), list):
+        return f"{spell(_QUOTE)} ({' | '.join(quote(str(c)) for c in choices)}) {spell(_QUOTE)}"
+    if kind in ("integer", "number", "boolean", "null"):
+        return json_rule(schema)
+    if kind == "array":
+        item = schema.get("items")  # a list of lists would double the grammar at each depth
+        is_flat = "array" not in json.dumps(item)
+        return f'"[" {_listed(_value(item, spell) if is_flat else "value")} "]"'
+    if kind == "object" and "properties" in schema:
+        fields = {
+            name: f"{quote(name + ':')} {_value(s, spell)}"
+            for name, s in properties_of(schema).items()
+        }
+        required = ' "," '.join(fields.pop(name) for name in required_of(schema))
+        if required or not fields:
+            return " ".join(
+                ['"{"', required, *(f'("," {rule})?' for rule in fields.values()), '"}"']
+            )
+        return "object"
+    return kind if kind in ("string", "object") else "value"
+
+
+def _listed(item: str) -> str:
+    return f'(({item}) ("," ({item}))*)?'
+
+
+def _grammar(tools: Schemas, parallel: bool, spell: Spell) -> str:
+    calls = (
+        f"{quote(f'call:{name}')} {_value({**s, 'type': 'object'}, spell)}"
+        for name, s in tools.items()
+    )
+    lazy = "[lazy]" if spell(_QUOTE).startswith('"') else ""  # a special token ends it anyway
+    return "\n".join(
+        [
+            f"start: call{'+' if parallel else ''}",
+            f"call: {spell(_OPENER)} ({' | '.join(calls)}) {spell(_CLOSER)}",
+            f"string: {spell(_QUOTE)} rest",
+            f"rest{lazy}: /(.|\\n)*/ {spell(_QUOTE)}",
+            f'object: "{{" {_listed("/[a-zA-Z0-9_-]+:/ value")} "}}"',
+            f'value: string | object | "[" {_listed("value")} "]" | PLAIN',
+            "PLAIN: /true|false|null|-?(0|[1-9][0-9]*)(\\.[0-9]+)?/",
+        ]
+    )
+
+
+FORMAT = ToolFormat(
+    _OPENER, _OPENER, _CLOSER, _HEAD, _grammar, other_markers=(_QUOTE,), convert=_convert
+)

@@ -1,0 +1,15 @@
+"""Mistral: Llama with a sliding window."""
+
+from warmline.models.decoder import Decoder
+from warmline.models.family import Family
+
+
+class Mistral(Decoder):
+    def window(self, index: int) -> int | None:
+        return self.window_if(index, bool(self.config.get("sliding_window")))
+
+
+FAMILY = Family(
+    Mistral.trace,
+    {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
+)

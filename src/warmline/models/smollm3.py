@@ -1,0 +1,28 @@
+"""SmolLM3: Llama, with no rotary embedding on some layers."""
+
+from warmline.models.decoder import Decoder
+from warmline.models.family import Family
+from warmline.program.ops import Value
+
+
+class SmolLM3(Decoder):
+    def turn(self, x: Value, index: int) -> Value:
+        return super().turn(x, index) if self._turns(index) else x
+
+    def window(self, index: int) -> int | None:
+        slides = self.config.flag("use_sliding_window", False) and self.config.get("sliding_window")
+        return self.window_if(index, bool(slides) and not self._turns(index))
+
+    def _turns(self, index: int) -> bool:
+        """In spite of its name, the list has 1 for a layer that does."""
+        usual = (index + 1) % self.config.size("no_rope_layer_interval", 4) > 0
+        return self.config.for_layer("no_rope_layers", index, usual, (False, True))
+
+
+DEFAULTS = {
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 32768,
+    "rope_theta": 2e6,
+    "tie_word_embeddings": True,
+}
+FAMILY = Family(SmolLM3.trace, DEFAULTS)

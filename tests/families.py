@@ -1,0 +1,86 @@
+"""A tiny checkpoint of each family. A line here puts a family through the suites that use them."""
+
+import transformers
+
+import tiny
+
+WINDOW = {"sliding_window": 37}
+SLIDING, FULL, RECURRENT = "sliding_attention", "full_attention", "linear_attention"
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 36}
+GEMMA = WINDOW | {"num_hidden_layers": 3, "layer_types": [SLIDING, FULL, SLIDING]}
+GEMMA4 = WINDOW | {
+    "num_hidden_layers": 4,
+    "layer_types": [SLIDING, FULL, SLIDING, FULL],
+    "global_head_dim": 32,
+    "vocab_size_per_layer_input": tiny.VOCABULARY,
+    "final_logit_softcapping": 4.0,
+}
+QWEN35 = {
+    "num_hidden_layers": 3,
+    "layer_types": [RECURRENT, FULL, RECURRENT],
+    "head_dim": 24,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+LONGROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.5,
+    "short_factor": [1.0, 1.5, 2.0],
+    "long_factor": [2.0, 3.0, 4.0],
+    "factor": 2.0,
+}
+
+FAMILIES = {
+    "llama": ("llama", {}),
+    "mistral": ("mistral", WINDOW),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "intermediate_size": 148}),
+    "qwen2": ("qwen2", WINDOW | {"use_sliding_window": True, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"tie_word_embeddings": True}),
+    "qwen3_moe": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [1]}),
+    "phi3": (
+        "phi3",
+        WINDOW
+        | {"head_dim": 12, "rope_parameters": LONGROPE, "original_max_position_embeddings": 512},
+    ),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
+    "gemma3": ("gemma3_text", GEMMA | {"num_key_value_heads": 1}),
+    "gemma4_small": (
+        "gemma4_text",
+        GEMMA4
+        | {
+            "hidden_size_per_layer_input": 10,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+        },
+    ),
+    "gemma4_large": (
+        "gemma4_text",
+        GEMMA4
+        | {
+            "hidden_size_per_layer_input": 0,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 3,
+            "enable_moe_block": True,
+            "num_experts": 5,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 36,
+        },
+    ),
+    "qwen3_5": ("qwen3_5_text", QWEN35),
+    "qwen3_5_moe": ("qwen3_5_moe_text", QWEN35 | EXPERTS | {"shared_expert_intermediate_size": 50}),
+}
+
+
+def config_of(name, **changes):
+    model_type, fields = FAMILIES[name]
+    return transformers.AutoConfig.for_model(
+        model_type, **tiny.TOKENS | tiny.LLAMA | fields | changes
+    )
+
+
+def save_family(name, folder, **changes):
+    return tiny.save(
+        folder, transformers.AutoModelForCausalLM.from_config, config_of(name, **changes)
+    )

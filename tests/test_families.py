@@ -1,0 +1,325 @@
+"""What every family must do, and what windowed, recurrent and composite models add to that."""
+
+import json
+import random
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import tiny
+from checks import (
+    SMOLLM,
+    as_q8_0,
+    assert_idle,
+    bits,
+    divergence,
+    exact_table,
+    greedy,
+    largest_error,
+    record_steps,
+    reference_model,
+    rows_in,
+    table,
+)
+from families import config_of, save_family
+from tuning import reference_adapter, save_adapter
+from warmline import LLM
+from warmline.errors import InputError, LoadError
+from warmline.loading import Blueprint
+from warmline.options import Options
+from workloads import ALONE, random_requests
+
+PROMPT = tiny.random_tokens(random.Random(0), 300)
+SCORED = greedy(20, logprobs=5, prompt_logprobs=5)
+PASSING = ["mistral", "gemma3", "gemma4_small", "qwen3_5"]
+TARGETS = r".*\.(q_proj|qkv_proj|o_proj|in_proj_qkv|out_proj|mlp\.gate_up_proj)"
+
+
+def test_equals_transformers(family):
+    with LLM(family, dtype="float32", max_num_batched_tokens=70) as llm:
+        (result,) = llm.generate(PROMPT, SCORED)
+    assert largest_error(result, reference_model(family)) < 5e-3
+
+
+def test_int8_is_of_the_order_of_q8_0(family):
+    """Random weights give balancing nothing to gain by. Medians, as a token may change expert."""
+    with LLM(family) as llm:
+        (result,) = llm.generate(PROMPT, greedy(1, prompt_logprobs=-1))
+    exact = exact_table(reference_model(family), PROMPT)
+    tables = (
+        table(result.prompt_logprobs[1:]),
+        exact_table(as_q8_0(reference_model(family)), PROMPT),
+    )
+    ours, theirs = (np.median(np.abs(found - exact)) for found in tables)
+    assert ours < 2 * theirs
+
+
+def test_int8_is_as_good_as_q8_0_with_huge_activations_that_calibration_never_saw(tmp_path):
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(SMOLLM), reference_model(SMOLLM)
+    tokens = tokenizer(Path(json.__file__).read_text()).input_ids[:384]
+    rare = tokenizer.convert_tokens_to_ids("<gh_stars>")
+    tokens[5::6] = [rare] * len(tokens[5::6])
+    is_rare, mlp, seen = torch.tensor(tokens[:-1]) == rare, model.model.layers[0].mlp, {}
+    for name in ("gate_proj", "down_proj"):
+        getattr(mlp, name).register_forward_pre_hook(
+            lambda _, x, name=name: seen.update({name: x[0][0]})
+        )
+    exact_table(model, tokens)
+    # Three neurons come to fire on that token alone, at 1,000 times the others' size.
+    x, usual = seen["gate_proj"], seen["down_proj"].square().mean().sqrt()
+    centred = x.T @ x + x.square().sum() / 5000 * torch.eye(x.shape[1])
+    probe = torch.linalg.solve(centred, x.T @ (is_rare * 2.0 - 1))
+    with torch.no_grad():
+        mlp.gate_proj.weight[[7, 600, 1200]] = 30 * probe
+        mlp.up_proj.weight[[7, 600, 1200]] = 1000 * usual / 30 * probe
+    exact = exact_table(model, tokens)
+    assert seen["down_proj"][is_rare, 7].median() > 800 * usual
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+
+    with LLM(tmp_path, state_dir=tmp_path) as llm:
+        (result,) = llm.generate(tokens, greedy(1, prompt_logprobs=20))
+    rounded = exact_table(as_q8_0(model), tokens)
+    # Over the likeliest tokens, with the rest as one more outcome.
+    ids = np.array(
+        [sorted(row, key=lambda t: row[t].rank)[:20] for row in result.prompt_logprobs[1:]]
+    )
+    found = np.array(
+        [
+            [row[t].logprob for t in own]
+            for row, own in zip(result.prompt_logprobs[1:], ids, strict=True)
+        ]
+    )
+    exact, rounded, found = (
+        np.column_stack([part, np.log(np.maximum(1 - np.exp(part.astype(float)).sum(1), 1e-6))])
+        for part in (np.take_along_axis(exact, ids, 1), np.take_along_axis(rounded, ids, 1), found)
+    )
+    print(f"KL {divergence(exact, found):.5f}, against Q8_0's {divergence(exact, rounded):.5f}")
+    assert divergence(exact, found) <= divergence(exact, rounded)
+
+
+def test_every_feature_gives_the_bits_of_a_request_alone(family, tmp_path):
+    rng = random.Random(family.name)
+    prompts, params = random_requests(rng, 8)
+    names = [rng.choice([None, "tuned"]) for _ in prompts]
+    save_adapter(family, tmp_path / "tuned", target_modules=TARGETS)
+    shared = {"lora_modules": {"tuned": tmp_path / "tuned"}, "state_dir": tmp_path}
+    with LLM(family, **shared, **ALONE) as llm:
+        alone = [*map(bits, llm.generate(prompts, params, names))]
+    for options in (
+        {"max_num_batched_tokens": 50, "num_scheduler_steps": 8, "speculative_model": "none"},
+        # The model drafts for itself, and is wrong where there is an adapter.
+        {"speculative_model": family, "num_speculative_tokens": 5, "max_num_seqs": 5},
+        {"tensor_parallel_size": 2},
+    ):
+        with LLM(family, **shared, **options) as llm:
+            for _ in ("cold or from disk", "from memory"):
+                results = llm.generate(prompts, params, names)
+                assert [*map(bits, results)] == alone
+            assert any(result.num_cached_tokens for result in results)
+            assert_idle(llm)
+
+
+@pytest.mark.parametrize("name", ["phi3", "gemma3", "qwen3_5"])
+def test_adapters_equal_peft(name, family_folder, tmp_path):
+    model = family_folder(name)
+    save_adapter(
+        model, tmp_path, target_modules=TARGETS, modules_to_save=["input_layernorm", "k_norm"]
+    )
+    with LLM(model, dtype="float32", lora_modules={"a": tmp_path}) as llm:
+        (result,) = llm.generate(PROMPT[:60], SCORED, "a")
+    assert largest_error(result, reference_adapter(model, tmp_path)) < 2e-3
+
+
+@pytest.mark.parametrize("name", PASSING)
+@pytest.mark.parametrize("resent", ["the whole reply", "none of the generation prompt"])
+def test_the_next_turn_computes_only_what_is_new_after_a_restart(
+    name, resent, family_folder, tmp_path
+):
+    model, first = family_folder(name), PROMPT[:195]
+    with LLM(model, state_dir=tmp_path) as llm:
+        reply = llm.generate(first, greedy(40))[0].outputs[0].token_ids
+    old = first + reply if resent == "the whole reply" else first[:-5]
+    with LLM(model, **ALONE) as llm:
+        (cold,) = llm.generate(old + PROMPT[-20:], greedy(1, logprobs=2))
+    with LLM(model, state_dir=tmp_path) as llm:
+        steps = record_steps(llm)
+        (warm,) = llm.generate(old + PROMPT[-20:], greedy(1, logprobs=2))
+    assert rows_in(steps) <= 20 + 16
+    assert bits(warm) == bits(cold)
+
+
+@pytest.mark.parametrize("name", PASSING)
+def test_a_rewound_session_is_warm_and_exact(name, family_folder, tmp_path):
+    with LLM(family_folder(name), state_dir=tmp_path) as llm:
+        chat = llm.session()
+        chat.send("A first question, of some length. " * 4, greedy(30))
+        second = chat.send("A second.", greedy(30, logprobs=1))
+        chat.send("A third.", greedy(30))
+        chat.rewind(2)
+        again = chat.send("A second.", greedy(30, logprobs=1))
+    assert bits(again) == bits(second)
+    assert again.num_cached_tokens >= len(again.prompt_token_ids) - 16
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
+def test_a_damaged_snapshot_is_a_miss(name, family_folder, tmp_path):
+    with LLM(family_folder(name), state_dir=tmp_path) as llm:
+        (cold,) = llm.generate(PROMPT, greedy(4, logprobs=1))
+        size = llm._service.engine.backend.block_bytes(True)
+    damaged = [f for f in (tmp_path / "blocks").glob("*.block") if f.stat().st_size == size + 16]
+    assert damaged
+    for file in damaged:
+        file.write_bytes(bytes(size + 16))
+    with LLM(family_folder(name), state_dir=tmp_path) as llm:
+        assert bits(llm.generate(PROMPT, greedy(4, logprobs=1))[0]) == bits(cold)
+        assert_idle(llm)
+
+
+@pytest.mark.parametrize("name", PASSING)
+def test_passing_state_needs_no_more_blocks_than_its_reach(name, family_folder):
+    with LLM(family_folder(name), **ALONE) as llm:
+        alone = llm.generate([PROMPT, PROMPT[50:]], greedy(100, logprobs=1))
+    with LLM(family_folder(name)) as llm:
+        passing = llm._service.engine.scheduler.cache.passing
+        passing.tier.pool.size = passing.reach.share(400)
+        assert passing.tier.pool.size <= 5
+        results = llm.generate([PROMPT, PROMPT[50:]], greedy(100, logprobs=1))
+        assert_idle(llm)
+    assert [*map(bits, results)] == [*map(bits, alone)]
+
+
+def test_a_shared_opening_gets_a_snapshot(family_folder):
+    with LLM(family_folder("qwen3_5")) as llm:
+        results = [llm.generate(PROMPT[:100] + [token] * 60, greedy(1))[0] for token in (5, 6, 7)]
+    assert [result.num_cached_tokens for result in results] == [0, 0, 96]
+
+
+def save_composite(name, folder):
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "depth": 1,
+        "num_heads": 2,
+        "image_size": 28,
+        "patch_size": 14,
+    }
+    text = config_of(name, pad_token_id=0)
+    outer = {
+        "text_config": text.to_dict(),
+        "vision_config": vision,
+        "tie_word_embeddings": text.tie_word_embeddings,
+    }
+    config = transformers.AutoConfig.for_model(
+        text.model_type.removesuffix("_text"), mm_tokens_per_image=4, **outer
+    )
+    return tiny.save(folder, transformers.AutoModelForImageTextToText.from_config, config)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4_small", "qwen3_5_moe"])
+def test_a_composite_loads_its_text_model_and_adapters_of_either_form(
+    name, family_folder, tmp_path, caplog
+):
+    model = save_composite(name, tmp_path / "model")
+    reference = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
+    save_adapter(family_folder(name), tmp_path / "plain", target_modules=TARGETS)
+    file = shutil.copytree(tmp_path / "plain", tmp_path / "nested") / "adapter_model.safetensors"
+    save_file(
+        {k.replace(".layers.", ".language_model.layers."): v for k, v in load_file(file).items()},
+        file,
+    )
+    adapters = {form: tmp_path / form for form in ("plain", "nested")}
+    with LLM(model, dtype="float32", lora_modules=adapters) as llm:
+        base, plain, nested = llm.generate([PROMPT[:90]] * 3, SCORED, [None, *adapters])
+        assert sum("language_model" not in module for module in llm.precision_plan) <= 1
+        with pytest.raises(InputError, match="images are not supported"):
+            llm.chat(
+                [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a"}}]}]
+            )
+    assert largest_error(base, reference) < 5e-3
+    assert bits(plain) == bits(nested) != bits(base)
+    assert "no use for" not in caplog.text
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_composite_and_a_plain_model_keep_their_own_plans(order, family_folder, tmp_path):
+    loads = [(save_composite("qwen3_5", tmp_path), ["out_proj"]), (family_folder("qwen3_5"), [])]
+    for model, extra in loads[::order]:
+        plan = Blueprint(model, Options(keep_in_fp32=extra)).precision
+        wide = {
+            n.rpartition(".")[2] for n, dtype in plan.items() if "proj" in n and dtype == "float32"
+        }
+        assert wide == {"in_proj_a", "in_proj_b", *extra}
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
+def test_the_built_in_head_equals_a_layer_of_transformers(name, family_folder, tmp_path):
+    model = shutil.copytree(family_folder(name), tmp_path / "model")
+    donor = save_family(
+        name, tmp_path / "donor", num_hidden_layers=1, layer_types=["full_attention"]
+    )
+    layer, target = reference_model(donor).model, reference_model(model)
+    fc, gains = 0.1 * torch.randn(72, 144), 0.1 * torch.randn(2, 72)
+    head = {
+        k.replace("model.", "mtp.", 1).replace("language_model.", ""): v
+        for k, v in load_file(donor / "model.safetensors").items()
+        if ".layers." in k or k.endswith("model.norm.weight")
+    }
+    head |= {
+        "mtp.fc.weight": fc,
+        "mtp.pre_fc_norm_embedding.weight": gains[0].clone(),
+        "mtp.pre_fc_norm_hidden.weight": gains[1].clone(),
+    }
+    save_file(load_file(model / "model.safetensors") | head, model / "model.safetensors")
+
+    with LLM(
+        model, dtype="float32", speculative_config={"method": "mtp", "num_speculative_tokens": 1}
+    ) as llm:
+        steps = record_steps(llm)
+        (result,) = llm.generate(PROMPT[:40], greedy(20, logprobs=1))
+    with LLM(model, dtype="float32", **ALONE) as llm:
+        assert bits(llm.generate(PROMPT[:40], greedy(20, logprobs=1))[0]) == bits(result)
+    checked = [torch.tensor(step.tokens.values) for step in steps if step.drafts.any()]
+    assert len(checked) > 8
+    for tokens in checked:
+        with torch.no_grad():
+            inputs = (
+                target.model.embed_tokens(tokens[None, 1:-1]),
+                target.model(tokens[None, :-2]).last_hidden_state,
+            )
+            normed = [
+                torch.rms_norm(x, [72], 1 + gain, 1e-6)
+                for x, gain in zip(inputs, gains, strict=True)
+            ]
+            state = layer(inputs_embeds=torch.cat(normed, -1) @ fc.T).last_hidden_state
+        assert target.lm_head(state)[0, -1].argmax() == tokens[-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "value"),
+    [
+        ("gemma3", "attn_logit_softcapping", 50.0),
+        ("gemma3", "use_bidirectional_attention", True),
+        ("gemma4_small", "use_bidirectional_attention", "all"),
+        ("gemma4_small", "per_layer_config", {"1": {"sliding_window": 3}}),
+        ("qwen2", "dual_chunk_attention_config", {"chunk_size": 8}),
+        ("qwen3", "layer_types", ["chunked_attention"] * 2),
+        ("qwen3_5", "attn_output_gate", False),
+        ("qwen3_moe", "num_experts_per_tok", 99),
+        ("mistral", "final_logit_softcapping", 30.0),
+    ],
+)
+def test_a_field_that_is_not_implemented_is_refused_by_name(
+    name, field, value, family_folder, tmp_path
+):
+    config = json.loads((family_folder(name) / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {field: value}))
+    with pytest.raises(LoadError, match=field):
+        LLM(tmp_path, load_format="dummy")

@@ -1,0 +1,88 @@
+"""Ranks and replicas on Ray: a local one, or the cluster that RAY_ADDRESS names."""
+
+import os
+import random
+import re
+import subprocess
+import sys
+
+import httpx
+import psutil
+import pytest
+import ray
+
+import tiny
+from checks import bits, greedy, wait_until
+from tuning import save_adapter
+from warmline import LLM
+from warmline.errors import EngineError, LoadError
+from workloads import ALONE, random_requests
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    local = {"num_cpus": 2, "object_store_memory": 10**8, "include_dashboard": False}
+    context = ray.init(**{} if "RAY_ADDRESS" in os.environ else local, log_to_driver=False)
+    yield context.address_info["gcs_address"]
+    ray.shutdown()
+
+
+def test_ranks_give_the_bits_of_one_and_restart(cluster, llama):
+    prompts, params = random_requests(random.Random(0), 3)
+    with LLM(llama, **ALONE) as llm:
+        alone = [*map(bits, llm.generate(prompts, params))]
+    with pytest.raises(LoadError, match="no room for 99 ranks"):
+        LLM(
+            llama,
+            tensor_parallel_size=99,
+            distributed_executor_backend="ray",
+            kv_cache_memory_bytes=10**6,
+        )
+    with LLM(llama, tensor_parallel_size=2, distributed_executor_backend="ray") as llm:
+        assert [*map(bits, llm.generate(prompts, params))] == alone
+        ray.kill(llm._service.engine.backend._ranks[1]._actor)
+        with pytest.raises(EngineError, match=r"rank \d (died|failed)"):
+            llm.generate(tiny.random_tokens(random.Random(1), 9), greedy(300))
+        assert [*map(bits, llm.generate(prompts, params))] == alone
+
+
+def test_replicas_keep_conversations_and_outlive_each_other(cluster, llama, tmp_path):
+    save_adapter(llama, tmp_path / "tuned")
+    command = [sys.executable, "-m", "warmline", "serve", llama, "--replicas", "2", "--port", "0"]
+    command += ["--state-dir", tmp_path, "--lora-dir", tmp_path, "--disk-cache-bytes", "0"]
+    environment = os.environ | {"RAY_ADDRESS": cluster}
+    with psutil.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(
+                found[1]
+                for line in server.stderr
+                if (found := re.match("Serving .* at (.*)", line))
+            )
+            with httpx.Client(base_url=url, timeout=60) as http:
+                check_replicas(http)
+        finally:
+            server.terminate()
+
+
+def check_replicas(http):
+    def turn(id, **fields):
+        messages = [{"role": "user", "content": f"I am {id}, and here is what I ask."}]
+        body = {"session_id": id, "messages": messages, "max_tokens": 8, "ignore_eos": True}
+        return http.post("/v1/chat/completions", json=body | fields)
+
+    ids = [http.post("/v1/sessions").json()["id"] for _ in range(14)]
+    homes = {id: turn(id).headers["x-warmline-replica"] for id in ids}
+    assert len(set(homes.values())) == 2
+    http.post(
+        "/v1/load_lora_adapter", json={"lora_name": "t", "lora_path": "tuned"}
+    ).raise_for_status()
+    for id in ids:
+        response = turn(id)
+        assert response.headers["x-warmline-replica"] == homes[id]
+        assert response.json()["usage"]["prompt_tokens_details"]["cached_tokens"] >= 32
+        assert turn(id, model="t", stream=True).text.endswith("data: [DONE]\n\n")
+
+    psutil.Process(int(homes[ids[0]].partition("/")[2])).kill()
+    wait_until(lambda: turn(ids[0], model="t").status_code == 200)
+    assert len(http.get(f"/v1/sessions/{ids[0]}").raise_for_status().json()["messages"]) == 8
+    assert http.post("/v1/chat/completions", json={"messages": 5}).status_code == 400
