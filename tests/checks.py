@@ -27,6 +27,13 @@ def table(logprobs):
     return np.array([[row[token].logprob for token in range(len(row))] for row in logprobs])
 
 
+def prompt_table(llm, tokens, adapter=None):
+    """The same for a prompt, without making an object for each of millions of entries."""
+    (request,) = requests = llm._requests([tokens], greedy(0, prompt_logprobs=-1), adapter)
+    request.logprobs_of = lambda score: score.logprobs[1:][np.argsort(score.tokens[1:])]
+    return np.array(llm._finish(requests, False)[0].prompt_logprobs[1:], float)
+
+
 def divergence(exact, approximate):
     """The mean KL between two such tables."""
     return (np.exp(exact) * (exact - approximate)).sum(axis=1).mean()

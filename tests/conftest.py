@@ -3,6 +3,9 @@ import os
 import shutil
 from pathlib import Path
 
+# Triton reads this when it is first imported, which transformers may do.
+os.environ["TRITON_INTERPRET"] = "0" if shutil.which("nvidia-smi") else "1"
+
 import pytest
 from huggingface_hub import constants
 

@@ -12,6 +12,7 @@ from checks import (
     exact_table,
     greedy,
     largest_error,
+    prompt_table,
     reference_model,
     table,
 )
@@ -76,20 +77,18 @@ def test_each_kind_over_each_precision(kind, request, tmp_path):
 def test_int8_loses_little_more_than_on_the_base_model(smollm, tmp_path):
     folder = save_adapter(SMOLLM, tmp_path, size=0.01, r=16, target_modules="all-linear")
     smollm.load_adapter("tuned", folder)
-    text = " ".join(DOCUMENT.split()[::-1][:50])
-    tuned, base = smollm.generate([text] * 2, greedy(0, prompt_logprobs=-1), ["tuned", None])
+    tokens = smollm._service.encode(" ".join(DOCUMENT.split()[::-1][:50]))
+    tuned, base = (prompt_table(smollm, tokens, name) for name in ("tuned", None))
     smollm.unload_adapter("tuned")
     losses = [
-        divergence(exact_table(model, r.prompt_token_ids), table(r.prompt_logprobs[1:]))
-        for model, r in (
+        divergence(exact_table(model, tokens), found)
+        for model, found in (
             (reference_adapter(SMOLLM, folder), tuned),
             (reference_model(SMOLLM), base),
         )
     ]
     assert losses[0] < 1.5 * losses[1]
-    assert not np.allclose(
-        table(tuned.prompt_logprobs[1:]), table(base.prompt_logprobs[1:]), atol=1
-    )
+    assert not np.allclose(tuned, base, atol=1)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,17 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 import tiny
-from checks import SMOLLM, divergence, greedy, largest_error, reference_model, table
+from checks import (
+    SMOLLM,
+    as_q8_0,
+    divergence,
+    exact_table,
+    greedy,
+    largest_error,
+    prompt_table,
+    reference_model,
+    table,
+)
 from warmline import LLM
 
 TOLERANCE = 2e-3
@@ -63,23 +73,15 @@ def test_real_weights(model):
     assert largest_error(result, reference_model(model)) < TOLERANCE
 
 
-def as_q8_0(values):
-    """llama.cpp's 8-bit format, for weights and activations: a scale for each 32 values."""
-    groups = values.unflatten(-1, (-1, 32))
-    scales = groups.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
-    return ((groups / scales).round() * scales).flatten(-2)
-
-
-@torch.no_grad()
-def test_int8_loses_less_than_q8_0_on_real_weights(smollm):
-    (result,) = smollm.generate(" ".join(LICENCE.split()[:40]), greedy(0, prompt_logprobs=-1))
-    model, tokens = reference_model(SMOLLM), torch.tensor([result.prompt_token_ids[:-1]])
-    exact = model(tokens).logits[0].log_softmax(-1).numpy()
-    for linear in (m for m in model.modules() if isinstance(m, torch.nn.Linear)):
-        linear.weight = torch.nn.Parameter(as_q8_0(linear.weight))
-        linear.register_forward_pre_hook(lambda _, inputs: as_q8_0(*inputs))
-    q8_0 = model(tokens).logits[0].log_softmax(-1).numpy()
-    assert divergence(exact, table(result.prompt_logprobs[1:])) < divergence(exact, q8_0)
+def test_quantised_weights_on_real_text(smollm):
+    tokens = smollm._service.encode(" ".join(LICENCE.split()[:60]))
+    exact, q8_0 = (
+        exact_table(wrap(reference_model(SMOLLM)), tokens) for wrap in (lambda m: m, as_q8_0)
+    )
+    assert divergence(exact, prompt_table(smollm, tokens)) < divergence(exact, q8_0)
+    with LLM(SMOLLM, dtype="int4", kv_cache_dtype="int8") as llm:
+        assert divergence(exact, prompt_table(llm, tokens)) < 0.3
+        assert llm._service.blueprint.memory.weights < 0.61 * 135e6 * 1.05
 
 
 @pytest.mark.parametrize("name", ROPES)

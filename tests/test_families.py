@@ -21,6 +21,7 @@ from checks import (
     exact_table,
     greedy,
     largest_error,
+    prompt_table,
     record_steps,
     reference_model,
     rows_in,
@@ -61,7 +62,7 @@ def test_int8_is_of_the_order_of_q8_0(family):
 
 def test_int8_is_as_good_as_q8_0_with_huge_activations_that_calibration_never_saw(tmp_path):
     tokenizer, model = transformers.AutoTokenizer.from_pretrained(SMOLLM), reference_model(SMOLLM)
-    tokens = tokenizer(Path(json.__file__).read_text()).input_ids[:384]
+    tokens = tokenizer(Path(json.__file__).read_text()).input_ids[:192]
     rare = tokenizer.convert_tokens_to_ids("<gh_stars>")
     tokens[5::6] = [rare] * len(tokens[5::6])
     is_rare, mlp, seen = torch.tensor(tokens[:-1]) == rare, model.model.layers[0].mlp, {}
@@ -83,22 +84,8 @@ def test_int8_is_as_good_as_q8_0_with_huge_activations_that_calibration_never_sa
     tokenizer.save_pretrained(tmp_path)
 
     with LLM(tmp_path, state_dir=tmp_path) as llm:
-        (result,) = llm.generate(tokens, greedy(1, prompt_logprobs=20))
+        found = prompt_table(llm, tokens)
     rounded = exact_table(as_q8_0(model), tokens)
-    # Over the likeliest tokens, with the rest as one more outcome.
-    ids = np.array(
-        [sorted(row, key=lambda t: row[t].rank)[:20] for row in result.prompt_logprobs[1:]]
-    )
-    found = np.array(
-        [
-            [row[t].logprob for t in own]
-            for row, own in zip(result.prompt_logprobs[1:], ids, strict=True)
-        ]
-    )
-    exact, rounded, found = (
-        np.column_stack([part, np.log(np.maximum(1 - np.exp(part.astype(float)).sum(1), 1e-6))])
-        for part in (np.take_along_axis(exact, ids, 1), np.take_along_axis(rounded, ids, 1), found)
-    )
     print(f"KL {divergence(exact, found):.5f}, against Q8_0's {divergence(exact, rounded):.5f}")
     assert divergence(exact, found) <= divergence(exact, rounded)
 

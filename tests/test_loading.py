@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 import tiny
 from checks import SMOLLM, bits, greedy
 from warmline import LLM, InputError, LoadError, machine, models
-from warmline.backends.native import loaded
+from warmline.backends.native import packer
 
 DOWN = "model.layers.0.mlp.down_proj"
 
@@ -156,7 +156,7 @@ def test_packed_weights_are_reused_but_never_misread(folder, tmp_path, monkeypat
     file = max(files, key=lambda file: file.stat().st_size)
     whole = file.read_bytes()
     with monkeypatch.context() as patch:
-        patch.setattr(loaded, "pack", None)
+        patch.setattr(packer, "pack", None)
         assert answer(folder, state_dir=state) == expected
 
     for damaged in (b"", whole[:-1], whole[:5000] + bytes([whole[5000] ^ 1]) + whole[5001:]):

@@ -68,7 +68,7 @@ class NativeBackend(Backend):
         return bytes(self._target.caches[is_passing][block].data)
 
     def write_block(self, is_passing: bool, block: int, contents: memoryview) -> None:
-        self._target.caches[is_passing][block] = contents
+        self._target.caches[is_passing][block] = np.frombuffer(contents, np.uint8)
 
     def read_store(self, store: str, blocks: Sequence[int]) -> Array:
         """A row for each position of these blocks."""

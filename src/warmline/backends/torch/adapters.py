@@ -1,0 +1,100 @@
+"""Resident adapters, and the directory through which kernels find them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from warmline.engine.step import NO_ADAPTER
+from warmline.program.ops import Linear
+from warmline.weights.network import Network
+from warmline.weights.patch import Patch, own_rows
+
+# What a step's adapters change. Graphs hold the first two, whichever adapters those are.
+Kind = Literal["nothing", "linears", "more"]
+
+
+@dataclass(frozen=True)
+class Resident:
+    """As weights/patch.py describes."""
+
+    weight: Tensor | None = None
+    down: Tensor | None = None
+    up: Tensor | None = None
+    scale: Tensor | None = None
+    shift: Tensor | None = None
+
+    def finish(self, y: Tensor, low: Tensor | None) -> Tensor:
+        if low is not None and self.up is not None:
+            y = y + low @ self.up.float().T
+        y = y if self.scale is None else y * self.scale
+        return y if self.shift is None else y + self.shift
+
+    def entry(self) -> list[int]:
+        parts = (self.down, self.up, self.scale, self.shift)
+        rank = 0 if self.up is None else self.up.shape[1]
+        return [rank, *(0 if part is None else part.data_ptr() for part in parts)]
+
+
+def _dtype(network: Network, module: str) -> torch.dtype:
+    return torch.float32 if network.precision[module] == "float32" else torch.bfloat16
+
+
+def patch_bytes(patches: list[Patch], network: Network) -> int:
+    own = {module.name: module for module in network.modules}
+    return sum(
+        matrix.size * _dtype(network, name).itemsize + 4 * own[name].channels
+        for name, patch in ((patch.module.name, patch) for patch in patches)
+        for matrix in patch.matrices(own[name]).values()
+    )
+
+
+class Bank:
+    def __init__(self, network: Network, slots: int, device: torch.device) -> None:
+        self._network, self._own = network, {module.name: module for module in network.modules}
+        self.index_of = {name: index for index, name in enumerate(self._own)}
+        self.directory = torch.zeros((len(self._own), slots, 5), dtype=torch.int64, device=device)
+        self.patches: dict[int, dict[str, Resident]] = {}
+        self.in_step: list[int] = []
+        self._kinds: dict[int, Kind] = {}
+
+    def example(self, module: str) -> Tensor:
+        """Of the type of the module's adapters' matrices."""
+        return self.directory.view(_dtype(self._network, module))
+
+    def load(self, slot: int, patches: list[Patch]) -> None:
+        residents, device = {}, self.directory.device
+        for patch in patches:
+            own = self._own[patch.module.name]
+            matrices = {
+                role: torch.tensor(matrix, device=device)
+                .to(_dtype(self._network, own.name))
+                .contiguous()
+                for role, matrix in patch.matrices(own).items()
+            }
+            vectors = zip(
+                ("scale", "shift"), patch.scale_and_shift(self._network.checkpoint), strict=True
+            )
+            residents[own.name] = Resident(
+                **matrices,
+                **{
+                    r: torch.tensor(own_rows(v, own), dtype=torch.float32, device=device)
+                    for r, v in vectors
+                    if v is not None
+                },
+            )
+        is_plain = all(isinstance(p.module, Linear) and p.weight is None for p in patches)
+        self.patches[slot], self._kinds[slot] = residents, "linears" if is_plain else "more"
+        self.directory[:, slot] = torch.tensor(
+            [residents.get(name, Resident()).entry() for name in self._own]
+        )
+
+    def drop(self, slot: int) -> None:
+        self.patches.pop(slot, None)
+
+    def begin_step(self, slots: Iterable[int]) -> Kind:
+        self.in_step = sorted(set(slots) - {NO_ADAPTER})
+        kinds = {self._kinds[slot] for slot in self.in_step}
+        return "more" if "more" in kinds else "linears" if kinds else "nothing"

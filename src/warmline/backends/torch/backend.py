@@ -1,0 +1,172 @@
+"""Holds the target, its drafter and its adapters on a device, and runs steps."""
+
+import time
+from collections.abc import Sequence
+from hashlib import sha256
+from types import ModuleType
+
+import numpy as np
+import torch
+
+from warmline.backends.blocks import BlockLayout
+from warmline.backends.memory import size_text
+from warmline.backends.packed_file import Store
+from warmline.backends.plan import Supplies
+from warmline.backends.torch import twins
+from warmline.backends.torch.adapters import Bank
+from warmline.backends.torch.batch import Batch
+from warmline.backends.torch.graphs import Graphs
+from warmline.backends.torch.interpreter import Interpreter
+from warmline.backends.torch.rounds import Rounds, Underway
+from warmline.backends.torch.state import Caches
+from warmline.backends.torch.weights import Weight, load_weights
+from warmline.engine.step import BLOCK_TOKENS, Backend, Outcome, Step
+from warmline.errors import LoadError
+from warmline.options import Options
+from warmline.weights.adapters import Adapter
+from warmline.weights.network import Network
+
+LAYOUT_VERSION = 1  # raise it with any change to what a block holds
+
+
+def kernels_for(device: torch.device) -> ModuleType:
+    if device.type != "cuda":
+        return twins
+    from warmline.backends.torch import kernels
+
+    return kernels
+
+
+class TorchBackend(Backend):
+    def __init__(
+        self,
+        networks: Sequence[Network],
+        layouts: Sequence[list[BlockLayout]],
+        cache_dtype: torch.dtype,
+        options: Options,
+        supplies: Supplies,
+    ) -> None:
+        """The target, then any drafter."""
+        self._supplies, self._device = supplies, _take_device(options, supplies)
+        device, memory, target = self._device, supplies.memory, networks[0]
+        self._fingerprint = _fingerprint(
+            target.whole, Store(supplies.folder), (cache_dtype, device.type)
+        )
+        self._bank, self._graphs = Bank(target, options.resident_adapters, device), Graphs(device)
+
+        kernels, programs = kernels_for(device), list[Interpreter]()
+        weights: dict[str, Weight] = {}
+        self._caches: list[Caches] = []
+        for network, layout, passing in zip(
+            networks, layouts, (memory.passing_blocks, supplies.draft_blocks), strict=False
+        ):
+            self._caches.append(
+                Caches(network.programs, layout, (memory.blocks, passing), cache_dtype, device)
+            )
+            # A drafter may use the target's weights and stores.
+            weights, parts = (
+                weights | load_weights(network, device),
+                self._caches[0].parts | self._caches[-1].parts,
+            )
+            programs += [
+                Interpreter(p, weights, parts, self._bank, kernels) for p in network.programs
+            ]
+
+        (program,), rows = target.programs, options.max_num_batched_tokens
+        positions = min(program.context_length, memory.blocks * BLOCK_TOKENS)
+        batch = Batch(
+            min(rows, options.max_num_seqs), rows, positions, program.logits.width, device
+        )
+        self._rounds = Rounds(programs, batch, self._graphs, kernels)
+        self._underway: list[tuple[Underway, int, float]] = []
+        self._seconds_a_round = 0.01
+        self._warm_up()
+
+    @property
+    def fingerprint(self) -> bytes:
+        return self._fingerprint
+
+    @property
+    def progress(self) -> int:
+        return self._graphs.launches
+
+    def block_bytes(self, is_passing: bool) -> int:
+        return int(self._caches[0].blocks[is_passing].shape[1])
+
+    def read_block(self, is_passing: bool, block: int) -> bytes:
+        return bytes(self._caches[0].blocks[is_passing][block].cpu().numpy().data)
+
+    def write_block(self, is_passing: bool, block: int, contents: memoryview) -> None:
+        self._caches[0].blocks[is_passing][block] = torch.tensor(np.frombuffer(contents, np.uint8))
+
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        self._bank.load(slot, self._supplies.adapter_reader.read(adapter.folder, adapter).patches)
+
+    def drop_adapter(self, slot: int) -> None:
+        self._bank.drop(slot)
+
+    def submit(self, step: Step) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)  # which each thread has its own of
+        rounds, started = self._rounds_for(step), time.monotonic()
+        kind = self._bank.begin_step(step.adapter_slots.tolist())
+        self._underway.append((self._rounds.launch(step, rounds, kind), rounds, started))
+
+    def result(self) -> list[Outcome]:
+        underway, rounds, started = self._underway.pop(0)
+        outcomes = underway.outcomes()
+        if underway.step.rounds > 1:
+            self._seconds_a_round = (time.monotonic() - started) / rounds
+        return outcomes
+
+    def interrupt(self) -> None:
+        """The rounds are all queued at once, so a step can't end early."""
+
+    def _rounds_for(self, step: Step) -> int:
+        rounds = min(step.rounds, max(1, int(step.limits.max())))
+        if rounds > 1 and self._supplies.place:  # the ranks must agree
+            seconds = torch.tensor(self._seconds_a_round, device=self._device)
+            torch.distributed.broadcast(seconds, 0)
+            self._seconds_a_round = seconds.item()
+        return int(min(rounds, step.seconds / self._seconds_a_round + 1))
+
+    def _warm_up(self) -> None:
+        if self._device.type != "cuda":
+            return
+        memory = self._supplies.memory
+        torch.cuda.reset_peak_memory_stats()
+        self._rounds.capture()
+        if (peak := torch.cuda.max_memory_reserved()) > memory.free - memory.adapters:
+            raise LoadError(
+                f"warm-up took {size_text(peak)} of the card's {size_text(memory.free)}; "
+                "lower kv_cache_memory_bytes or max_num_batched_tokens"
+            )
+
+
+def _take_device(options: Options, supplies: Supplies) -> torch.device:
+    place, device = supplies.place, torch.device("cpu")
+    if options.device == "cuda":
+        # Ray shows each rank only its own card.
+        device = torch.device("cuda", place.rank % torch.cuda.device_count() if place else 0)
+        torch.cuda.set_device(device)
+    elif threads := options.threads or (place and place.cores):
+        torch.set_num_threads(threads)
+    if place:
+        kind = "nccl" if options.device == "cuda" else "gloo"
+        torch.distributed.init_process_group(
+            kind, place.rendezvous, rank=place.rank, world_size=place.ranks
+        )
+    return device
+
+
+def _fingerprint(network: Network, store: Store, arithmetic: object) -> bytes:
+    digest, _ = store.get(
+        network, "digest", (), 16, lambda: np.frombuffer(network.checkpoint.digest(), np.uint8)
+    )
+    shapes = (
+        LAYOUT_VERSION,
+        arithmetic,
+        [p.ops for p in network.programs],
+        dict(network.precision),
+    )
+    return sha256(digest.tobytes() + repr(shapes).encode()).digest()

@@ -1,0 +1,170 @@
+"""A step on the device, in tensors that never move or change shape, as graphs need."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from warmline.engine.step import BLOCK_TOKENS, NO_ADAPTER, Ragged, Step
+
+MOST_SAMPLES = 65  # of one sequence in one round
+
+_INTEGERS = (
+    "start",
+    "end",
+    "known",
+    "drafts",
+    "limit",
+    "slot",
+    "seed",
+    "top_k",
+    "prompt_length",
+    "min_length",
+)
+_FLOATS = (
+    "temperature",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
+
+
+def bucket(count: int, most: int) -> int:
+    """Rows are padded to one of a few counts, so that there is a graph for each."""
+    return min(most, 1 << max(count - 1, 0).bit_length())
+
+
+def buckets(most: int) -> list[int]:
+    return sorted({bucket(1 << power, most) for power in range(most.bit_length() + 1)})
+
+
+def spread(counts: Tensor, places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """With sequences end to end: each place's sequence, its index there, and if it has one."""
+    ends = counts.cumsum(0)
+    sequence = torch.searchsorted(ends, places, right=True).clamp(max=len(counts) - 1)
+    is_live = places < ends[-1]
+    return sequence, (places - (ends - counts)[sequence]) * is_live, is_live
+
+
+class Batch:
+    """A column for each of a sequence's numbers. `known` counts its tokens, drafts aside."""
+
+    def __init__(
+        self, sequences: int, rows: int, positions: int, vocabulary: int, device: torch.device
+    ) -> None:
+        def zeros(*shape: int, dtype: torch.dtype) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=device)
+
+        self._integers = zeros(len(_INTEGERS), sequences, dtype=torch.int64)
+        self._floats = zeros(len(_FLOATS), sequences, dtype=torch.float32)
+        self.columns = dict(zip(_INTEGERS + _FLOATS, [*self._integers, *self._floats], strict=True))
+        self.tokens = zeros(sequences, positions + MOST_SAMPLES, dtype=torch.int32)
+        self.tables = zeros(
+            2, sequences, math.ceil(positions / BLOCK_TOKENS) + 8, dtype=torch.int32
+        )
+        self.stops = zeros(sequences, vocabulary, dtype=torch.bool)
+        self.biases = zeros(sequences, vocabulary, dtype=torch.float32)
+        self.masks = zeros(rows, math.ceil(vocabulary / 8), dtype=torch.uint8)  # a row a sample
+        self.is_masked = zeros(rows, dtype=torch.bool)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.columns[name]
+
+    def load(self, step: Step, samples: NDArray[Any]) -> None:
+        """`samples` counts each sequence's in the first round."""
+        given = {
+            "start": step.starts,
+            "end": step.ends,
+            "drafts": step.drafts,
+            "limit": step.limits,
+        }
+        given |= {"known": step.tokens.lengths - step.drafts, "slot": step.adapter_slots}
+        for names, columns in ((_INTEGERS, self._integers), (_FLOATS, self._floats)):
+            values = np.zeros(columns.shape, np.float32 if names is _FLOATS else np.int64)
+            for row, name in zip(values, names, strict=True):
+                row[: len(step.starts)] = (
+                    given[name] if name in given else step.settings[name]
+                ).astype(row.dtype)
+            _send(values, columns)
+        for ragged, table in (
+            (step.tokens, self.tokens),
+            *zip((step.blocks, step.passing_blocks), self.tables, strict=True),
+        ):
+            _send(_padded(ragged), table)
+        self._scatter(self.stops, step.stop_tokens, np.ones(len(step.stop_tokens.values), np.bool_))
+        self._scatter(self.biases, step.bias_tokens, step.biases.values)
+        self.is_masked.zero_()
+        firsts = np.cumsum(samples) - samples
+        for index, masks in enumerate(
+            np.split(step.masks.values, np.cumsum(step.masks.lengths)[:-1])
+        ):
+            if len(masks):
+                rows = slice(firsts[index], firsts[index] + samples[index])
+                _send(
+                    masks.reshape(step.drafts[index] + 1, -1)[
+                        : samples[index], : self.masks.shape[1]
+                    ],
+                    self.masks[rows],
+                )
+                self.is_masked[rows] = True
+
+    def sample_counts(self) -> Tensor:
+        return (
+            torch.minimum(self["end"] - self["known"] + 1, self["limit"])
+            * (self["end"] >= self["known"])
+            * (self["end"] > self["start"])
+        )
+
+    def rows(self, count: int) -> "Rows":
+        counts = self["end"] - self["start"]
+        sequence, index, is_live = spread(counts, torch.arange(count, device=counts.device))
+        position = (self["start"][sequence] + index) * is_live
+        slot = torch.where(is_live, self["slot"][sequence], NO_ADAPTER)
+        token = self.tokens[sequence, position] * is_live
+        return Rows(self["start"], counts, self.tables, sequence, position, token, slot, is_live)
+
+    def _scatter(self, dense: Tensor, tokens: Ragged, values: NDArray[Any]) -> None:
+        dense[: len(tokens.lengths)] = 0
+        if len(values):
+            sequences = np.repeat(np.arange(len(tokens.lengths)), tokens.lengths)
+            where = torch.tensor(sequences * dense.shape[1] + tokens.values, device=dense.device)
+            dense.view(-1)[where] = torch.tensor(values, device=dense.device)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Of one round. Padding rows come last, have no adapter, and write only to the spare block."""
+
+    starts: Tensor  # by sequence, as are the next two
+    counts: Tensor
+    tables: Tensor  # lasting blocks, then passing ones
+    sequence: Tensor
+    position: Tensor
+    token: Tensor
+    slot: Tensor
+    is_live: Tensor
+
+    def blocks(self, cache: Tensor, is_passing: bool, position: Tensor) -> Tensor:
+        """That holds this position of each row's sequence, or the spare one if there is none."""
+        index = (position // BLOCK_TOKENS).clamp(0, self.tables.shape[2] - 1)
+        found = self.tables[int(is_passing)][self.sequence, index]
+        return torch.where(self.is_live & (position >= 0), found, len(cache) - 1).long()
+
+
+def _padded(ragged: Ragged) -> NDArray[Any]:
+    is_there = np.arange(ragged.lengths.max()) < ragged.lengths[:, None]
+    values = np.zeros(is_there.shape, ragged.values.dtype)
+    values[is_there] = ragged.values
+    return values
+
+
+def _send(values: NDArray[Any], to: Tensor) -> None:
+    to[: len(values), : values.shape[1]].copy_(
+        torch.from_numpy(np.ascontiguousarray(values)), non_blocking=True
+    )

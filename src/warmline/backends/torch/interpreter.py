@@ -1,0 +1,238 @@
+"""Runs a program's ops. Values are float32, and only matrix products round them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from types import ModuleType
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from warmline.backends.torch.adapters import Bank, Kind, Resident
+from warmline.backends.torch.batch import Rows
+from warmline.backends.torch.weights import Weight
+from warmline.engine.step import BLOCK_TOKENS
+from warmline.program import ops
+from warmline.program.ops import Op, Value
+from warmline.program.program import Program
+
+_ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
+    "none": torch.Tensor.float,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+
+
+class Interpreter:
+    """`kernels` is that module, or its twins."""
+
+    def __init__(
+        self,
+        program: Program,
+        weights: Mapping[str, Weight],
+        caches: Mapping[int | str, Tensor],
+        bank: Bank,
+        kernels: ModuleType,
+    ) -> None:
+        self._weights, self._caches, self._bank, self._kernels = weights, caches, bank, kernels
+        cut, device = program.ops.index(program.head), bank.directory.device
+        self.program, self._body, self._tail = program, program.ops[:cut], program.ops[cut:]
+        # A rope is left to the attention that reads it, which turns and stores in one kernel.
+        self._ropes = {op.output.source: op for op in program.ops if isinstance(op, ops.Rope)}
+        self._last_reader = {value.source: op for op in program.ops for value in self._inputs(op)}
+        self._constants = {
+            op.output.source: torch.tensor(
+                op.ids if isinstance(op, ops.Spread) else op.frequencies, device=device
+            )
+            for op in program.ops
+            if isinstance(op, ops.Spread | ops.Angles)
+        }
+
+    def hidden(self, rows: Rows, kind: Kind) -> Tensor:
+        return _read(self._run(self._body, {}, rows, kind), self.program.hidden)
+
+    def logits(self, hidden: Tensor, rows: Rows, kind: Kind) -> Tensor:
+        values = self._run(self._tail, {self.program.hidden.source: hidden}, rows, kind)
+        return _read(values, self.program.logits)
+
+    def _inputs(self, op: Op) -> list[Value]:
+        ropes = [self._ropes[value.source] for value in op.inputs if value.source in self._ropes]
+        if not ropes:
+            return list(op.inputs)
+        return [*(rope.inputs[0] for rope in ropes), *op.inputs[len(ropes) :], ropes[0].inputs[1]]
+
+    def _run(
+        self, section: Sequence[Op], values: dict[int, Tensor], rows: Rows, kind: Kind
+    ) -> dict[int, Tensor]:
+        for op in section:
+            if isinstance(op, ops.Rope):
+                continue
+            inputs = self._inputs(op)
+            x = [_read(values, value) for value in inputs]
+            if isinstance(op, ops.Module):
+                values[op.output.source] = self._module(op, x, rows, kind)
+            elif isinstance(op, ops.Stateful | ops.Keep | ops.Recall):
+                values[op.output.source] = self._stateful(op, x, rows)
+            else:
+                values[op.output.source] = self._plain(op, x, rows)
+            for source in {
+                value.source for value in inputs if self._last_reader[value.source] is op
+            }:
+                del values[source]
+        return values
+
+    def _module(self, op: ops.Module, x: list[Tensor], rows: Rows, kind: Kind) -> Tensor:
+        weight, kernels = self._weights[op.name], self._kernels
+        match op:
+            case ops.Vector():
+                return weight.values.expand(len(rows.slot), -1)
+            case ops.Experts():
+                slots = x[0].unflatten(1, (-1, op.weight.shape[1])).expand(-1, op.slots, -1)
+                return kernels.experts(slots, x[1][:, : op.slots].long(), weight)
+            case ops.Norm():
+                y = kernels.norm(x[0], weight.values, weight.bias, op.centre, op.epsilon)
+                for patch, is_its in self._patches(op, rows, kind):
+                    scale = weight.values if patch.scale is None else patch.scale
+                    shift = weight.bias if patch.shift is None else patch.shift
+                    y = torch.where(
+                        is_its, kernels.norm(x[0], scale, shift, op.centre, op.epsilon), y
+                    )
+                return y
+            case ops.Embed():
+                ids = (rows.position if op.by_position else rows.token).long()
+                y = weight.values[0, ids].float()
+                for patch, is_its in self._patches(op, rows, kind):
+                    found = y if patch.weight is None else patch.weight[ids].float()
+                    y = torch.where(
+                        is_its,
+                        patch.finish(
+                            found, None if patch.down is None else patch.down[ids].float()
+                        ),
+                        y,
+                    )
+                return y
+        y = self._product(x[0], weight)
+        for patch, is_its in self._patches(op, rows, kind):
+            if patch.weight is not None:
+                y = torch.where(is_its, self._product(x[0], Weight(patch.weight[None])), y)
+        if kind != "nothing":
+            kernels.add_low_rank(x[0], y, self._bank, op.name, rows.slot)
+        return y
+
+    def _patches(self, op: ops.Module, rows: Rows, kind: Kind) -> Iterator[tuple[Resident, Tensor]]:
+        for slot in self._bank.in_step if kind == "more" else ():
+            if patch := self._bank.patches[slot].get(op.name):
+                yield patch, (rows.slot == slot)[:, None]
+
+    def _product(self, x: Tensor, weight: Weight) -> Tensor:
+        dtype = weight.values.dtype
+        if weight.scales is not None:
+            y = self._kernels.int8_linear(x.bfloat16() if x.is_cuda else x, weight)
+        elif dtype == torch.float16:  # whose range activations can pass
+            size = x.abs().amax(1, keepdim=True).clamp(min=1)
+            y = functional.linear((x / size).half(), weight.values[0]) * size
+        else:
+            y = functional.linear(x.to(dtype), weight.values[0]).float()
+        return y if weight.bias is None else y + weight.bias
+
+    def _stateful(
+        self, op: ops.Stateful | ops.Keep | ops.Recall, x: list[Tensor], rows: Rows
+    ) -> Tensor:
+        cache = self._caches[op.layer if isinstance(op, ops.Stateful) else op.store]
+        match op:
+            case ops.Attention():
+                angles = x.pop() if len(x) > len(op.inputs) else None
+                queries = self._kernels.turn_and_store(op, x, angles, cache, rows)
+                return self._kernels.attend(op, queries, cache, rows)
+            case ops.DeltaRule():
+                return self._kernels.delta_rule(op, *_delta_inputs(op.state, *x), cache, rows)
+            case ops.Keep():
+                cache[rows.blocks(cache, False, rows.position), rows.position % BLOCK_TOKENS] = x[
+                    0
+                ].to(cache.dtype)
+                return x[0][:, :0]
+            case ops.Recall():
+                position = rows.position - op.lag
+                return cache[rows.blocks(cache, False, position), position % BLOCK_TOKENS].float()
+        return _convolve(x[0], x[1][0], cache, rows)
+
+    def _plain(self, op: Op, x: list[Tensor], rows: Rows) -> Tensor:
+        match op:
+            case ops.Add():
+                return x[0] + x[1]
+            case ops.Activate():
+                activation = _ACTIVATIONS[op.kind]
+                y = activation(x[0]) if op.limit == 1 else activation(x[0] / op.limit) * op.limit
+                return y * x[1] if x[1:] else y
+            case ops.Angles():
+                angles = rows.position[:, None].float() * self._constants[op.output.source]
+                return torch.cat([angles.cos(), angles.sin()], 1) * op.factor
+            case ops.Join():
+                return torch.cat(x, 1) * op.factor
+            case ops.Pick():
+                parts = x[0].unflatten(1, (-1, op.period))
+                return parts[
+                    ..., op.offset : op.offset + op.output.width // parts.shape[1]
+                ].flatten(1)
+            case ops.Spread():
+                y = x[0].new_full((len(x[0]), op.output.width), -1e30)
+                return y.index_copy(1, self._constants[op.output.source], x[0])
+            case ops.Route():
+                weights, chosen = x[0].softmax(1).topk(op.output.width // 2)
+                weights = weights / weights.sum(1, keepdim=True) if op.sums_to_one else weights
+                return torch.cat(
+                    [chosen.float(), weights * x[1].gather(1, chosen) if x[1:] else weights], 1
+                )
+            case ops.Mix():
+                weights = x[1].chunk(2, 1)[1]
+                return (x[0].unflatten(1, (weights.shape[1], -1)) * weights[..., None]).sum(1)
+            case ops.Gather():
+                own = x[0].unflatten(1, (op.slots, -1))
+                own = functional.pad(own, (0, max(op.widths) - own.shape[2])).contiguous()
+                every = [torch.empty_like(own) for _ in op.widths]
+                torch.distributed.all_gather(every, own)
+                return torch.cat(
+                    [part[..., :n] for part, n in zip(every, op.widths, strict=True)], 2
+                ).flatten(1)
+        raise NotImplementedError(f"no torch version of {type(op).__name__}")
+
+
+def _read(values: Mapping[int, Tensor], value: Value) -> Tensor:
+    return values[value.source][:, value.offset : value.offset + value.width]
+
+
+def _delta_inputs(state: ops.RecurrentState, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Queries and records, for each value head."""
+    q, k, v, decays, rates, logs, shifts = inputs
+
+    def unit(x: Tensor) -> Tensor:
+        x = x.unflatten(1, (-1, 1, state.key_size))
+        x = x * (x.square().sum(3, keepdim=True) + 1e-6).rsqrt()
+        return x.expand(-1, -1, state.heads // x.shape[1], -1).flatten(1, 2)
+
+    gates = torch.stack(
+        [(-logs.exp() * functional.softplus(decays + shifts)).exp(), rates.sigmoid()], 2
+    )
+    return unit(q) * state.key_size**-0.5, torch.cat(
+        [unit(k), v.unflatten(1, (state.heads, -1)), gates], 2
+    )
+
+
+def _convolve(x: Tensor, weights: Tensor, cache: Tensor, rows: Rows) -> Tensor:
+    taps, y = weights.view(x.shape[1], -1).flip(1), torch.zeros_like(x)
+    start, end = rows.starts[rows.sequence], (rows.starts + rows.counts)[rows.sequence]
+    for back in range(taps.shape[1]):
+        position = rows.position - back
+        stored = cache[rows.blocks(cache, True, position), :, position % BLOCK_TOKENS].flatten(1)
+        stored = torch.where((position >= 0)[:, None], stored, 0)
+        y += torch.where((position >= start)[:, None], x.roll(back, 0), stored) * taps[:, back]
+    # Where neighbouring blocks are the same memory, only the later row may write.
+    blocks, later = rows.blocks(cache, True, rows.position), rows.position + BLOCK_TOKENS
+    is_replaced = (later < end) & (rows.blocks(cache, True, later) == blocks)
+    blocks = torch.where(is_replaced, len(cache) - 1, blocks)
+    cache[blocks, :, rows.position % BLOCK_TOKENS] = x.unflatten(1, (cache.shape[1], -1))
+    return y

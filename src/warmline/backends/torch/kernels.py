@@ -1,0 +1,171 @@
+"""Launches the Triton kernels. twins.py says what each function does.
+
+None waits for the device, and no argument that varies between steps is one that Triton compiles
+for, so a graph can hold them and warm-up has compiled them all.
+"""
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from warmline.backends.torch import triton_sources as sources
+from warmline.backends.torch.adapters import Bank
+from warmline.backends.torch.batch import Rows, spread
+from warmline.backends.torch.weights import Weight
+from warmline.program.ops import Attention, DeltaRule
+from warmline.weights.peft_config import MAX_RANK
+
+TILE = 64
+
+
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, centre: bool, epsilon: float) -> Tensor:
+    x, size = x.contiguous(), len(weight)
+    y = torch.empty_like(x)
+    sources.norm[(x.numel() // size,)](
+        x, weight, bias, y, epsilon, size, next_power_of_2(size), centre
+    )
+    return y
+
+
+def turn_and_store(
+    op: Attention, inputs: list[Tensor], angles: Tensor | None, cache: Tensor, rows: Rows
+) -> Tensor:
+    size, position = op.state.head_size, rows.position - op.lag
+    q, k, v = [x.contiguous() for x in inputs] + [None] * (3 - len(inputs))
+    assert q is not None
+    y, blocks = torch.empty_like(q), rows.blocks(cache, bool(op.state.reach), position)
+    heads, key_heads = q.shape[1] // size, 0 if k is None else op.state.heads
+    half = 0 if angles is None else angles.shape[1] // 2
+    sources.turn_and_store[(len(q), heads + key_heads)](
+        q,
+        k,
+        v,
+        angles,
+        y,
+        cache,
+        blocks,
+        position,
+        cache.stride(0),
+        heads,
+        key_heads,
+        half,
+        size,
+        next_power_of_2(size),
+    )
+    return y
+
+
+def attend(op: Attention, queries: Tensor, cache: Tensor, rows: Rows) -> Tensor:
+    size, heads = op.state.head_size, op.state.heads
+    group, width = queries.shape[1] // size // heads, max(16, next_power_of_2(size))
+    height = max(16 if width > 128 else 32, next_power_of_2(group))
+    tokens = height // group  # in a tile, all of one sequence
+    tiles = min(len(queries), len(queries) // tokens + len(rows.counts))
+    places = torch.arange(tiles, device=queries.device)
+    sequence, index, is_live = spread((rows.counts + tokens - 1) // tokens, places)
+    first_row = (rows.counts.cumsum(0) - rows.counts)[sequence] + index * tokens
+    left = (rows.counts[sequence] - index * tokens).clamp(max=tokens) * is_live
+    position = rows.starts[sequence] + index * tokens - op.lag
+    described = torch.stack([sequence, first_row, left, position], 1)
+    y, table = torch.zeros_like(queries), rows.tables[int(bool(op.state.reach))]
+    sources.attend[(tiles, heads)](
+        queries,
+        y,
+        cache,
+        table,
+        described,
+        op.scale,
+        cache.stride(0),
+        table.stride(0),
+        op.window or 2**30,
+        heads,
+        group,
+        size,
+        height,
+        width,
+        16 if width > 128 else TILE,
+    )
+    return y
+
+
+def delta_rule(
+    op: DeltaRule, queries: Tensor, records: Tensor, cache: Tensor, rows: Rows
+) -> Tensor:
+    state, table, firsts = op.state, rows.tables[1], rows.counts.cumsum(0) - rows.counts
+    keys, values = state.key_size, state.head_size
+    y = records.new_zeros((len(records), state.heads * values))
+    sources.delta_rule[(len(firsts), state.heads)](
+        queries.contiguous(),
+        records,
+        y,
+        cache,
+        table,
+        rows.starts,
+        rows.counts,
+        firsts,
+        cache.stride(0),
+        table.stride(0),
+        state.heads,
+        keys,
+        values,
+        next_power_of_2(keys),
+        next_power_of_2(values),
+        num_warps=8,
+    )
+    return y
+
+
+def int8_linear(x: Tensor, weight: Weight) -> Tensor:
+    _, outputs, inputs = weight.values.shape
+    y, height = torch.empty((len(x), outputs), device=x.device), 16 if len(x) <= 16 else TILE
+    sources.int8_linear[(cdiv(outputs, 32), cdiv(len(x), height))](
+        x.contiguous(),
+        weight.values,
+        weight.scales,
+        y,
+        len(x),
+        outputs,
+        inputs,
+        height,
+        32,
+        2 * TILE,
+    )
+    return y
+
+
+def experts(x: Tensor, chosen: Tensor, weight: Weight) -> Tensor:
+    _, outputs, inputs = weight.values.shape
+    y = x.new_empty((len(x), chosen.shape[1] * outputs))
+    sources.experts[(chosen.numel(), cdiv(outputs, 32))](
+        x.contiguous(),
+        chosen.contiguous(),
+        weight.values,
+        weight.scales,
+        y,
+        outputs,
+        inputs,
+        32,
+        2 * TILE,
+    )
+    return y
+
+
+def add_low_rank(x: Tensor, y: Tensor, bank: Bank, module: str, slots: Tensor) -> None:
+    directory, like = bank.directory[bank.index_of[module]], bank.example(module)
+    low = x.new_empty((len(x), MAX_RANK))
+    sources.low_rank_down[(len(x), 4)](
+        x.contiguous(), low, directory, slots, like, x.shape[1], MAX_RANK, 4, 512
+    )
+    sources.low_rank_up[(len(x), cdiv(y.shape[1], 256))](
+        low, y, directory, slots, like, y.shape[1], MAX_RANK, 256, 16
+    )
+
+
+def race(weights: Tensor, keys: Tensor) -> Tensor:
+    pieces = cdiv(weights.shape[1], 1024)
+    times = torch.empty((len(keys), pieces), dtype=torch.float64, device=keys.device)
+    winners = torch.empty_like(times, dtype=torch.int64)
+    sources.race[times.shape](
+        weights.contiguous(), keys, times, winners, weights.shape[1], pieces, 1024
+    )
+    return winners.gather(1, times.argmin(1, keepdim=True))[:, 0]

@@ -1,0 +1,142 @@
+"""Each of kernels.py's functions in plain PyTorch: what runs on a CPU, and what they must equal."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from warmline.backends.torch.adapters import Bank
+from warmline.backends.torch.batch import Rows
+from warmline.backends.torch.weights import Weight
+from warmline.engine.step import BLOCK_TOKENS
+from warmline.program.ops import Attention, DeltaRule
+
+GOLDEN = 0x9E3779B97F4A7C15 - 2**64  # these are csrc/sampler.cpp's, as signed numbers
+
+
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, centre: bool, epsilon: float) -> Tensor:
+    parts = x.unflatten(1, (-1, len(weight)))
+    parts = parts - parts.mean(2, keepdim=True) if centre else parts
+    y = parts * (parts.square().mean(2, keepdim=True) + epsilon).rsqrt() * weight
+    return (y if bias is None else y + bias).flatten(1)
+
+
+def turn_and_store(
+    op: Attention, inputs: list[Tensor], angles: Tensor | None, cache: Tensor, rows: Rows
+) -> Tensor:
+    """Turns queries and keys, stores any keys and values, and returns the queries."""
+    heads = [x.unflatten(1, (-1, op.state.head_size)) for x in inputs]
+    if angles is not None:
+        cosines, sines = angles[:, None].chunk(2, 2)
+        for index, x in enumerate(heads[:2]):
+            a, b = x[..., : angles.shape[1]].chunk(2, 2)
+            turned = [a * cosines - b * sines, b * cosines + a * sines, x[..., angles.shape[1] :]]
+            heads[index] = torch.cat(turned, 2)
+    position = rows.position - op.lag
+    blocks = rows.blocks(cache, bool(op.state.reach), position)
+    for part, x in enumerate(heads[1:]):
+        cache[blocks, :, part, position % BLOCK_TOKENS] = x.to(cache.dtype)
+    return heads[0].flatten(1)
+
+
+def attend(op: Attention, queries: Tensor, cache: Tensor, rows: Rows) -> Tensor:
+    y, window = torch.zeros_like(queries), op.window or 2**31
+    for own, start, table in _sequences(rows, bool(op.state.reach)):
+        asking = torch.arange(own.stop - own.start, device=y.device) + start - op.lag
+        seen = torch.arange(
+            max(0, start - op.lag - window + 1), int(asking[-1]) + 1, device=y.device
+        )
+        keys, values = (
+            cache[table[seen // BLOCK_TOKENS], :, :, seen % BLOCK_TOKENS]
+            .float()
+            .permute(2, 1, 0, 3)
+        )
+        distance = asking[:, None] - seen
+        heads = queries[own].unflatten(1, (-1, op.state.head_size)).transpose(0, 1)
+        mask = (distance >= 0) & (distance < window)
+        mixed = functional.scaled_dot_product_attention(
+            heads, keys, values, mask, scale=op.scale, enable_gqa=True
+        )
+        y[own] = mixed.transpose(0, 1).flatten(1)
+    return y
+
+
+def delta_rule(
+    op: DeltaRule, queries: Tensor, records: Tensor, cache: Tensor, rows: Rows
+) -> Tensor:
+    """Both are [row][head]. A record is a key, a value, a decay and a rate."""
+    keys, values = op.state.key_size, op.state.head_size
+    matrices = cache[..., : keys * values].unflatten(2, (keys, values))
+    kept = cache[..., keys * values :].unflatten(2, (BLOCK_TOKENS, -1))
+
+    def advanced(matrix: Tensor, record: Tensor) -> Tensor:
+        key, value, decay, rate = record[:, None].split([keys, values, 1, 1], 2)
+        return decay * matrix + key.mT * (rate * (value - key @ (decay * matrix)))
+
+    y = records.new_zeros((*records.shape[:2], values))
+    for own, start, table in _sequences(rows, is_passing=True):
+        block = table[max(start - 1, 0) // BLOCK_TOKENS]
+        matrix = matrices[block].clone() if start else torch.zeros_like(matrices[0])
+        for slot in range((start - 1) % BLOCK_TOKENS + 1 if start else 0):
+            matrix = advanced(matrix, kept[block, :, slot])
+        for position, row in enumerate(range(own.start, own.stop), start):
+            block = table[position // BLOCK_TOKENS]
+            if position % BLOCK_TOKENS == 0:
+                matrices[block] = matrix
+            kept[block, :, position % BLOCK_TOKENS] = records[row]
+            matrix = advanced(matrix, records[row])
+            y[row] = (queries[row, :, None] @ matrix)[:, 0]
+    return y.flatten(1)
+
+
+def int8_linear(x: Tensor, weight: Weight) -> Tensor:
+    assert weight.scales is not None
+    return x.float() @ weight.values[0].float().T * weight.scales[0]
+
+
+def experts(x: Tensor, chosen: Tensor, weight: Weight) -> Tensor:
+    """x is [row][slot][input], and `chosen` has each slot's expert."""
+    y = x.new_zeros((*chosen.shape, weight.values.shape[1]))
+    for expert in chosen.unique().tolist():
+        scales = 1 if weight.scales is None else weight.scales[expert]
+        y[chosen == expert] = x[chosen == expert] @ weight.values[expert].float().T * scales
+    return y.flatten(1)
+
+
+def add_low_rank(x: Tensor, y: Tensor, bank: Bank, module: str, slots: Tensor) -> None:
+    """Each row's own adapter's, in place."""
+    for slot in bank.in_step:
+        if patch := bank.patches[slot].get(module):
+            own = slots == slot
+            y[own] = patch.finish(
+                y[own], None if patch.down is None else x[own] @ patch.down.float().T
+            )
+
+
+def race(weights: Tensor, keys: Tensor) -> Tensor:
+    """Samples each row in proportion to its weights, with the noise of its key."""
+    tokens = torch.arange(weights.shape[1], device=weights.device)
+    uniform = (_shifted(mix(keys[:, None] + tokens * GOLDEN), 12).double() + 0.5) * 2.0**-52
+    return (-torch.log1p(-uniform) / weights).argmin(1)
+
+
+def mix(x: Tensor) -> Tensor:
+    x = (x ^ _shifted(x, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
+    x = (x ^ _shifted(x, 27)) * (0x94D049BB133111EB - 2**64)
+    return x ^ _shifted(x, 31)
+
+
+def _shifted(x: Tensor, bits: int) -> Tensor:
+    return x >> bits & (1 << 64 - bits) - 1
+
+
+def _sequences(rows: Rows, is_passing: bool) -> Iterator[tuple[slice, int, Tensor]]:
+    """The rows, first position and blocks of each that has rows."""
+    first = 0
+    for index, (start, count) in enumerate(
+        zip(rows.starts.tolist(), rows.counts.tolist(), strict=True)
+    ):
+        if count:
+            yield slice(first, first + count), start, rows.tables[int(is_passing), index].long()
+        first += count

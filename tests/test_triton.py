@@ -1,0 +1,159 @@
+"""Each Triton kernel against its twin, on the arguments of real steps, and compiled for GPUs."""
+
+import inspect
+import json
+import os
+import random
+import subprocess
+import sys
+from collections import Counter
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import tiny
+from tuning import save_adapter
+from warmline import LLM, SamplingParams
+from warmline.backends.torch import twins
+
+NAMES = (
+    "norm",
+    "turn_and_store",
+    "attend",
+    "delta_rule",
+    "int8_linear",
+    "experts",
+    "add_low_rank",
+    "race",
+)
+HAS_GPU = torch.cuda.is_available()
+kernels = pytest.importorskip("warmline.backends.torch.kernels")
+
+CASES = [("gemma4_small", "float32"), ("qwen3_5_moe", "int8"), ("gpt2", "float32")]
+COMPILE = """
+import json, sys, triton
+from triton.backends.compiler import GPUTarget
+from warmline.backends.torch import triton_sources
+for name, signature, constants, options in json.load(sys.stdin):
+    source = triton.compiler.ASTSource(getattr(triton_sources, name), signature, constants)
+    for architecture in (80, 90):
+        assert triton.compile(source, GPUTarget("cuda", architecture, 32), options).asm["cubin"]
+"""
+TYPES = {
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+    torch.bfloat16: "bf16",
+    torch.int8: "i8",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+
+
+def run_steps(monkeypatch, model, tmp_path, stand_in, **options):
+    monkeypatch.setenv("WARMLINE_BACKEND", "torch")
+    monkeypatch.setattr("warmline.backends.torch.backend.kernels_for", lambda device: stand_in)
+    monkeypatch.setattr("warmline.backends.torch.rounds.Rounds.capture", lambda self: None)
+    for name, rank in (("a", 3), ("b", 21)):
+        save_adapter(
+            model,
+            tmp_path / name,
+            r=rank,
+            use_dora=name == "b",
+            target_modules=r".*\.(o_proj|c_fc)",
+        )
+    adapters = {name: tmp_path / name for name in "ab"}
+    prompts = [tiny.random_tokens(random.Random(length), length) for length in (47, 3, 1)]
+    small = {
+        "max_num_batched_tokens": 32,
+        "max_num_seqs": 3,
+        "kv_cache_memory_bytes": 10**7,
+        "speculative_model": "none",
+    }
+    with LLM(
+        model, device="cuda" if HAS_GPU else "cpu", lora_modules=adapters, **small | options
+    ) as llm:
+        llm.generate(
+            prompts, SamplingParams(max_tokens=3, seed=-5, ignore_eos=True), ["a", "b", None]
+        )
+
+
+@pytest.mark.parametrize(("name", "dtype"), CASES)
+def test_each_kernel_equals_its_twin(name, dtype, family_folder, gpt2, tmp_path, monkeypatch):
+    calls = Counter()
+
+    def checked(name, *arguments):
+        def results(function, arguments):
+            returned = function(*arguments)
+            # Also what it writes in place, but for the cache's spare block.
+            written = [x[:-1] if x.ndim > 2 else x for x in arguments if torch.is_tensor(x)]
+            return returned, written
+
+        calls[name] += 1
+        if calls[name] > 12 and name in ("norm", "int8_linear", "add_low_rank", "experts"):
+            return getattr(twins, name)(*arguments)  # the interpreter is slow
+        copies = [x.clone() if torch.is_tensor(x) else x for x in arguments]
+        ours, theirs = (
+            results(getattr(kernels, name), copies),
+            results(getattr(twins, name), arguments),
+        )
+        torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+        return theirs[0]
+
+    stand_in = SimpleNamespace(**{name: partial(checked, name) for name in NAMES})
+    model = gpt2 if name == "gpt2" else family_folder(name)
+    run_steps(monkeypatch, model, tmp_path, stand_in, dtype=dtype, kv_cache_dtype="float32")
+    assert set(calls) >= set(NAMES) - (
+        {"delta_rule", "int8_linear", "experts"} if dtype != "int8" else set()
+    )
+
+
+def test_each_kernel_compiles_for_sm_80_and_sm_90(family_folder, tmp_path, monkeypatch):
+    launches, sources = {}, kernels.sources
+
+    class Recorded:
+        def __init__(self, name):
+            self.name, self.parameters = (
+                name,
+                inspect.signature(getattr(sources, name).fn).parameters,
+            )
+
+        def __getitem__(self, grid):
+            return self
+
+        def __call__(self, *arguments, **options):
+            signature, constants = {}, {}
+            for name, value in zip(self.parameters, arguments, strict=True):
+                if name.isupper() or value is None:
+                    signature[name], constants[name] = "constexpr", value
+                elif torch.is_tensor(value):
+                    signature[name] = f"*{TYPES[value.dtype]}"
+                    value.zero_() if name == "winners" else None
+                else:
+                    signature[name] = "fp32" if isinstance(value, float) else "i32"
+            launches[self.name, *signature.values()] = (self.name, signature, constants, options)
+
+    def both(name, *arguments):
+        copies = [x.clone() if torch.is_tensor(x) else x for x in arguments]
+        if name == "int8_linear":  # as on a GPU
+            copies[0] = copies[0].bfloat16()
+        getattr(kernels, name)(*copies)
+        return getattr(twins, name)(*arguments)
+
+    names = [name for name in NAMES if name != "add_low_rank"] + ["low_rank_down", "low_rank_up"]
+    monkeypatch.setattr(
+        kernels, "sources", SimpleNamespace(**{name: Recorded(name) for name in names})
+    )
+    stand_in = SimpleNamespace(**{name: partial(both, name) for name in NAMES})
+    for name, dtype in CASES[:2]:
+        run_steps(monkeypatch, family_folder(name), tmp_path / name, stand_in, dtype=dtype)
+    assert {key[0] for key in launches} == set(names)
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    subprocess.run(
+        [sys.executable, "-c", COMPILE],
+        input=json.dumps([*launches.values()]),
+        text=True,
+        env=environment,
+        check=True,
+    )
