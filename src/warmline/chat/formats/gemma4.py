@@ -2,27 +2,32 @@
 
 import json
 import re
+from itertools import takewhile
 from typing import Any
 
-from warmline.chat.formats.format import Schemas, ToolFormat, properties_of, required_of
+from warmline.chat.formats.format import Messages, Schemas, ToolFormat, properties_of, required_of
 from warmline.text.grammar import Spell, json_rule, quote
 
 _OPENER, _CLOSER, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 _HEAD = re.compile(r"\s*call:(?P<name>[^{\s]+)\s*(?=\{)")
 _BARE_KEY = re.compile(r'(?<=[{,])([^{}\[\],:"]+):')
+_NONE = re.compile(r"(?<=[:,\[])None(?=[,\]}])")  # which its template writes
 
 
 def _convert(text: str, schema: Any) -> dict[str, Any]:
     pieces = [
-        json.dumps(piece)
-        if index % 2
-        else _BARE_KEY.sub(lambda key: f"{quote(key[1].strip())}:", piece)
+        json.dumps(piece) if index % 2 else _as_json(piece)
         for index, piece in enumerate(text.split(_QUOTE))
     ]
     try:
         return dict(json.loads("".join(pieces)))
     except (ValueError, RecursionError):
         return {"unfinished": text}
+
+
+def _as_json(between_strings: str) -> str:
+    keyed = _BARE_KEY.sub(lambda key: f"{quote(key[1].strip())}:", between_strings)
+    return _NONE.sub("null", keyed)
 
 
 def _value(schema: Any, spell: Spell) -> str:
@@ -37,17 +42,29 @@ def _value(schema: Any, spell: Spell) -> str:
         is_flat = "array" not in json.dumps(item)
         return f'"[" {_listed(_value(item, spell) if is_flat else "value")} "]"'
     if kind == "object" and "properties" in schema:
-        fields = {
-            name: f"{quote(name + ':')} {_value(s, spell)}"
-            for name, s in properties_of(schema).items()
-        }
-        required = ' "," '.join(fields.pop(name) for name in required_of(schema))
-        if required or not fields:
-            return " ".join(
-                ['"{"', required, *(f'("," {rule})?' for rule in fields.values()), '"}"']
-            )
-        return "object"
+        return f'"{{" {_fields(schema, spell)} "}}"'
     return kind if kind in ("string", "object") else "value"
+
+
+def _fields(schema: Any, spell: Spell) -> str:
+    """Sorted, as its template shows them, or the model would pass by those that come earlier."""
+    properties, required = properties_of(schema), required_of(schema)
+    rules = {
+        name: f"{quote(name + ':')} {_value(properties[name], spell)}"
+        for name in sorted(properties, key=str.lower)
+    }
+    if not required:
+        # A list names each rule twice, which nested objects would do at each depth.
+        is_flat = '"properties"' not in json.dumps(properties)
+        loose = (f"{quote(name + ':')} value" for name in rules)
+        return _listed(" | ".join(rules.values() if is_flat else loose)) if rules else ""
+    first = next(name for name in rules if name in required)
+    before = [f'({rules[name]} ",")?' for name in takewhile(lambda n: n != first, rules)]
+    after = [
+        f'("," {rules[name]}){"" if name in required else "?"}'
+        for name in list(rules)[len(before) + 1 :]
+    ]
+    return " ".join([*before, rules[first], *after])
 
 
 def _listed(item: str) -> str:
@@ -73,6 +90,18 @@ def _grammar(tools: Schemas, parallel: bool, spell: Spell) -> str:
     )
 
 
+def _calls_without_text(messages: Messages) -> Messages:
+    """Its template puts such text after the results, and ends the turn that should go on."""
+    return [m | {"content": ""} if m.get("tool_calls") else m for m in messages]
+
+
 FORMAT = ToolFormat(
-    _OPENER, _OPENER, _CLOSER, _HEAD, _grammar, other_markers=(_QUOTE,), convert=_convert
+    _OPENER,
+    _OPENER,
+    _CLOSER,
+    _HEAD,
+    _grammar,
+    other_markers=(_QUOTE,),
+    adapt=_calls_without_text,
+    convert=_convert,
 )

@@ -16,32 +16,46 @@ _PARAMETER = re.compile(
 _PYTHONS = {"True": True, "False": False, "None": None}  # which its template writes
 
 
-def _is_text(schema: Any) -> bool:
+def _options(name: str, whole: Any) -> list[dict[str, Any]]:
+    """The schemas that an argument may follow, one reference deep."""
+
+    def resolved(part: Any) -> dict[str, Any]:
+        if isinstance(part, dict) and "$ref" in part:
+            section, _, key = str(part["$ref"]).removeprefix("#/").partition("/")
+            part = whole[section].get(key) if isinstance(whole.get(section), dict) else None
+        return part if isinstance(part, dict) else {}
+
+    schema = resolved(properties_of(whole).get(name))
+    listed = schema.get("anyOf", schema.get("oneOf"))
+    return [schema, *map(resolved, listed if isinstance(listed, list) else ())]
+
+
+def _may_be(kind: str, options: list[dict[str, Any]]) -> bool:
     """A string is written bare, so only the schema tells "1" from 1."""
-    if not isinstance(schema, dict):
-        return False
-    options = (
-        [schema, *schema.get("anyOf", ())] if isinstance(schema.get("anyOf"), list) else [schema]
-    )
-    return any(
-        isinstance(option, dict) and "string" in str(option.get("type")) for option in options
-    )
+    return any(kind in str(option.get("type")) for option in options)
 
 
 def _convert(text: str, schema: Any) -> dict[str, Any]:
     arguments = dict(_PARAMETER.findall(text))
-    for name, value in arguments.items():
-        if not _is_text(properties_of(schema).get(name)):
+    for name, word in arguments.items():
+        options = _options(name, schema)
+        is_null = word in ("None", "null") and _may_be("null", options)
+        if is_null or not _may_be("string", options):
             with suppress(ValueError, RecursionError):
-                arguments[name] = _PYTHONS[value] if value in _PYTHONS else json.loads(value)
+                value = _PYTHONS[word] if word in _PYTHONS else json.loads(word)
+                json.dumps(value, allow_nan=False)  # Python reads more than JSON has
+                arguments[name] = value
     return arguments
 
 
 def _parameter(name: str, whole: Any) -> str:
-    schema = properties_of(whole)[name]
-    if not _is_text(schema):
-        value = f"{part_rule(schema, whole)} {quote(_END)}"
-    elif isinstance(choices := schema.get("enum"), list):
+    options = _options(name, whole)
+    if not _may_be("string", options):
+        words = [part_rule(properties_of(whole)[name], whole)]
+        words += ['"True"', '"False"'] if _may_be("boolean", options) else []
+        words += ['"None"'] if _may_be("null", options) else []
+        value = f"({' | '.join(words)}) {quote(_END)}"
+    elif isinstance(choices := options[0].get("enum"), list):
         value = f"({' | '.join(quote(f'{choice}{_END}') for choice in choices)})"
     else:
         value = "text"

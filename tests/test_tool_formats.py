@@ -1,0 +1,219 @@
+"""The tool calls of Qwen3.5, Gemma 4 and Phi-4-mini, and Gemma 4's reasoning."""
+
+import json
+import shutil
+from typing import NamedTuple
+
+import pytest
+import tokenizers
+
+import tiny
+from serving import MODEL, saying, serving
+from warmline.chat.formats import gemma4, phi4, qwen_xml
+from warmline.chat.formats.format import ToolFormat
+from warmline.chat.reasoning import Reasoning
+from warmline.chat.reply import Reply
+
+SEAT = {"type": "object", "properties": {"row": {"type": "integer"}}, "required": ["row"]}
+BOOK = {
+    "type": "object",
+    "properties": {
+        "zip": {"type": "string"},
+        "note": {"type": "string"},
+        "paid": {"type": "boolean"},
+        "price": {"type": "number"},
+        "seats": {"type": "array", "items": SEAT},
+        "coach": {"$ref": "#/$defs/coach"},
+        "via": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    },
+    "required": ["zip", "paid"],
+    "$defs": {"coach": {"type": "string", "enum": ["1", "2"]}},
+}
+FUNCTIONS = {"book": {"name": "book", "parameters": BOOK}, "now": {"name": "now"}}
+TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS.values()]
+NOTE = ' a, b: {"c"} <é>\n\\n'
+BOOKED = {
+    "zip": "10",
+    "note": NOTE,
+    "paid": True,
+    "price": -1.5,
+    "seats": [{"row": 1}, {"row": 2}],
+    "coach": "2",
+    "via": None,
+}
+CALLS = [("book", BOOKED), ("now", {})]
+CHANNEL = "<|channel>thought\nWhich train?\n<channel|>"
+
+
+class Case(NamedTuple):
+    format: ToolFormat
+    sign: str
+    calls: str  # CALLS, as the model writes them
+    thought: str = ""
+
+
+def qwen_call(name, **values):
+    parameters = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items())
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+CASES = {
+    "qwen": Case(
+        qwen_xml.FORMAT,
+        "<tool_call> <function=",
+        qwen_call("book", **BOOKED | {"seats": json.dumps(BOOKED["seats"])})
+        + "\n"
+        + qwen_call("now"),
+    ),
+    "gemma": Case(
+        gemma4.FORMAT,
+        "<|tool_call> <|channel> <channel|>",
+        (
+            f"<|tool_call>call:book{{coach:`2`,note:`{NOTE}`,paid:true,price:-1.5,"
+            "seats:[{row:1},{row:2}],via:null,zip:`10`}<tool_call|>"
+            "<|tool_call>call:now{}<tool_call|>"
+        ).replace("`", '<|"|>'),
+        CHANNEL,
+    ),
+    "phi": Case(
+        phi4.FORMAT,
+        "<|/tool|>",
+        "<|tool_call|>"
+        + json.dumps([{"name": n, "arguments": a} for n, a in CALLS], ensure_ascii=False)
+        + "<|/tool_call|>",
+    ),
+}
+
+
+def parsed(format, *pieces, reasoning=None):
+    reply, streamed = Reply(reasoning or Reasoning(), format, FUNCTIONS), {}
+    for index, piece in enumerate(pieces, 1):
+        for delta in reply.feed(piece, final=index == len(pieces)):
+            streamed[delta.part] = streamed.get(delta.part, "") + delta.text
+    assert list(streamed.values()) == [part.text for part in reply.parts]
+    return [(part.name or part.kind, part.text) for part in reply.parts]
+
+
+def parsed_at_every_cut(format, text, reasoning=None):
+    whole = parsed(format, text, reasoning=reasoning)
+    for pieces in (text, *((text[:at], text[at:]) for at in range(len(text) + 1))):
+        assert parsed(format, *pieces, reasoning=reasoning) == whole
+    return whole
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_parallel_calls_keep_their_types_at_every_cut(case):
+    before, *calls, after = parsed_at_every_cut(case.format, f"So <\n{case.calls}\nDone")
+    assert (before, after) == (("text", "So <"), ("text", "Done"))
+    assert [(name, json.loads(text)) for name, text in calls] == CALLS
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_a_reply_that_ends_anywhere_streams_as_it_parses(case):
+    for end in range(1, len(case.calls)):
+        assert parsed(case.format, *case.calls[:end]) == parsed(case.format, case.calls[:end])
+
+
+@pytest.mark.parametrize("word", ["NaN", "1e999", "[Infinity]", "about 3"])
+def test_a_qwen_value_that_is_not_json_stays_text(word):
+    ((_, text),) = parsed(qwen_xml.FORMAT, qwen_call("book", price=word))
+    assert json.loads(text) == {"price": word}
+
+
+def test_gemma_reads_the_none_that_its_template_may_write():
+    ((_, text),) = parsed(gemma4.FORMAT, "<|tool_call>call:book{None:[None],via:None}<tool_call|>")
+    assert json.loads(text) == {"None": [None], "via": None}
+
+
+def test_gemma_is_not_shown_the_text_beside_its_calls():
+    called = {"role": "assistant", "content": "Looking", "tool_calls": [{"name": "now"}]}
+    answer = {"role": "assistant", "content": "Noon"}
+    assert gemma4.FORMAT.adapt([called, answer]) == [called | {"content": ""}, answer]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "thoughts"),
+    [
+        ("model\n", CHANNEL, ["Which train?"]),
+        ("model\n", "<|channel>thought\n<channel|>", []),
+        ("model\n", "", []),
+        ("model\n<|channel>thought\n", "Which train?\n<channel|>", ["Which train?"]),
+        ("model\n<|channel>thought\n<channel|>", "", []),
+    ],
+)
+def test_gemma_reasons_in_a_channel(prompt, text, thoughts):
+    reasoning = Reasoning.of(prompt, CASES["gemma"].sign, is_continued=False)
+    assert parsed_at_every_cut(gemma4.FORMAT, f"{text}This one", reasoning) == [
+        *(("reasoning", thought) for thought in thoughts),
+        ("text", "This one"),
+    ]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[(name, kind) for name in CASES for kind in ("special", "text")],
+    ids="-".join,
+)
+def served(request, llama, tmp_path_factory):
+    name, kind = request.param
+    case, folder = CASES[name], shutil.copytree(llama, tmp_path_factory.mktemp(name) / "model")
+    (folder / "chat_template.jinja").write_text(f"{tiny.TEMPLATE}{{# tools {case.sign} #}}")
+    tiny.edit_json(folder / "config.json", max_position_embeddings=2048)
+    if kind == "special":  # the tiny model has room for three
+        library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        format = case.format
+        library.add_special_tokens([format.opener, format.closer, *format.other_markers])
+        library.save(str(folder / "tokenizer.json"))
+    with serving(folder) as host:
+        yield host, case
+
+
+def ask(host, **fields):
+    messages = [{"role": "user", "content": "Hi"}]
+    fields = {"max_tokens": 600, "temperature": 0, "tools": TOOLS} | fields
+    return host.openai.chat.completions.create(model=MODEL, messages=messages, **fields)
+
+
+def calls_of(choice):
+    return [(c.function.name, json.loads(c.function.arguments)) for c in choice.message.tool_calls]
+
+
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+def test_a_format_accepts_its_own_calls(served, tool_choice):
+    host, case = served
+    with saying(host, case.thought + case.calls):
+        (choice,) = ask(host, tool_choice=tool_choice).choices
+        (single,) = ask(host, tool_choice=tool_choice, parallel_tool_calls=False).choices
+    assert (calls_of(choice), calls_of(single)) == (CALLS, CALLS[:1])
+    assert (choice.finish_reason, choice.message.content or "") == ("tool_calls", "")
+    reasoning = choice.message.to_dict().get("reasoning_content", "")
+    assert reasoning == (case.thought and "Which train?")
+
+
+@pytest.mark.parametrize("required", [["unit"], []])
+def test_a_required_call_keeps_to_its_schema(served, required):
+    host, case = served
+    fields = {"ok": {"type": "boolean"}, "unit": {"type": "string", "enum": ["m", "ft"]}}
+    parameters = {"type": "object", "properties": fields, "required": required}
+    tools = [{"type": "function", "function": {"name": "size", "parameters": parameters}}]
+    forced = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    with saying(host, f"{case.thought}No"):
+        ((name, arguments),) = calls_of(ask(host, **forced).choices[0])
+    assert name == "size"
+    assert arguments.keys() >= set(required)
+    assert arguments.pop("unit", "m") in ("m", "ft")
+    assert arguments in ({}, {"ok": True}, {"ok": False})
+
+
+def test_a_call_cut_off_by_the_cap_says_so(served):
+    host, case = served
+    begun = case.calls[: case.calls.index("a, b") + 4]
+    cap = len(host._service.encode(begun, add_special_tokens=False))
+    with saying(host, case.calls):
+        (whole,) = ask(host, max_tokens=cap).choices
+        chunks = [chunk.choices[0] for chunk in ask(host, max_tokens=cap, stream=True)]
+    (call,) = whole.message.tool_calls
+    pieces = [c.function.arguments or "" for chunk in chunks for c in chunk.delta.tool_calls or ()]
+    assert whole.finish_reason == chunks[-1].finish_reason == "length"
+    assert (call.function.name, call.function.arguments) == ("book", "".join(pieces))
+    assert "a, b" in call.function.arguments
