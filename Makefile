@@ -3,13 +3,13 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 VENV ?= .venv
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*)
 
-.PHONY: run test lint compare
+.PHONY: run test lint compare gpu
 
 run: $(VENV)/installed
 	$(VENV)/bin/warmline chat $(MODEL)
 
 test: $(VENV)/installed-dev
-	$(VENV)/bin/pytest
+	$(VENV)/bin/pytest -n 2 --dist loadfile
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .
@@ -18,6 +18,11 @@ lint: $(VENV)/installed-dev
 
 compare: $(VENV)/installed-dev
 	$(VENV)/bin/python benchmarks/compare.py $(ARGS)
+
+# With whichever Python has Warmline, its test tools and a CUDA build of PyTorch.
+gpu:
+	$(PYTHON) -m pytest tests/test_triton.py tests/test_torch_backend.py -k 'not every_feature or qwen3_5'
+	$(PYTHON) benchmarks/gpu.py
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -7,6 +7,7 @@ from pathlib import Path
 os.environ["TRITON_INTERPRET"] = "0" if shutil.which("nvidia-smi") else "1"
 
 import pytest
+import torch
 from huggingface_hub import constants
 
 import tiny
@@ -65,6 +66,18 @@ def llm(llama, tmp_path):
 def smollm():
     with LLM(SMOLLM, disk_cache_bytes=0) as llm:
         yield llm
+
+
+def pytest_configure():
+    """Gives each of pytest-xdist's workers its own processors, since the engine's threads spin."""
+    if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+        usable, count = (
+            sorted(os.sched_getaffinity(0)),
+            int(os.environ["PYTEST_XDIST_WORKER_COUNT"]),
+        )
+        own = usable[int(worker.removeprefix("gw")) :: count] or usable
+        os.sched_setaffinity(0, own)
+        torch.set_num_threads(len(own))
 
 
 def pytest_addoption(parser):

@@ -190,7 +190,7 @@ def test_what_cannot_run_is_refused_with_its_cause(llama, monkeypatch):
         LLM(llama, device="cuda")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (10**8, 10**9))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda card: (10**8, 10**9))
     with pytest.raises(LoadError, match=r"needs 1\.\d\d GB .* only 100\.0 MB is free"):
         LLM(llama, device="cuda")
     with pytest.raises(LoadError, match="2 ranks need a GPU each"):

@@ -53,8 +53,12 @@ class Blueprint:
         model: str | Path,
         options: Options,
         keeps: Callable[[Program], Mapping[str, Value]] | None = None,
+        memory: MemoryPlan | None = None,
     ) -> None:
-        """`keeps` names values of the model for its blocks to carry, as a head's `reads` do."""
+        """`keeps` names values of the model for its blocks to carry, as a head's `reads` do.
+
+        A rank is given its driver's `memory`.
+        """
         self.name, self.options = str(model), options
         is_dummy = options.load_format == "dummy"
         self.folder = find_model(model, options.revision, with_weights=not is_dummy)
@@ -89,7 +93,9 @@ class Blueprint:
         self.ring_blocks = (math.ceil(guesses / BLOCK_TOKENS) + 2) * bool(
             self.plans[0].draft_block_bytes
         )
-        self.memory = plan_cache(self._needs(), self.program.context_length, self.reach, options)
+        self.memory = memory or plan_cache(
+            self._needs(), self.program.context_length, self.reach, options
+        )
         self.facts = self._facts(outer, read_json(self.folder / "generation_config.json"))
 
     def _plans(self, target: Network) -> list[Plan]:
@@ -120,7 +126,10 @@ class Blueprint:
         needs = side_by_side([plan.needs for plan in plans])
         rings = RINGS * self.ring_blocks * sum(plan.draft_block_bytes for plan in plans)
         return replace(
-            needs, drafter=needs.drafter + rings, adapters=self._resident_bytes(self.adapters)
+            needs,
+            free=plans[0].free_memory(),
+            drafter=needs.drafter + rings,
+            adapters=self._resident_bytes(self.adapters),
         )
 
     def _read_text_files(self) -> tuple[Tokenizer, ChatTemplate]:

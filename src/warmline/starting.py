@@ -46,7 +46,7 @@ def load_backend(blueprint: Blueprint) -> Backend:
             blueprint.program.context_length,
         )
     is_alone = options.tensor_parallel_size == 1 and options.distributed_executor_backend == "mp"
-    backend = _load_share(blueprint, blueprint.memory, None) if is_alone else _load_group(blueprint)
+    backend = _load_share(blueprint, None) if is_alone else _load_group(blueprint)
     # One real step, so that the first request pays for no page faults or thread starts.
     rows = min(4, options.max_num_batched_tokens, context_length)
     tokens, settings = array("i", [0] * rows), Settings(temperature=1, logprobs=1)
@@ -77,13 +77,15 @@ def make_scheduler(blueprint: Blueprint, backend: Backend, disk: DiskCache) -> S
     return Scheduler(cache, AdapterPool(backend, options), speculator, options)
 
 
-def _load_share(blueprint: Blueprint, memory: MemoryPlan, place: Place | None) -> LocalBackend:
+def _load_share(blueprint: Blueprint, place: Place | None) -> LocalBackend:
     positions = min([1024, *(table.shape[0] for table in blueprint.program.position_tables)])
     samples = calibration_samples(
         blueprint.tokenizer, blueprint.template, blueprint.facts.vocabulary, positions
     )
     folder, draft_blocks = blueprint.options.cache_dir / "weights", RINGS * blueprint.ring_blocks
-    supplies = Supplies(memory, draft_blocks, samples, folder, blueprint.adapter_reader, place)
+    supplies = Supplies(
+        blueprint.memory, draft_blocks, samples, folder, blueprint.adapter_reader, place
+    )
     return blueprint.plans[place.rank if place else 0].load(supplies)
 
 
@@ -92,7 +94,7 @@ def _load_rank(
 ) -> LocalBackend:
     """In the rank's own process."""
     logger.setLevel(logging.ERROR)  # the driver has given the same warnings
-    return _load_share(Blueprint(model, options), memory, place)
+    return _load_share(Blueprint(model, options, memory=memory), place)
 
 
 def _load_group(blueprint: Blueprint) -> GroupBackend:

@@ -16,13 +16,13 @@ MARGIN = 300 * 10**6  # Python, the tokenizer and requests
 class MemoryPlan:
     """In bytes. Cache blocks become resident only as they are first used."""
 
-    free: int
     weights: int
     drafter: int  # its weights; its cache and scratch are counted with the target's
     adapters: int  # the largest that can be resident together
     scratch: int
     block: int
     passing_block: int
+    free: int = 0
     margin: int = MARGIN
     cache_share: float = 0.25  # of what the rest leaves free, by default
     blocks: int = 0

@@ -44,13 +44,15 @@ class LocalBackend(Backend, Protocol):
 class Plan(Protocol):
     """Of one rank. It allocates nothing."""
 
-    needs: MemoryPlan  # with no blocks, and no adapters
+    needs: MemoryPlan  # with no blocks, no adapters, and nothing free
     summary: dict[str, object]
     shares_memory: bool  # with the other ranks of its host
     # The target's, lasting then passing: this rank's, and those of a single rank.
     blocks: list[BlockLayout]
     whole_blocks: list[BlockLayout]
     draft_block_bytes: int  # of a passing one
+
+    def free_memory(self) -> int: ...
 
     def adapter_bytes(self, patches: list[Patch]) -> int: ...
 

@@ -94,7 +94,7 @@ class Renderer:
         chat = self._chat
         # Forcing or forbidding a call is left to the grammar, so that the cache stays valid.
         tools = [
-            tool
+            tool if "function" in tool else {"type": "function", "function": tool}
             for tool in chat.tools
             if chat.tool_choice != "auto" or tool.get("function", tool)["name"] in self.functions
         ]
@@ -109,21 +109,31 @@ class Renderer:
             messages, tools = tool_fallback.with_tools_as_text(messages, tools), []
 
         # Where a template refuses a system message or leaves it out, it becomes a user's text.
-        systems = [m["content"].strip() for m in messages if m["role"] == "system"]
-        for kept in (len(messages), 1) if systems else ():
+        has_system = any(message["role"] == "system" for message in messages)
+        for kept in (len(messages), 1) if has_system else ():
+            shown = messages[:kept] + _system_as_user(messages[kept:])
             with suppress(InputError):
-                text = self._fill(messages[:kept] + _system_as_user(messages[kept:]), tools)
-                if all(content in text for content in systems):
+                text = self._fill(shown, tools)
+                if self._keeps_systems(shown, tools, text):
                     return text
-        return self._fill(_system_as_user(messages) if systems else messages, tools)
+        return self._fill(_system_as_user(messages) if has_system else messages, tools)
+
+    def _keeps_systems(self, messages: Messages, tools: list[Mapping[str, Any]], text: str) -> bool:
+        systems = [m for m in messages if m["role"] == "system"]
+        if all(message["content"].strip() in text for message in systems):
+            return True
+        # It may only have edited them, as SmolLM3's takes out /no_think.
+        marked = [m | {"content": _GOES_ON} if m["role"] == "system" else m for m in messages]
+        return self._fill(marked, tools).count(_GOES_ON) >= len(systems)
 
     def _fill(self, messages: Messages, tools: list[Mapping[str, Any]]) -> str:
+        smollm3s = {"xml_tools": tools} if tools and "xml_tools" in self._source else {}
         return self._template.render(
             messages,
             tools=tools or None,
             add_generation_prompt=self._chat.add_generation_prompt
             and not self._chat.continue_final_message,
-            variables=self._chat.variables,
+            variables={**smollm3s, **self._chat.variables},
             now=self._now,
         )
 

@@ -11,6 +11,7 @@ import typer
 
 from warmline.api import LLM
 from warmline.cli.flags import AsJson, Model, with_options
+from warmline.measure.profile import Ceilings, Share, measure_ceilings, profile
 from warmline.measure.speculation import PROMPTS, decode
 from warmline.measure.speed import Load, tokens_a_second
 from warmline.options import Options
@@ -28,6 +29,7 @@ def bench(
     new_tokens: Annotated[int, typer.Option(min=1, help="Timed tokens in each stream.")] = 24,
     repeats: Annotated[int, typer.Option(min=1)] = 5,
     speculation: Annotated[bool, typer.Option("--speculation", help="Measure lookup too.")] = False,
+    profiles: Annotated[bool, typer.Option("--profile", help="Show where the time goes.")] = False,
     as_json: AsJson = False,
     *,
     options: Options,
@@ -59,10 +61,13 @@ def bench(
             if llm.adapters:
                 rate = tokens_a_second(llm, load, random, llm.adapters)
                 rates[f"{load.name}, adapters"].append(rate)
+        ceilings = measure_ceilings(llm) if profiles else None
+        shares = {load.name: profile(llm, load, ceilings, random) for load in loads if ceilings}
         is_asked = speculation or options.speculative_model not in ("ngram", "none")
         gains = _gains(llm, model, options) if is_asked else {}
     if as_json:
-        print(json.dumps(rates | ({"speculation": gains} if gains else {})))
+        extras = {"speculation": gains, "profile": shares}
+        print(json.dumps(rates | {name: found for name, found in extras.items() if found}))
         return
     print(f"Tokens a second: the median of {repeats}, and their range")
     width = max(map(len, rates))
@@ -71,6 +76,17 @@ def bench(
     for name, found in gains.items():
         line = "{tokens_a_second:9.1f}   {gain:.2f} times plain, {accepted} of {drafted} accepted"
         print(f"{name:>{width}}", line.format(**found))
+    if ceilings:
+        _print_profile(ceilings, shares)
+
+
+def _print_profile(ceilings: Ceilings, shares: dict[str, dict[str, Share]]) -> None:
+    reading, multiplying = (rate / 1e9 for rate in ceilings)
+    print(f"\nCeilings: {reading:.1f} GB/s of reads, and {multiplying:.0f} G multiply-adds/s")
+    for name, kinds in shares.items():
+        print(f"\n{name:<34} of time  of ceiling")
+        for kind, (of_time, of_ceiling) in kinds.items():
+            print(f"  {kind:<32} {of_time:7.1%}", f"{of_ceiling:11.0%}" if of_ceiling else "")
 
 
 def _gains(plain: LLM, model: str, options: Options) -> dict[str, dict[str, float]]:

@@ -21,12 +21,14 @@ from warmline.progress import track
 from warmline.sampling_params import SamplingParams
 from warmline.service import Service, in_order
 
+KINDS = tuple(kind for kind in HEADS if kind != "mtp")  # which only its makers train
+
 
 @with_options
 def fit_drafter(
     model: Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="A new folder.")] = Path("drafter"),
-    kind: Annotated[str, typer.Option(help=", ".join(HEADS))] = "eagle3",
+    kind: Annotated[str, typer.Option(help=", ".join(KINDS))] = "eagle3",
     file: Annotated[
         Path | None, typer.Option("--file", "-f", help="Prompts like yours, as for `generate`.")
     ] = None,
@@ -37,7 +39,7 @@ def fit_drafter(
     options: Options,
 ) -> None:
     """Fit a draft head on the model's own replies, for use as --speculative-model."""
-    check_choice("--kind", kind, HEADS)
+    check_choice("--kind", kind, KINDS)
     if not find_spec("torch"):
         raise InputError(f"fit-drafter needs {TORCH_EXTRA}")
     if output.exists() and any(output.iterdir()):

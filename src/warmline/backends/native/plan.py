@@ -43,7 +43,6 @@ class NativePlan:
         }
         samplers = threads * 12 * target.programs[0].logits.width
         self.needs = MemoryPlan(
-            free=free_memory(),
             weights=networks[0].weights.arrays.size,
             drafter=sum(plan.weights.arrays.size for plan in networks[1:]),
             adapters=0,
@@ -51,6 +50,9 @@ class NativePlan:
             block=sum(plan.blocks[False].size for plan in networks),
             passing_block=self.blocks[True].size,
         )
+
+    def free_memory(self) -> int:
+        return free_memory()
 
     def adapter_bytes(self, patches: list[Patch]) -> int:
         return AdapterLayout(patches, self._networks[0].weights).arrays.size

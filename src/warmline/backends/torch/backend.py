@@ -49,6 +49,7 @@ class TorchBackend(Backend):
         """The target, then any drafter."""
         self._supplies, self._device = supplies, _take_device(options, supplies)
         device, memory, target = self._device, supplies.memory, networks[0]
+        taken_before = torch.cuda.memory_reserved() if device.type == "cuda" else 0
         self._fingerprint = _fingerprint(
             target.whole, Store(supplies.folder), (cache_dtype, device.type)
         )
@@ -80,7 +81,7 @@ class TorchBackend(Backend):
         self._rounds = Rounds(programs, batch, self._graphs, kernels)
         self._underway: list[tuple[Underway, int, float]] = []
         self._seconds_a_round = 0.01
-        self._warm_up()
+        self._warm_up(taken_before)
 
     @property
     def fingerprint(self) -> bytes:
@@ -130,13 +131,15 @@ class TorchBackend(Backend):
             self._seconds_a_round = seconds.item()
         return int(min(rounds, step.seconds / self._seconds_a_round + 1))
 
-    def _warm_up(self) -> None:
+    def _warm_up(self, taken_before: int) -> None:
         if self._device.type != "cuda":
             return
         memory = self._supplies.memory
         torch.cuda.reset_peak_memory_stats()
         self._rounds.capture()
-        if (peak := torch.cuda.max_memory_reserved()) > memory.free - memory.adapters:
+        if (
+            peak := torch.cuda.max_memory_reserved() - taken_before
+        ) > memory.free - memory.adapters:
             raise LoadError(
                 f"warm-up took {size_text(peak)} of the card's {size_text(memory.free)}; "
                 "lower kv_cache_memory_bytes or max_num_batched_tokens"

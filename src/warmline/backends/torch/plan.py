@@ -1,5 +1,6 @@
 """All that the torch backend can know without allocating."""
 
+import gc
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -44,7 +45,6 @@ class TorchPlan:
             "cache_dtype": "float32" if is_float32 else "bfloat16",
         }
         self.needs = MemoryPlan(
-            free=free_memory() if self.shares_memory else _free_on_card(options),
             weights=weight_bytes(target),
             drafter=sum(map(weight_bytes, self._networks[1:])),
             adapters=0,
@@ -54,6 +54,9 @@ class TorchPlan:
             margin=MARGIN if self.shares_memory else GRAPHS_MARGIN,
             cache_share=0.25 if self.shares_memory else 0.9,
         )
+
+    def free_memory(self) -> int:
+        return free_memory() if self.shares_memory else _free_on_card(self._options)
 
     def adapter_bytes(self, patches: list[Patch]) -> int:
         return patch_bytes(patches, self._networks[0])
@@ -92,4 +95,7 @@ def _free_on_card(options: Options) -> int:
     ranks, cards = options.tensor_parallel_size, torch.cuda.device_count()
     if options.distributed_executor_backend == "mp" and ranks > cards:
         raise LoadError(f"{ranks} ranks need a GPU each, but this host has {cards}")
-    return int(torch.cuda.mem_get_info()[0])
+    if torch.cuda.is_initialized():  # a closed model's memory is still PyTorch's
+        gc.collect()
+        torch.cuda.empty_cache()
+    return min(int(torch.cuda.mem_get_info(card)[0]) for card in range(min(ranks, cards)))

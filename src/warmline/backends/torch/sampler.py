@@ -63,6 +63,9 @@ def _adjusted(
     history = batch.tokens[sequence].long()
     positions = torch.arange(history.shape[1], device=logits.device)
     is_past = positions < length[:, None]
+    history = torch.where(
+        is_past, history, positions % logits.shape[1]
+    )  # or they all contend for 0
     seen, counts = (
         torch.zeros_like(logits).scatter_add_(1, history, among.float())
         for among in (is_past, is_past & (positions >= setting("prompt_length")))
