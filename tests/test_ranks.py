@@ -132,6 +132,18 @@ def test_a_rank_that_dies_while_idle_costs_no_request(llama):
         assert server.http.post("/v1/completions", json=body).json()["choices"] == before
 
 
+def test_an_adapter_that_a_restart_cannot_read_fails_only_its_own_requests(llama, tmp_path):
+    with LLM(
+        llama, tensor_parallel_size=2, lora_modules={"a": save_adapter(llama, tmp_path)}
+    ) as llm:
+        save_adapter(llama, tmp_path, seed=1)
+        rank_processes(llm)[0].kill()
+        wait_until(lambda: llm._service.engine.backend.is_lost)
+        with pytest.raises(ValueError, match="have changed") as raised:
+            llm.generate([PROMPT] * 2, greedy(4), ["a", None])
+    assert raised.value.outputs[1].finished
+
+
 def test_a_killed_driver_leaves_nothing_behind(llama):
     script = (
         "import sys, warmline\n"

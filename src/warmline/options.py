@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -100,6 +100,24 @@ class Options:
             raise InputError("lora_modules must map names to folders or hub ids")
         if (self.max_loras or 0) > self.resident_adapters:
             raise InputError("max_cpu_loras must be at least max_loras")
+
+    def anchored(self) -> Self:
+        """For another process, whose working folder may differ."""
+
+        def absolute(name: str | Path) -> str | Path:
+            return (
+                Path(name).resolve()
+                if name not in ("ngram", "none", "mtp") and Path(name).is_dir()
+                else name
+            )
+
+        return replace(
+            self,
+            precision=dict(self.precision or {}),
+            lora_modules={name: absolute(path) for name, path in (self.lora_modules or {}).items()},
+            speculative_model=absolute(self.speculative_model),
+            state_dir=self.state_dir and self.cache_dir.resolve(),
+        )
 
     @property
     def weights_dtype(self) -> str:

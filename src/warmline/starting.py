@@ -113,7 +113,7 @@ def _load_group(blueprint: Blueprint) -> GroupBackend:
             ranks,
             usable_cores(),
         )
-    theirs = replace(options, lora_modules=None, precision=dict(options.precision or {}))
+    theirs = replace(options.anchored(), lora_modules=None)
     return GroupBackend(
         launch, partial(_load_rank, model, theirs, blueprint.memory), blueprint.plans
     )

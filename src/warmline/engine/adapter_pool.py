@@ -84,6 +84,15 @@ class AdapterPool:
         if adapter not in self._wanted:
             self._evict(adapter)
 
+    def lose(self, causes: dict[int, Exception]) -> None:
+        """The backend no longer has what was in these slots."""
+        for adapter, seat in list(self._seats.items()):
+            if seat.slot in causes:
+                seat.loading = Future()
+                seat.loading.set_exception(causes[seat.slot])
+                if not seat.holders:
+                    self._evict(adapter)
+
     def close(self) -> None:
         self.on_loaded = None
         for seat in self._seats.values():

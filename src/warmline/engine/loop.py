@@ -120,7 +120,7 @@ class Engine:
         if self.backend.is_lost:
             self.scheduler.forget_cache()
             try:
-                self.backend.restart()
+                self.scheduler.adapters.lose(self.backend.restart())
             finally:
                 self._can_recover = not self.backend.is_lost
 

@@ -120,7 +120,7 @@ class Scheduler:
         spare = self._options.max_num_batched_tokens - taken
         if not (most and spare):
             return {}
-        room = {s: self._reserve_ahead(s, most + 1) - 1 for s in rows if s.is_decoding}
+        room = {s: self._reserve_ahead(s, min(most, spare) + 1) - 1 for s in rows if s.is_decoding}
         return self._speculator.propose(room, taken, spare) if room else {}
 
     def _make_room(self) -> bool:

@@ -182,8 +182,9 @@ class Backend(Protocol):
         """Whether it has lost its cache, and runs nothing until it is restarted."""
         return False
 
-    def restart(self) -> None:
-        return None
+    def restart(self) -> dict[int, Exception]:
+        """Returns, by slot, why any adapter could not be loaded again."""
+        return {}
 
     def close(self) -> None:
         return None

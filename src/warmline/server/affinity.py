@@ -12,7 +12,7 @@ from warmline.text.chat_template import content_text
 
 OPENING = 512  # characters or tokens, of a plain prompt that later ones add to
 
-_STORED = re.compile(r"/v1/(session|response)s/(.+)", re.DOTALL)
+_STORED = re.compile(r"/v1/(session|response)s/(.+?)(/fork|/rewind)?", re.DOTALL)
 
 
 def conversation_of(path: str, body: bytes, transcripts: Transcripts) -> str:

@@ -6,9 +6,10 @@ replica can answer any conversation.
 """
 
 import asyncio
+import itertools
 import json
+import logging
 import os
-import uuid
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +20,7 @@ from ray import serve
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from starlette.types import Message, Receive, Scope, Send
 
-from warmline.errors import EngineError, LoadError
+from warmline.errors import EngineError, InputError, LoadError
 from warmline.loading import Blueprint
 from warmline.options import Options
 from warmline.server.affinity import conversation_of
@@ -30,11 +31,13 @@ from warmline.server.wire import event, failure_response
 from warmline.service import Service
 from warmline.storage.transcripts import Transcripts
 
+logger = logging.getLogger("warmline")
+
 CONVERSATIONS = 1024  # that a replica is remembered to have
 _SCOPE_FIELDS = ("type", "method", "path", "raw_path", "query_string", "headers", "scheme")
 
-# Loaded and unloaded while serving: by name, a path or None, and an id of the change.
-Changes = dict[str, tuple[str | None, str]]
+# Loaded and unloaded while serving: by name, a path or None, and the change's number.
+Changes = dict[str, tuple[str | None, int]]
 
 
 class _RoutersTranscripts(Transcripts):
@@ -93,12 +96,17 @@ class _Replica:
 
     def _follow(self, changes: Changes) -> None:
         adapters = self._service.adapters
-        for name, change in dict(changes.items() - self._changes.items()).items():
-            self._changes[name] = change
-            if self._lora_dir and change[0] is not None:
-                adapters.load(name, self._lora_dir.resolve() / change[0])
-            elif name in adapters.by_name:
-                adapters.unload(name)
+        for name, (path, number) in changes.items():
+            if number <= self._changes.get(name, (None, 0))[1]:  # a request may be overtaken
+                continue
+            self._changes[name] = (path, number)
+            try:
+                if self._lora_dir and path is not None:
+                    adapters.load(name, self._lora_dir / path)
+                elif name in adapters.by_name:
+                    adapters.unload(name)
+            except InputError as error:
+                logger.warning("this replica lacks an adapter: %s", error)
 
 
 class Router:
@@ -128,9 +136,10 @@ class Router:
         keeping = ray.remote(Transcripts).options(
             num_cpus=0, max_restarts=-1, scheduling_strategy=here
         )
-        self._keeper = keeping.remote(options.transcripts_file)
+        self._keeper = keeping.remote(options.transcripts_file.resolve())
         self._transcripts = Transcripts(options.transcripts_file)
         self._changes: Changes = {}
+        self._numbers, self._ending = itertools.count(1), list[Exception]()
         self._underway: set[asyncio.Task[Any]] = set()
 
         resources = {"num_cpus": threads * ranks, "num_gpus": ranks * (options.device == "cuda")}
@@ -142,9 +151,10 @@ class Router:
             ray_actor_options=resources,
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
         )
-        theirs = replace(options, threads=threads) if ranks else options
+        theirs = replace(options.anchored(), threads=threads if ranks else options.threads)
+        model = str(Path(model).resolve()) if Path(model).is_dir() else model
         serve.start(proxy_location="Disabled")
-        app = deployment.bind(model, theirs, names, lora_dir, self._keeper)
+        app = deployment.bind(model, theirs, names, lora_dir and lora_dir.resolve(), self._keeper)
         self._replicas = serve.run(app, name="warmline", route_prefix=None)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -162,18 +172,21 @@ class Router:
                     self._record(json.loads(body), is_unloaded=path.endswith("unload_lora_adapter"))
                 has_begun = True
                 await send(message)
-        except ray.exceptions.RayError:
+        except (ray.exceptions.RayError, asyncio.CancelledError) as error:
+            answer.cancel()
             failure = Failure(503, "the replica was lost; send the request again", "replica_lost")
+            if isinstance(error, asyncio.CancelledError):
+                if not self._ending:  # the client hung up
+                    raise
+                failure = Failure.of(self._ending[0])
             if not has_begun:
                 return await failure_response(failure, path)(scope, receive, send)
             await send({"type": "http.response.body", "body": event(failure.body(path)).encode()})
-        except asyncio.CancelledError:
-            answer.cancel()
-            raise
         finally:
             self._underway -= {task}
 
     def fail_all(self, error: Exception) -> None:
+        self._ending.append(error)
         for task in self._underway:
             task.cancel()
 
@@ -182,5 +195,5 @@ class Router:
         self._transcripts.close()
 
     def _record(self, fields: dict[str, str], is_unloaded: bool) -> None:
-        change = (None if is_unloaded else fields["lora_path"], uuid.uuid4().hex)
+        change = (None if is_unloaded else fields["lora_path"], next(self._numbers))
         self._changes = self._changes | {fields["lora_name"]: change}

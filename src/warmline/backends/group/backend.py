@@ -1,6 +1,5 @@
 """Sends each step to every rank, and watches that they all get on with it."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -14,10 +13,9 @@ from warmline.engine.step import Backend, Outcome, Step
 from warmline.errors import EngineError, InputError, LoadError
 from warmline.weights.adapters import Adapter
 
-logger = logging.getLogger("warmline")
-
 ASKING_SECONDS = 0.5
 SILENT_SECONDS = 5  # without an answer
+LOADING_SILENT_SECONDS = 120
 STALLED_SECONDS = 8  # in a step, without a gather
 
 
@@ -48,20 +46,22 @@ class GroupBackend(Backend):
     def is_lost(self) -> bool:
         return bool(self._loss) or any(rank.has_died for rank in self._ranks)
 
-    def restart(self) -> None:
+    def restart(self) -> dict[int, Exception]:
         with self._changing_adapters:
             self.close()
+            self._submitted.clear()
             self._ranks = ranks = self._launch()
             try:
                 self._load(ranks)
+                lost = self._load_adapters_again()
             except BaseException:
                 self.close()
                 raise
             self._loss = None
+            return lost
 
     def close(self) -> None:
         self._loss = self._loss or "it was closed"
-        self._submitted.clear()
         for rank in self._ranks:
             rank.kill()
 
@@ -94,13 +94,13 @@ class GroupBackend(Backend):
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         with self._changing_adapters:
             with suppress(ConnectionError):  # then the restart loads it
-                _results([rank.call("load_adapter", slot, adapter) for rank in self._ranks])
+                self._ask("load_adapter", slot, adapter)
             self._adapters[slot] = adapter
 
     def drop_adapter(self, slot: int) -> None:
         with self._changing_adapters, suppress(ConnectionError):
             self._adapters.pop(slot, None)
-            _results([rank.call("drop_adapter", slot) for rank in self._ranks])
+            self._ask("drop_adapter", slot)
 
     def submit(self, step: Step) -> None:
         self._submitted.append([rank.call("run", step) for rank in self._ranks])
@@ -117,17 +117,40 @@ class GroupBackend(Backend):
 
     def _load(self, ranks: list[Handle]) -> None:
         try:
-            found = set(_results([rank.call("load", self._loader, rank.place) for rank in ranks]))
+            found = set(
+                self._results(
+                    [r.call("load", self._loader, r.place) for r in ranks], LOADING_SILENT_SECONDS
+                )
+            )
         except ConnectionError as error:
             raise LoadError(f"a rank died while it was loading: {error}") from error
         if len(found) > 1 or self._fingerprint not in (b"", *found):
             raise LoadError("the ranks don't all have the same model files")
         (self._fingerprint,) = found
-        for slot, adapter in self._adapters.items():
+
+    def _load_adapters_again(self) -> dict[int, Exception]:
+        lost: dict[int, Exception] = {}
+        for slot, adapter in list(self._adapters.items()):
             try:
-                _results([rank.call("load_adapter", slot, adapter) for rank in ranks])
+                self._ask("load_adapter", slot, adapter)
             except InputError as error:
-                logger.warning("the adapter %r was lost with a rank: %s", adapter.name, error)
+                lost[slot] = error
+                del self._adapters[slot]
+        return lost
+
+    def _ask(self, method: str, *arguments: object) -> None:
+        self._results([rank.call(method, *arguments) for rank in self._ranks], SILENT_SECONDS)
+
+    def _results(self, calls: list[Future[Any]], patience: float) -> list[Any]:
+        """Raises the first failure without waiting for the rest, which may be waiting for it."""
+        while True:
+            done, waiting = wait(calls, ASKING_SECONDS, FIRST_EXCEPTION)
+            results = [call.result() for call in calls if call in done]
+            if not waiting:
+                return results
+            if wait([rank.call("progress") for rank in self._ranks], patience).not_done:
+                self.close()
+                raise ConnectionError(f"it has not answered for {patience} seconds")
 
     def _watch(self, calls: list[Future[Any]]) -> None:
         """Waits for them all. One rank's failure would leave the others waiting for ever."""
@@ -143,7 +166,7 @@ class GroupBackend(Backend):
             if silent := [index for index, answer in enumerate(answers) if not answer.done()]:
                 self._lose(f"rank {silent[0]} has not answered for {SILENT_SECONDS} seconds")
             counts = [answer.result() for answer in answers]
-            if sum(counts) != progress:
+            if sum(counts) != progress or len(counts) == 1:  # which gathers nothing
                 progress, advanced = sum(counts), time.monotonic()
             elif time.monotonic() - advanced > STALLED_SECONDS:
                 self._lose(
@@ -160,10 +183,3 @@ class GroupBackend(Backend):
         self._loss = reason
         self.close()
         raise EngineError(f"{reason}; the ranks are being restarted")
-
-
-def _results(calls: list[Future[Any]]) -> list[Any]:
-    """Raises the first failure without waiting for the rest, which may be waiting for that rank."""
-    for call in wait(calls, return_when=FIRST_EXCEPTION).done:
-        call.result()
-    return [call.result() for call in calls]

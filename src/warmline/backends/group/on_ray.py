@@ -60,7 +60,11 @@ def launch(ranks: int, threads: int | None, needs_gpu: bool) -> list[Handle]:
     environment = {
         name: value for name, value in os.environ.items() if name.startswith("WARMLINE_")
     }
-    rendezvous, *_ = ray.get([actor.prepare.remote(environment) for actor in actors])
+    try:
+        rendezvous, *_ = ray.get([actor.prepare.remote(environment) for actor in actors])
+    except ray.exceptions.RayError as error:
+        ray.util.remove_placement_group(group)
+        raise LoadError(f"Ray could not start a rank: {error}") from error
     return [
         _Remote(actor, group, Place(rank, ranks, None, rendezvous, cores))
         for rank, actor in enumerate(actors)

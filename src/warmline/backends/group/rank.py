@@ -11,7 +11,7 @@ Loader = Callable[[Place], LocalBackend]
 
 
 class Rank:
-    """Lives in the rank's process. `load` comes first, and calls may overlap after it."""
+    """Lives in the rank's process. Calls may overlap, but only `progress` precedes `load`."""
 
     def load(self, loader: Loader, place: Place) -> bytes:
         self._backend, self._is_first = loader(place), place.rank == 0
@@ -23,7 +23,7 @@ class Rank:
         return outcomes if self._is_first else []  # the others' are the same
 
     def progress(self) -> int:
-        return self._backend.progress
+        return self._backend.progress if hasattr(self, "_backend") else 0
 
     def call(self, method: str, *arguments: object) -> Any:
         """One of those, or else one of the backend's."""
