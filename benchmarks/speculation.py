@@ -26,12 +26,14 @@ def load(model: str, drafter: str) -> LLM:
     return LLM(model, dtype="int8", speculative_model=drafter, disk_cache_bytes=0)
 
 
-def real_prompts(model: str, drafters: list[str], rounds: int, temperature: float) -> None:
+def real_prompts(
+    model: str, drafters: list[str], rounds: int, temperature: float, prompts: dict
+) -> None:
     with ExitStack() as stack:
         plain, *others = (stack.enter_context(load(model, d)) for d in ("none", *drafters))
         names = (f"{Path(drafter).name}: gain; accepted" for drafter in drafters)
         print_row(f"Temperature {temperature}", "Plain, tokens a second", *names, is_header=True)
-        for name, prompt in PROMPTS.items():
+        for name, prompt in prompts.items():
             runs = [
                 [decode(llm, prompt, TOKENS, temperature) for llm in (plain, *others)]
                 for _ in range(rounds)
@@ -50,7 +52,7 @@ def real_prompts(model: str, drafters: list[str], rounds: int, temperature: floa
             print_row(name, spread((run.tokens_a_second for run in base), 1), *cells)
 
 
-def beside_llamacpp(model: str, rounds: int) -> None:
+def beside_llamacpp(model: str, rounds: int, prompts: dict) -> None:
     workspace = platformdirs.user_cache_path("warmline-peers")
     target, draft = (
         LlamaCpp(workspace, find_model(name, None, True), Path(name).name, usable_cores())
@@ -58,7 +60,7 @@ def beside_llamacpp(model: str, rounds: int) -> None:
     )
     print_row("With the 135M draft", "Warmline", "llama.cpp", "Ratio", is_header=True)
     with load(model, SMALL) as llm, target.serving(1, draft=draft) as server:
-        for name, prompt in PROMPTS.items():
+        for name, prompt in prompts.items():
             (read,) = llm.chat([{"role": "user", "content": prompt}], SamplingParams(max_tokens=0))
             ours, theirs = np.array(
                 [
@@ -135,14 +137,16 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=parts, help=", ".join(parts))
     parser.add_argument("--model", default=LARGE)
     parser.add_argument("--drafter", action="append", help="in place of ngram and the 135M model")
+    parser.add_argument("--prompt", action="append", choices=list(PROMPTS), help="in place of all")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--temperature", type=float, default=0)
     given = parser.parse_args()
     drafters = given.drafter or ["ngram", SMALL]
+    prompts = {name: PROMPTS[name] for name in given.prompt or PROMPTS}
     if "real" in given.parts:
-        real_prompts(given.model, drafters, given.rounds, given.temperature)
+        real_prompts(given.model, drafters, given.rounds, given.temperature, prompts)
     if "peer" in given.parts:
-        beside_llamacpp(given.model, given.rounds)
+        beside_llamacpp(given.model, given.rounds, prompts)
     if "floor" in given.parts:
         no_gain(given.model, given.rounds)
     if "first" in given.parts:
