@@ -9,7 +9,7 @@ run: $(VENV)/installed
 	$(VENV)/bin/warmline chat $(MODEL)
 
 test: $(VENV)/installed-dev
-	$(VENV)/bin/pytest -n 2 --dist loadfile
+	$(VENV)/bin/pytest -n 2 --dist worksteal
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .
@@ -32,5 +32,5 @@ $(VENV)/installed: $(BUILD_INPUTS) | $(VENV)/bin/pip
 	touch $@
 
 $(VENV)/installed-dev: $(BUILD_INPUTS) | $(VENV)/bin/pip
-	$(VENV)/bin/pip install --editable '.[dev]'
+	$(VENV)/bin/pip install --no-compile --editable '.[dev]'
 	touch $@ $(VENV)/installed

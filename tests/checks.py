@@ -48,17 +48,21 @@ def exact_table(model, tokens):
         return model(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1).numpy()
 
 
-def as_q8_0(model):
-    """Rounds its linears' weights and inputs as llama.cpp does: to int8, in groups of 32."""
+def as_q8_0(model, weight_bits=8):
+    """Rounds its linears' weights and inputs as llama.cpp does: Q8_0, or with 4 bits Q4_0."""
 
-    def rounded(x):
+    def rounded(x, bits=8):
         groups = torch.nn.functional.pad(x, (0, -x.shape[-1] % 32)).unflatten(-1, (-1, 32))
         step = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
-        return ((groups / step).round() * step).flatten(-2)[..., : x.shape[-1]].contiguous()
+        if bits == 4:  # the largest is level -8
+            step = groups.gather(-1, groups.abs().argmax(-1, keepdim=True)) / -8 + 1e-30
+        levels = (groups / step).round().clamp(max=2 ** (bits - 1) - 1)
+        return (levels * step).flatten(-2)[..., : x.shape[-1]].contiguous()
 
-    for module in model.modules():
+    for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear):
-            module.weight = torch.nn.Parameter(rounded(module.weight.detach()))
+            bits = 8 if name == "lm_head" else weight_bits
+            module.weight = torch.nn.Parameter(rounded(module.weight.detach(), bits))
             module.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0]))
     return model
 

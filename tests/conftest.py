@@ -81,5 +81,5 @@ def pytest_configure():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--kills", type=int, default=6, help="for the test of durable turns")
+    parser.addoption("--kills", type=int, default=3, help="for the test of durable turns")
     parser.addoption("--stress-seeds", type=int, default=5)

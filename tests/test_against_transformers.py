@@ -80,7 +80,8 @@ def test_quantised_weights_on_real_text(smollm):
     )
     assert divergence(exact, prompt_table(smollm, tokens)) < divergence(exact, q8_0)
     with LLM(SMOLLM, dtype="int4", kv_cache_dtype="int8") as llm:
-        assert divergence(exact, prompt_table(llm, tokens)) < 0.3
+        q4_0 = exact_table(as_q8_0(reference_model(SMOLLM), weight_bits=4), tokens)
+        assert divergence(exact, prompt_table(llm, tokens)) < divergence(exact, q4_0)
         assert llm._service.blueprint.memory.weights < 0.61 * 135e6 * 1.05
 
 

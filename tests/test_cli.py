@@ -76,7 +76,14 @@ def test_chat_remembers(smollm):
 
 def test_ctrl_c_stops_generating(smollm):
     command = [*COMMAND, "generate", SMOLLM, "Count:", "--ignore-eos"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(
+            signal.SIGINT, signal.SIG_DFL
+        ),  # a background job ignores it
+        stderr=subprocess.PIPE,
+    ) as process:
         process.stdout.read(1)
         process.send_signal(signal.SIGINT)
         _, errors = process.communicate(timeout=20)
