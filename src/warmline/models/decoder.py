@@ -109,6 +109,12 @@ class Decoder:
     def window(self, index: int) -> int | None:
         return None
 
+    @property
+    def uses_window(self) -> bool:
+        """In the families whose configs have a switch beside the window's size."""
+        config = self.config
+        return config.flag("use_sliding_window", False) and bool(config.get("sliding_window"))
+
     def window_if(self, index: int, slides_by_default: bool) -> int | None:
         """`layer_types` has the last word."""
         kind = self.layer_type(index, SLIDING if slides_by_default else FULL, (FULL, SLIDING))

@@ -7,10 +7,8 @@ from warmline.program.ops import Value
 
 class Qwen(Decoder):
     def window(self, index: int) -> int | None:
-        config = self.config
-        slides = config.flag("use_sliding_window", False) and config.get("sliding_window")
-        first = config.size("max_window_layers", 28, least=0)
-        return self.window_if(index, bool(slides) and index >= first)
+        first = self.config.size("max_window_layers", 28, least=0)
+        return self.window_if(index, self.uses_window and index >= first)
 
 
 class Qwen2(Qwen):

@@ -8,8 +8,7 @@ from warmline.program.ops import Value
 
 class Qwen3Moe(Qwen3):
     def window(self, index: int) -> int | None:
-        slides = self.config.flag("use_sliding_window", False) and self.config.get("sliding_window")
-        return self.window_if(index, bool(slides))
+        return self.window_if(index, self.uses_window)
 
     def feed_forward(self, x: Value, layer: str, index: int) -> Value:
         config, name = self.config, f"{layer}.mlp"

@@ -10,8 +10,7 @@ class SmolLM3(Decoder):
         return super().turn(x, index) if self._turns(index) else x
 
     def window(self, index: int) -> int | None:
-        slides = self.config.flag("use_sliding_window", False) and self.config.get("sliding_window")
-        return self.window_if(index, bool(slides) and not self._turns(index))
+        return self.window_if(index, self.uses_window and not self._turns(index))
 
     def _turns(self, index: int) -> bool:
         """In spite of its name, the list has 1 for a layer that does."""

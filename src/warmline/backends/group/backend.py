@@ -34,7 +34,7 @@ class GroupBackend(Backend):
         self._adapters: dict[int, Adapter] = {}  # for a restart to load again
         self._changing_adapters = threading.Lock()
         self._submitted: list[list[Future[Any]]] = []
-        self._loss: str | None = "it has not started"
+        self._is_closed = True
         self._fingerprint = b""
         self.restart()
 
@@ -44,7 +44,7 @@ class GroupBackend(Backend):
 
     @property
     def is_lost(self) -> bool:
-        return bool(self._loss) or any(rank.has_died for rank in self._ranks)
+        return self._is_closed or any(rank.has_died for rank in self._ranks)
 
     def restart(self) -> dict[int, Exception]:
         with self._changing_adapters:
@@ -57,11 +57,11 @@ class GroupBackend(Backend):
             except BaseException:
                 self.close()
                 raise
-            self._loss = None
+            self._is_closed = False
             return lost
 
     def close(self) -> None:
-        self._loss = self._loss or "it was closed"
+        self._is_closed = True
         for rank in self._ranks:
             rank.kill()
 
@@ -69,9 +69,11 @@ class GroupBackend(Backend):
         return self._plans[0].whole_blocks[is_passing].size
 
     def read_block(self, is_passing: bool, block: int) -> bytes | None:
+        if self._is_closed:
+            return None
         whole, ranks = bytearray(self.block_bytes(is_passing)), self._ranks
         try:
-            calls = [] if self._loss else [r.call("read_block", is_passing, block) for r in ranks]
+            calls = [rank.call("read_block", is_passing, block) for rank in ranks]
             for call, stretches in zip(calls, self._stretches[is_passing], strict=True):
                 own = memoryview(call.result(STALLED_SECONDS))
                 for stretch in stretches:
@@ -180,6 +182,5 @@ class GroupBackend(Backend):
                 self._lose(f"rank {index} {verb} ({error})")
 
     def _lose(self, reason: str) -> NoReturn:
-        self._loss = reason
         self.close()
         raise EngineError(f"{reason}; the ranks are being restarted")
