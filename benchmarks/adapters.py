@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import peft
-import platformdirs
 import psutil
 import torch
 import transformers
@@ -22,6 +21,7 @@ from warmline.loading import Blueprint
 from warmline.machine import usable_cores
 from warmline.measure.speed import Load, tokens_a_second
 from warmline.options import Options
+from workspace import WORKSPACE
 
 LOAD = Load(streams=16, prompt_tokens=16, new_tokens=24)
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
@@ -120,8 +120,7 @@ def main() -> None:
             small = write_adapters(Path(scratch, "small"), model, 2000, 8, ["q_proj", "v_proj"])
             paging(small, arguments.rounds)
         for title, targets in TARGETS.items() if "mixed" in arguments.parts else ():
-            workspace = platformdirs.user_cache_path("warmline-peers")
-            peer = LlamaCpp(workspace, model.folder, Path(MEDIUM).name, usable_cores())
+            peer = LlamaCpp(WORKSPACE, model.folder, Path(MEDIUM).name, usable_cores())
             folders = write_adapters(Path(scratch, title), model, 16, 16, targets)
             mixed_batches(folders, peer, title, arguments.rounds)
 

@@ -1,89 +1,75 @@
-"""Sets up llama.cpp and OpenVINO, runs them in turn with Warmline, and prints the ratios."""
+"""Sets up llama.cpp and OpenVINO, runs them in turn with Warmline, and prints the ratios.
+
+With WARMLINE_ISA set, the peer is llama.cpp alone, built for that instruction set.
+"""
 
 import argparse
-import json
-import sys
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 
 from models import LARGE, MEDIUM
 from peer_llamacpp import LlamaCpp
 from peer_openvino import OpenVino
 from report import print_row, spread
-from texts import standard_texts
 from warmline import LLM
 from warmline.machine import usable_cores
+from warmline.measure.profile import ceiling_rate, measure_ceilings
 from warmline.measure.speed import STANDARD_LOADS, Load, tokens_a_second
 from warmline.weights.folder import find_model
-from workspace import run
+from workspace import WORKSPACE
+
+LONG_LOADS = (Load(1, 4096, 0), Load(1, 4096, 24))
+FASTEST_GGUF = {8: "Q8_0", 4: "Q4_0"}
 
 
-class Warmline:
-    name = "Warmline"
-
-    def __init__(self, model: str, threads: int) -> None:
-        self._llm = LLM(
-            model,
-            dtype="int8",
-            threads=threads,
-            enable_prefix_caching=False,
-            speculative_model="none",
-        )
-        self._random = np.random.default_rng(0)
-        self.speeds(STANDARD_LOADS)  # the peers are warmed too
-
-    def speeds(self, loads: tuple[Load, ...]) -> list[float]:
-        return [tokens_a_second(self._llm, load, self._random) for load in loads]
-
-
-def compare_speed(engines: list[Warmline | LlamaCpp | OpenVino], rounds: int) -> None:
-    rates = np.array([[engine.speeds(STANDARD_LOADS) for engine in engines] for _ in range(rounds)])
-    ratios = rates[:, 0] / rates[:, 1:].max(axis=1)  # within a round, so that drift cancels
-    print_row("Tokens a second", *(load.name for load in STANDARD_LOADS), is_header=True)
-    for engine, medians in zip(engines, np.median(rates, axis=0), strict=True):
-        print_row(engine.name, *(f"{rate:.1f}" for rate in medians))
+def compare(llm: LLM, peers: Sequence[LlamaCpp | OpenVino], loads: tuple[Load, ...], rounds: int):
+    random = np.random.default_rng(0)
+    tokens_a_second(llm, Load(1, 512, 2), random)  # the peers are warmed too
+    rates, shares = [], []
+    for _ in range(rounds):
+        ours = [tokens_a_second(llm, load, random) for load in loads]
+        ceilings = measure_ceilings(llm)
+        shares.append(np.divide(ours, [ceiling_rate(llm, load, ceilings) for load in loads]))
+        rates.append([ours, *(peer.speeds(loads) for peer in peers)])
+    ratios = np.array([ours / np.max(theirs, axis=0) for ours, *theirs in rates])
+    print_row("Tokens a second", *(load.name for load in loads), is_header=True)
+    names = ["Warmline", *(peer.name for peer in peers)]
+    for name, medians in zip(names, np.median(rates, axis=0), strict=True):
+        print_row(name, *(f"{rate:.1f}" for rate in medians))
     print_row("Ratio to the faster peer", *map(spread, ratios.T))
-
-
-def compare_accuracy(model: str, peer: LlamaCpp, texts: dict[str, Path], chunks: int) -> None:
-    columns = ("Warmline int8", "llama.cpp Q8_0", "float32 perplexity in each")
-    print_row("KL from float32", *columns, is_header=True)
-    for name, text in texts.items():
-        command = (sys.executable, "-m", "warmline", "quality", model, text, "--dtype", "int8")
-        ours = json.loads(run(*command, "--max-chunks", str(chunks), "--json").splitlines()[-1])
-        divergence, perplexity = peer.accuracy(text, chunks)
-        # Equal perplexities show that both scored the same tokens.
-        perplexities = f"{ours['float32_perplexity']:.2f}, {perplexity:.2f}"
-        print_row(name, f"{ours['kl_divergence']:.5f}", f"{divergence:.5f}", perplexities)
+    print_row("Share of the ceiling", *map(spread, np.transpose(shares)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=[MEDIUM, LARGE], help="hub ids or folders")
-    parser.add_argument("--rounds", type=int, default=5, help="of speed; 0 for none")
-    parser.add_argument("--chunks", type=int, default=3, help="of 512 tokens a text; 0 for none")
-    parser.add_argument("--text", type=Path, action="append", default=[], help="one more text")
+    parser.add_argument("--bits", type=int, nargs="+", choices=(8, 4), default=(8, 4))
+    parser.add_argument("--long", action="store_true", help="4,096 tokens, against llama.cpp")
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=usable_cores())
-    parser.add_argument(
-        "--workspace", type=Path, default=platformdirs.user_cache_path("warmline-peers")
-    )
-    arguments = parser.parse_args()
+    arguments, isa = parser.parse_args(), os.environ.get("WARMLINE_ISA")
 
     for model in arguments.models:
-        print(f"\n### {model}, threads: {arguments.threads}")
-        checkpoint = find_model(model, None, with_weights=True)
-        setup = (arguments.workspace, checkpoint, Path(model).name, arguments.threads)
-        llamacpp = LlamaCpp(*setup)
-        if arguments.rounds:
-            engines = [Warmline(model, arguments.threads), llamacpp, OpenVino(*setup)]
-            compare_speed(engines, arguments.rounds)
-            del engines
-        if arguments.chunks:
-            texts = standard_texts(arguments.workspace, llamacpp.source)
-            texts |= {text.name: text for text in arguments.text}
-            compare_accuracy(model, llamacpp, texts, arguments.chunks)
+        setup = (WORKSPACE, find_model(model, None, True), Path(model).name, arguments.threads)
+        for bits in arguments.bits:
+            print(f"\n### {model}, {bits} bits, threads: {arguments.threads}")
+            with ExitStack() as stack:
+                peers: list[LlamaCpp | OpenVino] = [LlamaCpp(*setup, FASTEST_GGUF[bits], isa)]
+                if not (isa or arguments.long):
+                    peers.append(stack.enter_context(closing(OpenVino(*setup, f"int{bits}"))))
+                llm = LLM(
+                    model,
+                    dtype=f"int{bits}",
+                    threads=arguments.threads,
+                    enable_prefix_caching=False,
+                    speculative_model="none",
+                )
+                loads = LONG_LOADS if arguments.long else STANDARD_LOADS
+                compare(stack.enter_context(llm), peers, loads, arguments.rounds)
 
 
 if __name__ == "__main__":

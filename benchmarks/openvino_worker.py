@@ -1,4 +1,4 @@
-"""Times OpenVINO, inside its own environment: MODEL THREADS LOADS. Prints tokens a second."""
+"""Times OpenVINO, inside its own environment: MODEL THREADS. A line of loads in, rates out."""
 
 import json
 import sys
@@ -11,7 +11,7 @@ import openvino_genai as genai
 
 
 def main() -> None:
-    model, threads, loads = Path(sys.argv[1]), int(sys.argv[2]), json.loads(sys.argv[3])
+    model, threads = Path(sys.argv[1]), int(sys.argv[2])
     vocabulary = json.loads((model / "config.json").read_text())["vocab_size"]
     scheduler = genai.SchedulerConfig()
     scheduler.cache_size = 1  # GB
@@ -40,9 +40,10 @@ def main() -> None:
         assert all(len(handle.read_all()[0].generated_ids) == new_tokens + 1 for handle in handles)
         return streams * new_tokens / (ended - read) if steps else prompts.size / (read - started)
 
-    for load in loads:  # compiles kernels for these shapes
-        tokens_a_second(*load[:2], min(load[2], 2))
-    print(json.dumps([tokens_a_second(*load) for load in loads]))
+    for round, loads in enumerate(map(json.loads, sys.stdin)):
+        for load in () if round else loads:  # compiles kernels for these shapes
+            tokens_a_second(*load[:2], min(load[2], 2))
+        print(json.dumps([tokens_a_second(*load) for load in loads]), flush=True)
 
 
 if __name__ == "__main__":

@@ -19,16 +19,32 @@ from workspace import TORCH, make_environment, once, run
 
 SOURCE_PACKAGE = "llama-cpp-python==0.3.38"
 PROGRAMS = ("llama-quantize", "llama-batched-bench", "llama-perplexity", "llama-server")
+# GGML's switches for the instruction sets that WARMLINE_ISA can force on a better processor.
+_AVX2 = ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C")
+SWITCHES = {"avx2": _AVX2, "avx_vnni": (*_AVX2, "AVX_VNNI")}
 
 
 class LlamaCpp:
-    name = "llama.cpp"
-
-    def __init__(self, workspace: Path, checkpoint: Path, label: str, threads: int) -> None:
+    def __init__(
+        self,
+        workspace: Path,
+        checkpoint: Path,
+        label: str,
+        threads: int,
+        weights: str = "Q8_0",
+        isa: str | None = None,
+    ) -> None:
         home = workspace / "llama.cpp"
+        self.name = f"llama.cpp {weights}"
         self._threads = str(threads)
         self.source = once(home / "source", _fetch_source) / "vendor/llama.cpp"
         self._programs = once(home / "build", self._build) / "bin"
+        # All its kernels are in one library, so that alone is built again.
+        self._with_kernels: tuple[str, ...] = ()
+        if isa:
+            switches = ("-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in SWITCHES[isa]))
+            built = once(home / isa, lambda folder: self._build(folder, ["ggml-cpu"], switches))
+            self._with_kernels = ("env", f"LD_LIBRARY_PATH={built / 'bin'}")
         converter = once(
             home / "converter",
             lambda folder: make_environment(folder, TORCH, "transformers", "sentencepiece"),
@@ -41,39 +57,44 @@ class LlamaCpp:
                 *("--outtype", "f32", "--outfile", file),
             ),
         )
-        self._q8_0 = once(
-            home / f"{label}.q8_0.gguf",
-            lambda file: run(self._programs / "llama-quantize", self._float32, file, "Q8_0"),
+        self.file = once(
+            home / f"{label}.{weights.lower()}.gguf",
+            lambda file: run(self._programs / "llama-quantize", self._float32, file, weights),
         )
 
     def speeds(self, loads: tuple[Load, ...]) -> list[float]:
-        return [self._speed(load) for load in loads]
-
-    def _speed(self, load: Load) -> float:
-        # The load runs twice, and the second counts: the first pays for page faults.
-        printed = run(
-            *(self._programs / "llama-batched-bench", "-m", self._q8_0, "-c", "2048"),
-            *("-t", self._threads, "-tb", self._threads, "--output-format", "jsonl"),
-            *("-npp", str(load.prompt_tokens), "-ntg", str(load.new_tokens or 1)),
-            *("-npl", f"{load.streams},{load.streams}"),
-        )
-        result = json.loads(re.findall(r'\{"n_kv_max.*\}', printed)[-1])
-        return float(result["speed_tg" if load.new_tokens else "speed_pp"])
+        """One process, which warms itself, runs all the loads with one length of prompt."""
+        rates = {}
+        for length in {load.prompt_tokens for load in loads}:
+            alike = [load for load in loads if load.prompt_tokens == length]
+            streams = sorted({load.streams for load in alike})
+            new_tokens = max(1, *(load.new_tokens for load in alike))
+            printed = run(
+                *(*self._with_kernels, self._programs / "llama-batched-bench", "-m", self.file),
+                *("-t", self._threads, "-tb", self._threads, "--output-format", "jsonl"),
+                *("-c", str(streams[-1] * (length + new_tokens + 256))),
+                *("-npp", str(length), "-ntg", str(new_tokens)),
+                *("-npl", ",".join(map(str, streams))),
+            )
+            results = [json.loads(line) for line in re.findall(r'\{"n_kv_max.*\}', printed)]
+            for load in alike:
+                result = results[streams.index(load.streams)]
+                rates[load] = result["speed_tg" if load.new_tokens else "speed_pp"]
+        return [rates[load] for load in loads]
 
     def accuracy(self, text: Path, chunks: int) -> tuple[float, float]:
-        """Q8_0's mean KL from llama.cpp's float32, and that one's perplexity."""
-        key = sha256(text.read_bytes()).hexdigest()[:12]
-        report = self._q8_0.with_suffix(f".{key}.{chunks}.txt")
+        """The mean KL from llama.cpp's float32, and that one's perplexity."""
+        suffix = f".{sha256(text.read_bytes()).hexdigest()[:12]}.{chunks}"
         perplexity = (self._programs / "llama-perplexity", "-t", self._threads, "-c", "512")
-
-        def measure(file: Path) -> None:
-            logits = file.with_suffix(".logits")
-            shared = ("--chunks", str(chunks), "--kl-divergence-base", logits)
-            run(*perplexity, *shared, "-m", self._float32, "-f", text, "--no-escape")
-            file.write_text(run(*perplexity, *shared, "-m", self._q8_0, "--kl-divergence"))
-            logits.unlink()
-
-        printed = once(report, measure).read_text()
+        scoring = (*perplexity, "--chunks", str(chunks), "--kl-divergence-base")
+        logits = once(
+            self._float32.with_suffix(f"{suffix}.logits"),
+            lambda file: run(*scoring, file, "-m", self._float32, "-f", text, "--no-escape"),
+        )
+        printed = once(
+            self.file.with_suffix(f"{suffix}.txt"),
+            lambda file: file.write_text(run(*scoring, logits, "-m", self.file, "--kl-divergence")),
+        ).read_text()
         divergence, exact = (
             float(re.findall(rf"Mean +{name} *: *(\S+)", printed)[0])
             for name in ("KLD", r"PPL\(base\)")
@@ -82,12 +103,16 @@ class LlamaCpp:
 
     @contextmanager
     def serving(
-        self, slots: int, adapters: Sequence[Path] = (), draft: "LlamaCpp | None" = None
+        self,
+        slots: int,
+        adapters: Sequence[Path] = (),
+        draft: "LlamaCpp | None" = None,
+        flags: Sequence[str] = ("-c", "4096", "--cache-ram", "0"),
     ) -> Iterator[LlamaServer]:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        command = [self._programs / "llama-server", "-m", self._q8_0, "-t", self._threads]
-        command += ["--port", str(port), "-np", str(slots), "-c", "4096", "--cache-ram", "0"]
+        command = [self._programs / "llama-server", "-m", self.file, "-t", self._threads]
+        command += ["--port", str(port), "-np", str(slots), *flags]
         for folder in adapters:
             converter = (self._python, self.source / "convert_lora_to_gguf.py", folder)
             run(
@@ -101,7 +126,7 @@ class LlamaCpp:
             )
             command += ["--lora", folder / "gguf"]
         if draft:
-            command += ["--spec-type", "draft-simple", "-md", draft._q8_0]
+            command += ["--spec-type", "draft-simple", "-md", draft.file]
         with (
             subprocess.Popen(
                 command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
@@ -117,10 +142,15 @@ class LlamaCpp:
             finally:
                 server.kill()
 
-    def _build(self, folder: Path) -> None:
-        options = ("-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF")
+    def _build(
+        self,
+        folder: Path,
+        targets: Sequence[str] = PROGRAMS,
+        switches: Sequence[str] = ("-DGGML_NATIVE=ON",),
+    ) -> None:
+        options = ("-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_OPENSSL=OFF", *switches)
         run("cmake", "-S", self.source, "-B", folder, *options)
-        run("cmake", "--build", folder, "--parallel", self._threads, "--target", *PROGRAMS)
+        run("cmake", "--build", folder, "--parallel", self._threads, "--target", *targets)
 
 
 def _is_up(client: httpx.Client) -> bool:

@@ -11,11 +11,11 @@ from warmline.measure.speed import Load
 
 class LlamaServer:
     def __init__(self, client: httpx.Client) -> None:
-        self._client = client
+        self.client = client
 
     def complete(self, prompt: list[int], new_tokens: int, **fields: object) -> dict:
         body = {"prompt": prompt, "n_predict": new_tokens, "temperature": 0, "cache_prompt": False}
-        return self._client.post("/completion", json=body | fields).raise_for_status().json()
+        return self.client.post("/completion", json=body | fields).raise_for_status().json()
 
     def speed(self, load: Load, with_adapters: bool) -> float:
         """Stream i uses adapter i. The time of the prompts alone is measured, and left out."""

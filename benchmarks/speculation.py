@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 import torch
 import transformers
 
@@ -18,6 +17,7 @@ from warmline import LLM, SamplingParams
 from warmline.machine import usable_cores
 from warmline.measure.speculation import PROMPTS, decode
 from warmline.weights.folder import find_model
+from workspace import WORKSPACE
 
 TOKENS = 160
 
@@ -53,9 +53,8 @@ def real_prompts(
 
 
 def beside_llamacpp(model: str, rounds: int, prompts: dict) -> None:
-    workspace = platformdirs.user_cache_path("warmline-peers")
     target, draft = (
-        LlamaCpp(workspace, find_model(name, None, True), Path(name).name, usable_cores())
+        LlamaCpp(WORKSPACE, find_model(name, None, True), Path(name).name, usable_cores())
         for name in (model, SMALL)
     )
     print_row("With the 135M draft", "Warmline", "llama.cpp", "Ratio", is_header=True)

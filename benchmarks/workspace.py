@@ -6,6 +6,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import platformdirs
+
+WORKSPACE = platformdirs.user_cache_path("warmline-peers")
 TORCH = "torch==2.13.0"
 
 

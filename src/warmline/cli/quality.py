@@ -48,7 +48,7 @@ def quality(
             kv_cache_memory_bytes=None,
         ),
     )
-    result = compare(chosen, exact, chunks)
+    (result,) = compare([chosen], exact, chunks)
     if as_json:
         print(json.dumps(asdict(result)))
         return

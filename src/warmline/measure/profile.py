@@ -3,7 +3,8 @@
 import math
 import time
 from array import array
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from warmline.backends.native import _native
 from warmline.backends.native.backend import NativeBackend
 from warmline.engine.step import Entry, Step
 from warmline.errors import InputError
+from warmline.loading import Blueprint
 from warmline.measure.speed import Load
 from warmline.program.ops import Attention, Experts, Linear, Op, Stateful
 from warmline.sampling_params import SamplingParams
@@ -74,22 +76,37 @@ def profile(
         return np.append(stages, total - stages.sum())
 
     measured = seconds(load.new_tokens) - (seconds(0) if load.new_tokens else 0)
-    spent, least = Counter[str](), Counter[str]()
+    spent, least = defaultdict[str, float](float), defaultdict[str, float](float)
     stages = [ops for ops, _ in backend.stage_seconds()]
     for ops, taken in zip(stages, measured, strict=False):
         kind = _kind(ops, blueprint.program.head.name)
         spent[kind] += taken
-        rows = load.streams * (1 if load.new_tokens or kind == "head" else load.prompt_tokens)
-        for op in (op for op in ops if isinstance(op, Linear)):
-            dtype, size = blueprint.precision[op.name], math.prod(op.weight.shape)
-            read = size * (0.5 if dtype == "int4" else np.dtype(dtype).itemsize)
-            bound = max(read / ceilings.bytes_a_second, size * rows / ceilings.products_a_second)
-            least[kind] += bound * max(1, load.new_tokens)  # type: ignore[assignment]
+        least[kind] += _least_seconds(blueprint, ops, load, ceilings)
     spent["Python"] = max(0, measured[-1])
     return {
-        kind: Share(taken / spent.total(), least[kind] / taken if least[kind] else None)
-        for kind, taken in spent.most_common()
+        kind: Share(taken / sum(spent.values()), least[kind] / taken if least[kind] else None)
+        for kind, taken in sorted(spent.items(), key=lambda item: -item[1])
     }
+
+
+def ceiling_rate(llm: LLM, load: Load, ceilings: Ceilings) -> float:
+    """Tokens a second, if the linears ran at the ceilings and nothing else took any time."""
+    blueprint = llm._service.blueprint
+    tokens = load.streams * (load.new_tokens or load.prompt_tokens)
+    return tokens / _least_seconds(blueprint, blueprint.program.ops, load, ceilings)
+
+
+def _least_seconds(
+    blueprint: Blueprint, ops: Iterable[Op], load: Load, ceilings: Ceilings
+) -> float:
+    seconds = 0.0
+    for op in (op for op in ops if isinstance(op, Linear)):
+        is_one_each = load.new_tokens or op.name == blueprint.program.head.name
+        rows = load.streams * (1 if is_one_each else load.prompt_tokens)
+        dtype, size = blueprint.precision[op.name], math.prod(op.weight.shape)
+        read = size * (0.5 if dtype == "int4" else np.dtype(dtype).itemsize)
+        seconds += max(read / ceilings.bytes_a_second, size * rows / ceilings.products_a_second)
+    return seconds * max(1, load.new_tokens)
 
 
 def _kind(ops: list[Op], head: str) -> str:

@@ -6,8 +6,8 @@ into chunks that are read separately, and the second half of each is scored.
 
 import math
 from array import array
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,25 +36,33 @@ def cut_into_chunks(tokens: list[int], length: int) -> list[list[int]]:
     return [chunk for chunk in chunks if len(chunk) > 2]
 
 
-def compare(chosen: Blueprint, reference: Blueprint, chunks: list[list[int]]) -> Quality:
-    rows = []
-    with (
-        closing(load_backend(chosen)) as backend,
-        closing(load_backend(reference)) as exact_backend,
-    ):
+def compare(
+    candidates: Sequence[Blueprint], reference: Blueprint, chunks: list[list[int]]
+) -> list[Quality]:
+    rows = []  # by position, then by candidate
+    with ExitStack() as stack:
+        loaded = [
+            (blueprint, stack.enter_context(closing(load_backend(blueprint))))
+            for blueprint in (reference, *candidates)
+        ]
         for chunk in track(chunks, "Comparing"):
-            for token, ours, exact in zip(
+            for token, exact, *others in zip(
                 chunk[len(chunk) // 2 + 1 :],
-                _second_half(chosen, backend, chunk),
-                _second_half(reference, exact_backend, chunk),
+                *(_second_half(*pair, chunk) for pair in loaded),
                 strict=True,
             ):
-                divergence = (np.exp(exact) * (exact - ours)).sum()
-                rows.append(
-                    (divergence, ours.argmax() == exact.argmax(), ours[token], exact[token])
-                )
-    divergence, agreement, logprob, exact_logprob = np.mean(rows, axis=0).tolist()
-    return Quality(len(rows), divergence, agreement, math.exp(-logprob), math.exp(-exact_logprob))
+                rows.append([_difference(ours, exact, token) for ours in others])
+    return [
+        Quality(len(rows), divergence, agreement, math.exp(-logprob), math.exp(-exact_logprob))
+        for divergence, agreement, logprob, exact_logprob in np.mean(rows, axis=0).tolist()
+    ]
+
+
+def _difference(
+    ours: NDArray[np.float64], exact: NDArray[np.float64], token: int
+) -> tuple[float, bool, float, float]:
+    divergence = (np.exp(exact) * (exact - ours)).sum()
+    return divergence, bool(ours.argmax() == exact.argmax()), ours[token], exact[token]
 
 
 def _second_half(
