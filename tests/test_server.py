@@ -1,6 +1,7 @@
 """The routes, through the real SDKs."""
 
 import json
+import re
 
 import anthropic
 import openai
@@ -369,3 +370,140 @@ def test_a_failure_in_mid_stream_reaches_each_client(server, monkeypatch):
         )
     *_, last = server.openai.responses.create(model=MODEL, input="a", stream=True)
     assert last.type == "response.failed"
+
+
+@pytest.fixture
+def prompts(server, monkeypatch):
+    """Each prompt's text, then the thoughts and variables that the tiny template leaves out."""
+    template, texts = server._service.blueprint.template, []
+    render = template.render
+
+    def recorded(messages, **options):
+        text = render(messages, **options)
+        thoughts = [m["reasoning_content"] for m in messages if "reasoning_content" in m]
+        texts.append(f"{text} {thoughts} {options['variables']}")
+        return text
+
+    monkeypatch.setattr(template, "render", recorded)
+    return texts
+
+
+def test_an_earlier_refusal_is_part_of_the_conversation(server, prompts):
+    for refusal in ({"refusal": "No."}, {"content": [{"type": "refusal", "refusal": "No."}]}):
+        messages = [*ASKED, {"role": "assistant", **refusal}, *ASKED]
+        chat(server, messages, max_tokens=1, function_call="auto")
+    server.openai.responses.create(model=MODEL, input=messages, max_output_tokens=1)
+    assert ["assistant\nNo.<|end|>" in prompt for prompt in prompts] == [True] * 3
+
+
+def test_a_top_p_of_zero_is_greedy(server):
+    expected, fields = chat(server).choices[0].message.content, {"temperature": 1, "top_p": 0}
+    assert chat(server, **fields).choices[0].message.content == expected
+    response = server.openai.responses.create(
+        model=MODEL, input=ASKED, max_output_tokens=20, **fields
+    )
+    message = server.anthropic.messages.create(
+        model=MODEL, messages=ASKED, max_tokens=20, extra_body=fields
+    )
+    assert response.output_text == message.content[0].text == expected
+
+
+def test_responses_take_references_to_stored_items(server, prompts):
+    responses, tools = server.openai.responses, [{"type": "function", "strict": False, **FUNCTION}]
+    with saying(server, f"<think>hm</think>So{CALL}"):
+        first = responses.create(model=MODEL, input="Hi", tools=tools)
+
+    def ask(items):
+        responses.create(model=MODEL, input=[*ASKED, *items], tools=tools, max_output_tokens=1)
+        return prompts[-1]
+
+    references = [{"id": item.id} for item in first.output]
+    references[0]["type"] = "item_reference"
+    assert ask(references) == ask(first.output)
+    with pytest.raises(openai.BadRequestError, match="twice"):
+        ask(references * 2)
+    with pytest.raises(openai.BadRequestError, match="stream is not supported"):
+        responses.retrieve(first.id, stream=True)
+    assert responses.create(model=MODEL, previous_response_id=first.id, max_output_tokens=1).usage
+    responses.delete(first.id)
+    with pytest.raises(openai.NotFoundError, match=first.output[0].id):
+        ask(references)
+
+
+def test_anthropic_requests_reach_the_template_whole(server, prompts):
+    source = {"type": "text", "media_type": "text/plain", "data": "Body"}
+    document = {"type": "document", "title": "Title", "source": source}
+    found = {
+        "type": "search_result",
+        "title": "Hit",
+        "source": "url",
+        "content": [{"type": "text", "text": "Text"}],
+    }
+    content = [found, {"type": "tool_reference", "tool_name": "f"}]
+    result = {"type": "tool_result", "tool_use_id": "a", "status": "failed", "content": content}
+    server.anthropic.messages.count_tokens(
+        model=MODEL,
+        messages=[{"role": "user", "content": part} for part in ([document], "Why?", [result])],
+        tools=[ANTHROPIC_TOOLS[0] | {"input_examples": [{"ok": False}]}],
+        output_config={"effort": "low"},
+    )
+    for part in ("Title\nBody\nWhy?", "Error: Hit\nurl\nText\nf", "Example: ", "effort': 'low'"):
+        assert part in prompts[-1]
+
+
+def test_anthropic_omitted_thinking_comes_back_in_its_signature(server, prompts):
+    messages, thinking = server.anthropic.messages, {"type": "adaptive", "display": "omitted"}
+    fields = {"model": MODEL, "messages": ASKED, "max_tokens": 50, "thinking": thinking}
+    with saying(server, "<think>hm</think>So"), messages.stream(**fields) as stream:
+        results = [stream.get_final_message(), messages.create(**fields)]
+    for message in results:
+        assert (message.content[0].thinking, message.content[1].text) == ("", "So")
+        later = [*ASKED, {"role": "assistant", "content": message.content}, *ASKED]
+        messages.count_tokens(model=MODEL, messages=later)
+        assert "['hm']" in prompts[-1]
+
+
+def test_anthropic_lists_models_in_pages(server, monkeypatch):
+    monkeypatch.setattr(server._service.adapters, "by_name", {"a": None, "b": None})
+    models = server.anthropic.models
+    assert len(models.list(limit=2).data) == 2
+    assert [model.id for model in models.list(limit=2)] == [MODEL, "a", "b"]
+    assert [model.id for model in models.list(limit=1, before_id="b")] == ["a", MODEL]
+    assert models.retrieve(MODEL).max_input_tokens == 2048
+
+
+def said(role="user", **fields):
+    return {"messages": [{"role": role, **fields}]}
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "cause"),
+    [
+        ("chat/completions", {"verbosity": "low"}, "verbosity"),
+        ("chat/completions", said("assistant", audio={"id": "a"}), "audio"),
+        ("chat/completions", said("assistant", function_call={"name": "f"}), "function_call"),
+        ("chat/completions", said("assistant", tool_calls=[{"type": "custom"}]), "custom"),
+        ("responses", {"input": None}, "give input"),
+        ("responses", {"input": [{"type": "web_search_call"}]}, "^input.0.type.*web_search_call"),
+        ("responses", {"include": ["message.output_text.logprobs"]}, "include"),
+        ("responses", {"text": {"verbosity": "low"}}, "verbosity"),
+        ("responses", {"reasoning": {"context": "all_turns"}}, "context"),
+        ("responses", {"prompt_cache_options": {"prewarm": True}}, "prewarm"),
+        ("messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
+        ("messages", {"context_management": {"edits": [{"type": "compact_20260112"}]}}, "compact"),
+        ("messages", {"thread": {"type": "create"}}, "thread"),
+        ("messages", said(content=[{"type": "image", "source": {"type": "url"}}]), "'image'"),
+        (
+            "messages",
+            said(content=[{"type": "document", "citations": {"enabled": True}}]),
+            "citations",
+        ),
+        ("messages", said(content=[{"type": "thinking", "signature": "warmline:é"}]), "signature"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_honoured_is_refused_by_name(server, route, fields, cause):
+    body = {"messages": ASKED, "input": "Hi", "max_tokens": 1} | fields
+    response = server.http.post(f"/v1/{route}", json=body)
+    assert response.status_code == 400
+    assert re.search(cause, response.json()["error"]["message"])

@@ -21,6 +21,7 @@ from warmline.server.openai_fields import (
     Sampled,
     read_tool_choice,
     reasoning_variables,
+    spoken_text,
     usage_body,
 )
 from warmline.server.served import MAX_LOGPROBS, Served, Server, Usage
@@ -31,14 +32,20 @@ router = APIRouter()
 
 
 class ChatMessage(Body):
+    unsupported: ClassVar = {"audio": (), "function_call": ()}
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Json] = ""
+    refusal: str = ""
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[Json] | None = None
 
     def plain(self) -> Json:
-        message = self.model_dump(exclude_none=True, exclude={"reasoning"})
+        if any(call.get("type") == "custom" for call in self.tool_calls or ()):
+            raise refuse("a custom tool call", "only function tools can be used")
+        message = self.model_dump(exclude_none=True, exclude={"reasoning", "refusal"})
+        message["content"] = spoken_text(self.content) or self.refusal
         return {"reasoning_content": self.reasoning} | message if self.reasoning else message
 
 
@@ -80,7 +87,8 @@ class ChatBody(ChatFields, Sampled):
     unsupported: ClassVar = Sampled.unsupported | {
         "modalities": (["text"],),
         "functions": ([],),
-        "function_call": ("none",),
+        "function_call": ("none", "auto"),
+        "verbosity": ("medium",),
         "echo": (False,),
         **dict.fromkeys(("audio", "web_search_options", "moderation", "chat_template"), ()),
     }

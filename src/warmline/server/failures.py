@@ -1,6 +1,7 @@
 """Errors, in the shape that each API's clients expect."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
@@ -47,10 +48,7 @@ class Failure(Exception):
             case InputError():
                 return cls(400, str(error))
             case RequestValidationError():
-                # Of a union's errors, the deepest is about the form that was meant.
-                problem = max(error.errors(), key=lambda problem: len(problem["loc"]))
-                where = ".".join(map(str, problem["loc"][1:])) or "the body"
-                return cls(400, f"{where:.200}: {problem['msg']}", param=where[:200])
+                return _invalid(error.errors())
             case HTTPException():
                 return cls(error.status_code, error.detail)
             case StorageError():
@@ -68,6 +66,18 @@ class Failure(Exception):
         if path.startswith("/v1/messages"):
             return {"type": "error", "error": error}
         return {"error": error | {"param": self.param, "code": self.code}}
+
+
+def _invalid(problems: Sequence[Any]) -> Failure:
+    # A wrong type explains the rest. Of a union's errors, the deepest is about what was meant.
+    wrong_types = (p for p in problems if p["type"] == "literal_error" and p["loc"][-1] == "type")
+    problem = next(wrong_types, max(problems, key=lambda problem: len(problem["loc"])))
+    # Among the fields, Pydantic lists the members of unions.
+    steps = (str(step) for step in problem["loc"][1:])
+    fields = [step for step in steps if not (step == "str" or step.istitle() or "[" in step)]
+    where = ".".join(fields)[:200] or "the body"
+    given = f", not {problem['input']!r:.80}" if problem["type"] == "literal_error" else ""
+    return Failure(400, f"{where}: {problem['msg']}{given}", param=where)
 
 
 def refuse(field: str, advice: str = "") -> Failure:

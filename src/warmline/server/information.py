@@ -1,6 +1,9 @@
 """Routes that tell about the server and its model, in vLLM's shapes."""
 
-from fastapi import APIRouter, Response
+from datetime import UTC, datetime
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import StrictInt
 
@@ -44,9 +47,26 @@ async def metrics(served: Server) -> Response:
 
 
 @router.get("/v1/models")
-async def list_models(served: Server) -> Response:
+async def list_models(
+    served: Server,
+    after_id: str | None = None,
+    before_id: str | None = None,
+    limit: Annotated[int | None, Query(ge=1)] = None,
+) -> Response:
+    """Both SDKs ask here, so the list has the fields of both, and Anthropic's paging."""
     names = [*served.names, *served.service.adapters.by_name]
-    return json_response({"object": "list", "data": [_card(served, name) for name in names]})
+    start = names.index(served.pick(after_id).name) + 1 if after_id else 0
+    names = names[start : names.index(served.pick(before_id).name) if before_id else None]
+    page = names[-limit:] if before_id and limit else names[:limit]
+    return json_response(
+        {
+            "object": "list",
+            "data": [_card(served, name) for name in page],
+            "has_more": len(page) < len(names),
+            "first_id": page[0] if page else None,
+            "last_id": page[-1] if page else None,
+        }
+    )
 
 
 @router.get("/v1/models/{name:path}")
@@ -90,11 +110,18 @@ def tokenizer_info(served: Server) -> Response:
 
 
 def _card(served: Served, name: str) -> Json:
+    length = served.service.blueprint.facts.context_length
     return {
         "id": name,
         "object": "model",
         "created": served.started,
         "owned_by": "warmline",
         "parent": None if name in served.names else served.names[0],
-        "max_model_len": served.service.blueprint.facts.context_length,
+        "max_model_len": length,
+        # Anthropic's.
+        "type": "model",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(served.started, UTC).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": length,
     }

@@ -1,15 +1,19 @@
 """Fields that OpenAI's routes have in common, with vLLM's additions."""
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from warmline.errors import InputError
 from warmline.sampling_params import SamplingParams, StructuredOutputsParams
 from warmline.server.served import MAX_SEQUENCES, Usage
 from warmline.server.wire import Body, Json
+from warmline.text.chat_template import content_text
 
 DONE = "data: [DONE]\n\n"
+
+# Both APIs allow 0, which leaves only the likeliest token.
+TopP = Annotated[float, AfterValidator(lambda share: share or 1e-12)]
 
 
 class StreamOptions(Body):
@@ -53,7 +57,7 @@ class Sampled(Body):
     max_tokens: int | None = None
     min_tokens: int | None = None
     temperature: float | None = None
-    top_p: float | None = None
+    top_p: TopP | None = None
     top_k: int | None = None
     min_p: float | None = None
     seed: int | None = None
@@ -114,6 +118,15 @@ def read_tool_choice(choice: str | Json) -> Json:
             f"tool_choice must be auto, none, required or a function, not {mode!r:.80}"
         )
     return {"tool_choice": mode, "allowed_tools": names}
+
+
+def spoken_text(content: str | list[Json]) -> str:
+    """An earlier refusal is something that the assistant said, like any other text."""
+    if isinstance(content, str):
+        return content
+    return content_text(
+        [{"text": p.get("refusal")} if p.get("type") == "refusal" else p for p in content]
+    )
 
 
 def qualified(namespace: object, name: str) -> str:

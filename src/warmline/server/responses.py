@@ -4,19 +4,21 @@ import asyncio
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import count
 
 from fastapi import APIRouter, Response
 
 from warmline.chat.reply import Part
 from warmline.chat.turn import Turn
-from warmline.server.failures import Failure
+from warmline.errors import NotFoundError
+from warmline.server.failures import Failure, refuse
 from warmline.server.responses_input import ResponseBody
 from warmline.server.served import Served, Server, Usage
 from warmline.server.wire import EventStream, Json, json_response
-from warmline.storage.transcripts import Transcript
+from warmline.storage.transcripts import Transcript, Transcripts
 
 router = APIRouter()
 
@@ -40,7 +42,9 @@ async def create_response(body: ResponseBody, served: Server) -> Response:
 
 
 @router.get("/v1/responses/{id}")
-def read_response(id: str, served: Server) -> Response:
+def read_response(id: str, served: Server, stream: bool = False) -> Response:
+    if stream:
+        raise refuse("stream", "a stored response is read whole")
     return json_response(served.service.sessions.transcripts.get(id, "response").response)
 
 
@@ -59,9 +63,10 @@ class _Response:
             parent = service.sessions.transcripts.get(body.previous_response_id, "response")
             transcript = replace(parent, id=id, revision=None)
         self._functions = body.functions()
+        chat = body.chat(self._functions, partial(_stored_item, service.sessions.transcripts))
         self._turn = Turn(
             service,
-            replace(body.chat(self._functions), adapter=model.adapter),
+            replace(chat, adapter=model.adapter),
             body.sampling_params(),
             is_streamed=body.stream,
             transcript=transcript,
@@ -148,7 +153,7 @@ class _Response:
 
     def _place(self, part: Part) -> Json:
         index = len(self._items)
-        place = {"item_id": f"item_{self._turn.request.id}_{index}", "output_index": index}
+        place = {"item_id": f"item_{index}_{self._head['id']}", "output_index": index}
         return place if part.kind == "call" else place | {"content_index": 0}
 
     def _text_event(self, part: Part, stage: str, **fields: object) -> Json:
@@ -166,6 +171,17 @@ class _Response:
             "output_tokens_details": {"reasoning_tokens": self._turn.reasoning_tokens()},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
+
+
+def _stored_item(transcripts: Transcripts, id: str) -> Json:
+    """An item's id ends with its response's, so items need no index of their own."""
+    with suppress(NotFoundError):
+        response = transcripts.get(f"resp_{id.rpartition('_')[2]}", "response").response
+        items: list[Json] = response["output"] if response else []
+        for item in items:
+            if item["id"] == id:
+                return item
+    raise NotFoundError(f"there is no stored item {id!r:.200}")
 
 
 def _content(part: Part, text: str) -> Json:

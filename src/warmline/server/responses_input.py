@@ -1,6 +1,7 @@
 """Reads a request to OpenAI's /v1/responses into a conversation."""
 
 import logging
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
@@ -11,9 +12,11 @@ from warmline.sampling_params import SamplingParams
 from warmline.server.failures import refuse
 from warmline.server.openai_fields import (
     OutputFormat,
+    TopP,
     qualified,
     read_tool_choice,
     reasoning_variables,
+    spoken_text,
 )
 from warmline.server.wire import Body, Json
 from warmline.text.chat_template import content_text
@@ -22,7 +25,11 @@ logger = logging.getLogger("warmline")
 
 
 class Item(Body):
-    type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
+    type: (
+        Literal["message", "function_call", "function_call_output", "reasoning", "item_reference"]
+        | None
+    ) = None
+    id: str = ""
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[Json] = ""
     summary: list[Json] = Field(default_factory=list)
@@ -31,6 +38,11 @@ class Item(Body):
     namespace: str | None = None
     arguments: str = ""
     output: str | list[Json] = ""
+
+    @property
+    def is_reference(self) -> bool:
+        """Both a message and a reference may leave out their type."""
+        return self.type == "item_reference" or bool(self.id and not (self.type or self.role))
 
 
 class Tool(Body):
@@ -41,7 +53,19 @@ class Tool(Body):
     tools: list["Tool"] = Field(default_factory=list)  # of a namespace
 
 
+class ReasoningOptions(Body):
+    unsupported: ClassVar = {"context": ("auto",), "mode": ("standard",)}
+
+    effort: str | None = None
+
+
+class CacheOptions(Body):
+    unsupported: ClassVar = {"prewarm": (False,)}
+
+
 class TextOptions(Body):
+    unsupported: ClassVar = {"verbosity": ("medium",)}
+
     format: OutputFormat = OutputFormat.model_validate({"type": "text"})
 
 
@@ -54,7 +78,8 @@ class ResponseBody(Body):
     }
 
     model: str | None = None
-    input: str | list[Item]
+    input: str | list[Item] = Field(default_factory=list)
+    include: list[str] = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
@@ -63,18 +88,21 @@ class ResponseBody(Body):
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
-    reasoning: Json = Field(default_factory=dict)
+    reasoning: ReasoningOptions = ReasoningOptions()
+    prompt_cache_options: CacheOptions = CacheOptions()
     truncation: Literal["auto", "disabled"] = "disabled"
     metadata: Json = Field(default_factory=dict)
     chat_template_kwargs: Json = Field(default_factory=dict)
     cache_salt: str | None = None
     max_output_tokens: int | None = None
     temperature: float | None = None
-    top_p: float | None = None
+    top_p: TopP | None = None
     top_k: int | None = None
     seed: int | None = None
 
     def sampling_params(self) -> SamplingParams:
+        if "message.output_text.logprobs" in self.include:
+            raise refuse("include", "log probabilities come from /v1/chat/completions")
         return SamplingParams(
             max_tokens=self.max_output_tokens,
             **self.model_dump(include={"temperature", "top_p", "top_k", "seed"}),
@@ -98,18 +126,17 @@ class ResponseBody(Body):
                     functions[qualified(namespace, tool.name)] = (namespace, tool)
         return functions
 
-    def chat(self, functions: dict[str, tuple[str | None, Tool]]) -> Chat:
+    def chat(
+        self, functions: dict[str, tuple[str | None, Tool]], stored_item: Callable[[str], Json]
+    ) -> Chat:
         if isinstance(self.tool_choice, dict) and self.tool_choice.get("type") not in (
             "function",
             "allowed_tools",
         ):
             raise refuse("tool_choice", "only a function can be chosen")
         described = {"description", "parameters"}
-        items = (
-            [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        )
         return Chat(
-            messages=_messages(items),
+            messages=_messages(self._items(stored_item)),
             tools=[
                 {
                     "type": "function",
@@ -120,10 +147,21 @@ class ResponseBody(Body):
             ],
             **read_tool_choice(self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
-            variables=reasoning_variables(self.reasoning.get("effort")) | self.chat_template_kwargs,
+            variables=reasoning_variables(self.reasoning.effort) | self.chat_template_kwargs,
             truncate=self.truncation == "auto",
             cache_salt=self.cache_salt,
         )
+
+    def _items(self, stored_item: Callable[[str], Json]) -> list[Item]:
+        if isinstance(self.input, str):
+            return [Item(role="user", content=self.input)]
+        if not (self.input or self.instructions or self.previous_response_id):
+            raise InputError("give input, instructions or previous_response_id")
+        # With repeats, a small body could stand for a huge prompt.
+        referred = [item.id for item in self.input if item.is_reference]
+        if len(set(referred)) < len(referred):
+            raise InputError("input refers to the same item twice")
+        return [Item(**stored_item(item.id)) if item.is_reference else item for item in self.input]
 
 
 def _messages(items: list[Item]) -> list[Json]:
@@ -146,7 +184,7 @@ def _messages(items: list[Item]) -> list[Json]:
         elif item.type == "reasoning":
             assistant()["reasoning_content"] = content_text(item.content or item.summary)
         elif item.role == "assistant":
-            assistant()["content"] += content_text(item.content)
+            assistant()["content"] += spoken_text(item.content)
         elif item.role:
             messages.append({"role": item.role, "content": content_text(item.content)})
         else:
