@@ -11,8 +11,8 @@ Patch::Patch(Site site, std::optional<Weights> replaced, std::optional<Weights> 
                         weights->matrix.outputs == to);
   };
   const bool is_table = site.kind == Site::Kind::embed;
-  require(site.index >= 0 && bool(down) == bool(up) && rank() <= kMaxRank &&
-              maps(replaced, site.inputs, site.outputs, is_table) &&
+  require(site.index >= 0 && site.index < kMaxModules && bool(down) == bool(up) &&
+              rank() <= kMaxRank && maps(replaced, site.inputs, site.outputs, is_table) &&
               maps(down, site.inputs, rank(), is_table) && maps(up, rank(), site.outputs, false) &&
               (!scale.data || scale.width == site.outputs) &&
               (!shift.data || shift.width == site.outputs),

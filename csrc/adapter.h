@@ -8,6 +8,7 @@
 namespace warmline {
 
 constexpr int kMaxRank = 1024;
+constexpr int kMaxModules = 1 << 20;
 
 // A module, with all that a patch must agree with.
 struct Site {

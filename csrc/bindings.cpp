@@ -98,6 +98,14 @@ nb::list to_python(std::vector<Score>& scores) {
   return list;
 }
 
+// Python's other threads go on meanwhile, but wait their turn to use this replay.
+template <class Work>
+void alone_in(Replay& replay, const Work& work) {
+  nb::gil_scoped_release unlocked;
+  std::lock_guard lock(replay.in_use);
+  work();
+}
+
 nb::list run(Replay& replay, const Graph& graph, nb::handle step, nb::tuple adapters) {
   std::vector<Sequence> sequences = read_step(step);
   require(adapters.size() == sequences.size(), "a step's arrays differ in length");
@@ -105,10 +113,7 @@ nb::list run(Replay& replay, const Graph& graph, nb::handle step, nb::tuple adap
     if (!adapters[i].is_none()) sequences[i].adapter = nb::cast<const Adapter*>(adapters[i]);
   const int rounds = nb::cast<int>(step.attr("rounds"));
   const double seconds = nb::cast<double>(step.attr("seconds"));
-  {
-    nb::gil_scoped_release unlocked;
-    replay.run(graph, sequences, rounds, seconds);
-  }
+  alone_in(replay, [&] { replay.run(graph, sequences, rounds, seconds); });
   nb::list outcomes;
   for (Sequence& s : sequences) {
     const std::vector<int32_t> sampled(s.tokens.end() - s.sampled, s.tokens.end());
@@ -223,19 +228,18 @@ NB_MODULE(_native, m) {
       .def("apply",
            [](Replay& replay, const Stage& stage, nb::handle step) {
              std::vector<Sequence> sequences = read_step(step);
-             nb::gil_scoped_release unlocked;
-             replay.apply(stage, sequences);
+             alone_in(replay, [&] { replay.apply(stage, sequences); });
            })
       .def("pack",
            [](Replay& replay, Format format, Input rows, Input factors, View<uint8_t> panels,
               Output scales) {
-             nb::gil_scoped_release unlocked;
-             pack(replay.context, format, rows, factors, panels, scales);
+             alone_in(replay, [&] { pack(replay.context, format, rows, factors, panels, scales); });
            })
       .def(
           "join",
           [](Replay& replay, int rank, View<uint8_t> memory, std::optional<Link::Carrier> carrier) {
-            replay.context.link = std::make_shared<Link>(rank, memory, carrier.value_or(nullptr));
+            auto link = std::make_shared<Link>(rank, memory, carrier.value_or(nullptr));
+            alone_in(replay, [&] { replay.context.link.swap(link); });
           },
           "rank"_a, "memory"_a, "carrier"_a.none())
       .def("interrupt", &Replay::interrupt);

@@ -23,8 +23,9 @@ void check(const std::vector<Sequence>& sequences, const Limits& limits) {
   for (const Sequence& s : sequences) {
     require(0 <= s.start && s.start < s.end && size_t(s.end) <= s.tokens.size() && s.limit >= 0,
             "a sequence's pending positions are not among its tokens");
-    require(s.drafts == 0 || (s.drafts > 0 && s.start < s.known() && s.end == s.known() + s.drafts),
-            "a draft must follow a pending token, and be computed whole");
+    require(
+        s.drafts == 0 || (s.drafts > 0 && s.start < s.known() && size_t(s.end) == s.tokens.size()),
+        "a draft must follow a pending token, and be computed whole");
     const int64_t positions = int64_t(s.end) + std::max(s.limit - 1 - s.drafts, 0);
     require(s.start >= limits.first_position && positions <= limits.positions,
             "a sequence is outside the model's positions");
@@ -58,6 +59,7 @@ Graph::Graph(std::vector<Stage> body, std::vector<Stage> tail, Input logits)
       seconds(body.size() + tail.size() + 1) {
   tail_limits.fit_rows(logits);
   require(logits.rows > 0 && logits.width > 0 && tail_limits.rows > 0, "there are no logits");
+  require(logits.width < kMaxOutputs, "the vocabulary is too large");
   const int rows = body_limits.rows;
   body_limits = combine(body_limits, tail_limits);
   require(logits.width <= body_limits.tokens, "a sampled token would have no embedding");

@@ -53,6 +53,7 @@ class Replay {
   void interrupt() { interrupted_ = true; }
 
   Context context;
+  std::mutex in_use;
 
  private:
   // A row whose logits are wanted.

@@ -17,7 +17,7 @@ Limits rows_of(const Views&... views) {
 }
 
 template <class... Views>
-void require_width(int width, const Views&... views) {
+void require_width(int64_t width, const Views&... views) {
   require(width > 0 && ((views.width == width) && ...), "an op's arrays differ in width");
 }
 
@@ -28,7 +28,7 @@ Byte* kept_at(const View<Byte>& store, const Row& row, int lag) {
          position % kBlockTokens * (store.width / kBlockTokens);
 }
 
-bool holds_float32(int store_width, int width) {
+bool holds_float32(int store_width, int64_t width) {
   require(store_width == 2 * kBlockTokens * width || store_width == 4 * kBlockTokens * width,
           "a store doesn't match its vectors");
   return store_width == 4 * kBlockTokens * width;
@@ -59,7 +59,7 @@ RowOp embed(int module, Weights table, Input balance, bool by_position, Output y
 
 RowOp angles(Input frequencies, float factor, Output y) {
   const int half = frequencies.width;
-  require_width(2 * half, y);
+  require_width(int64_t(2) * half, y);
   return {rows_of(y), [=](const Kernels&, const Row& row, int i, float*) {
             for (int j = 0; j < half; j++) {
               // Rounded to a float, as it was in training.
@@ -115,9 +115,11 @@ RowOp activate(Activation kind, Input x, Input times, float limit, Output y) {
 }
 
 RowOp quantize(Input x, Input factors, Input route, View<uint8_t> y) {
-  const int n = factors.width, padded = padded_width(n), slots = std::max(1, route.width / 2);
-  require_width(n * slots, x);
-  require_width(quantized_row_bytes(n) * slots, y);
+  const int n = factors.width, slots = std::max(1, route.width / 2);
+  require(n <= kMaxQuantizedWidth, "a row is too wide to quantise");
+  require_width(int64_t(n) * slots, x);
+  require_width(int64_t(quantized_row_bytes(n)) * slots, y);
+  const int padded = padded_width(n);
   Limits limits = rows_of(x, route, y);
   limits.need_scratch(padded + padded / 4);
   return {limits, [=](const Kernels& kernels, const Row&, int i, float* rotated) {
@@ -160,13 +162,14 @@ RowOp route(Input logits, Input gains, bool sums_to_one, Output y) {
             }
             const float mass = sums_to_one ? std::accumulate(weights, weights + slots, 0.f) : total;
             for (int slot = 0; slot < slots; slot++)
-              weights[slot] *= (gains.data ? gains.data[int(numbers[slot])] : 1) / mass;
+              weights[slot] *=
+                  (gains.data ? gains.data[chosen_expert(numbers, slot, experts)] : 1) / mass;
           }};
 }
 
 RowOp mix(Input x, Input route, Output y) {
   const int slots = route.width / 2;
-  require_width(y.width * slots, x);
+  require_width(int64_t(y.width) * slots, x);
   return {rows_of(x, route, y), [=](const Kernels& kernels, const Row&, int i, float*) {
             std::fill_n(y[i], y.width, 0.f);
             for (int slot = 0; slot < slots; slot++)
@@ -185,7 +188,7 @@ RowOp select(Input x, Output y) {
 
 RowOp join(std::vector<Input> parts, float factor, Output y) {
   Limits limits = rows_of(y);
-  int width = 0;
+  int64_t width = 0;
   for (const Input& part : parts) limits.fit_rows(part), width += part.width;
   require_width(width, y);
   return {limits, [=](const Kernels&, const Row&, int i, float*) {

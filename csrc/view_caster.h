@@ -23,6 +23,8 @@ struct type_caster<warmline::View<T>> {
     const bool is_repeated = stride == 0 && std::is_const_v<T>;
     if ((width > 1 && array.stride(last) != 1) || (stride < int64_t(width) && !is_repeated))
       return false;
+    // Bytes are read as floats and integers too.
+    if ((uintptr_t(array.data()) | stride * sizeof(T)) % alignof(float)) return false;
     value = {array.data(), int(rows), int(width), size_t(stride),
              std::make_shared<decltype(array)>(array)};
     return true;

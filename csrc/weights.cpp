@@ -8,14 +8,14 @@ Weights::Weights(Format format, int inputs, int outputs, View<const uint8_t> pan
                  View<const float> scales, View<const float> bias)
     : matrix{format, inputs, outputs, panels.data, scales.data, bias.data},
       owners{panels.owner, scales.owner, bias.owner} {
-  require(inputs > 0 && outputs > 0 && std::max(inputs, outputs) < 1 << 24, "odd matrix size");
+  require(inputs > 0 && outputs > 0 && std::max(inputs, outputs) < kMaxOutputs, "odd matrix size");
   require(panels.rows == ceil_div(outputs, kPanel) &&
               size_t(panels.width) == matrix.panel_bytes() && panels.stride == size_t(panels.width),
           "panels don't match the matrix");
   require(!bias.data || bias.width == outputs, "the bias doesn't match the matrix");
   if (!matrix.is_quantized()) return;
   require(scales.width == panels.rows * kPanel, "scales don't match the matrix");
-  require(inputs <= 1 << 19, "an int8 sum over so many inputs could pass 32 bits");
+  require(inputs <= kMaxQuantizedWidth, "a row is too wide to quantise");
 }
 
 void compute(const Kernels& kernels, Product p, float* scratch) {
@@ -36,11 +36,12 @@ void compute(const Kernels& kernels, Product p, float* scratch) {
 
 void pack(Context& context, Format format, View<const float> rows, View<const float> factors,
           View<uint8_t> panels, View<float> scales) {
+  require(rows.width <= kMaxQuantizedWidth, "a row is too wide to quantise");
   const Matrix matrix{format, rows.width};
   const int padded = padded_width(rows.width);
   require(matrix.is_quantized() && factors.width == rows.width &&
-              rows.rows == panels.rows * kPanel && size_t(panels.width) == matrix.panel_bytes() &&
-              scales.width == rows.rows,
+              rows.rows == int64_t(panels.rows) * kPanel &&
+              size_t(panels.width) == matrix.panel_bytes() && scales.width == rows.rows,
           "the arrays to pack don't match");
   context.reserve_scratch(padded + padded / 4);
   context.pool.run(panels.rows, [&](int panel, int thread) {

@@ -15,6 +15,8 @@ constexpr int kQueryRows = 48;    // most query heads, over all tokens, in one a
 constexpr int kSegment = 128;     // positions that share a softmax
 constexpr int kMaxRotation = 512;
 constexpr int kMostTaskPanels = 4;
+constexpr int kMaxQuantizedWidth = 1 << 19;  // a sum over more inputs could pass 32 bits
+constexpr int kMaxOutputs = 1 << 24;
 
 constexpr int ceil_div(int n, int unit) { return (n + unit - 1) / unit; }
 constexpr int round_up(int n, int unit) { return ceil_div(n, unit) * unit; }
@@ -65,9 +67,9 @@ struct Matrix {
 // A quantised activation row begins with this. What follows is private to the instruction set.
 struct QuantizedHeader {
   float scale;
-  int32_t excess;      // what the weights' offset of 128 adds to each sum
-  int32_t spills;      // see strand_product.h
-  bool has_remainder;  // a second layout follows, of what rounding the first left out
+  int32_t excess;         // what the weights' offset of 128 adds to each sum
+  uint32_t spills;        // see strand_product.h
+  uint8_t has_remainder;  // a second layout follows, of what rounding the first left out
 };
 constexpr int kHeaderBytes = 64;
 // Room for the largest layout. A row takes an odd number of cache lines, so that rows don't share

@@ -19,17 +19,37 @@ INLINE Floats butterfly(Floats v) {
   return fma(v, load(signs), partner<Distance>(v));
 }
 
-// A Walsh-Hadamard transform, not normalised, of each `width` of the n floats.
-INLINE void hadamard(float* x, int n, int width) {
-  for (int i = 0; i < n; i += kLanes)
-    store(x + i, butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(load(x + i))))));
-  for (int distance = kLanes; distance < width; distance *= 2)
-    for (int start = 0; start < n; start += 2 * distance)
-      for (int i = start; i < start + distance; i += kLanes) {
-        const Floats a = load(x + i), b = load(x + i + distance);
-        store(x + i, a + b);
-        store(x + i + distance, a - b);
+// The butterflies between N vectors that lie `distance` floats apart, in one pass over them.
+template <int N, class First>
+INLINE void butterflies(float* x, int n, int distance, const First& first) {
+  for (int start = 0; start < n; start += N * distance)
+    for (int at = start; at < start + distance; at += kLanes) {
+      Floats v[N];
+      UNROLL for (int i = 0; i < N; i++) v[i] = first(load(x + at + i * distance));
+      UNROLL for (int gap = 1; gap < N; gap *= 2) {
+        UNROLL for (int i = 0; i < N; i++) {
+          if (i & gap) continue;
+          const Floats a = v[i], b = v[i + gap];
+          v[i] = a + b, v[i + gap] = a - b;
+        }
       }
+      UNROLL for (int i = 0; i < N; i++) store(x + at + i * distance, v[i]);
+    }
+}
+
+// A Walsh-Hadamard transform, not normalised, of each `width` of the n floats.
+inline void hadamard(float* x, int n, int width) {
+  const auto within = [](Floats v) {
+    return butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(v))));
+  };
+  const auto as_it_is = [](Floats v) { return v; };
+  int done = width >= 4 * kLanes ? 4 * kLanes : kLanes;
+  if (done == kLanes)
+    butterflies<1>(x, n, kLanes, within);
+  else
+    butterflies<4>(x, n, kLanes, within);
+  for (; 4 * done <= width; done *= 4) butterflies<4>(x, n, done, as_it_is);
+  if (done < width) butterflies<2>(x, n, done, as_it_is);
 }
 
 inline bool rotate(const float* x, const float* factors, int n, float* y) {

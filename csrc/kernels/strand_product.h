@@ -19,7 +19,7 @@ struct Chunk {
 };
 struct Spill {
   int32_t quad;
-  int32_t index;  // of the quad
+  uint32_t index;  // of the quad
 };
 static_assert(sizeof(Chunk) + 4 * sizeof(Spill) == 4 * 13, "as layout_bytes allows");
 
@@ -44,7 +44,7 @@ void arrange_in_chunks(const int8_t* x, int padded, float scale, uint8_t* row) {
           header.excess += 128 * spilled[j];
         }
         chunk.quads[quad] = read<int32_t>(kept);
-        spills[header.spills++] = {read<int32_t>(spilled), i / 4 + quad};
+        spills[header.spills++] = {read<int32_t>(spilled), uint32_t(i / 4 + quad)};
       }
       pairs = pair_sums(load128(chunk.quads));
     }
@@ -104,14 +104,16 @@ void strand_tile(const Product& p, int row, int panel) {
   else
     sum_chunks<F, 1>(w, panel_bytes, x + kHeaderBytes, p.x_stride, ahead, pace, sums);
 
+  // Python can write to the rows, so their counts and indices are not trusted.
+  const uint32_t quads = panel_bytes / kQuadBytes<F>;
   for (int r = 0; r < Rows; r++, x += p.x_stride) {
     const auto* spill = reinterpret_cast<const Spill*>(x + kHeaderBytes +
                                                        panel_bytes / kChunkBytes * sizeof(Chunk));
     Ints sum[Panels];
     UNROLL for (int c = 0; c < Panels; c++) sum[c] = sums[r][c];
-    for (int left = read<QuantizedHeader>(x).spills; left; left--, spill++) {
+    for (int left = std::min(read<QuantizedHeader>(x).spills, quads); left; left--, spill++) {
       UNROLL for (int c = 0; c < Panels; c++) {
-        const Ints weights = load_quad<F>(w + c * panel_bytes, spill->index);
+        const Ints weights = load_quad<F>(w + c * panel_bytes, std::min(spill->index, quads - 1));
         sum[c] = add_pair_products(sum[c], byte_products(weights, splat(spill->quad)),
                                    splat(0x00010001));
       }

@@ -97,6 +97,7 @@ Stage experts(Input route, std::vector<Experts> projections) {
                   each.matrix.outputs * slots == y.width &&
                   (!first.is_quantized() || quantized.width == inputs * input_bytes(first)),
               "an expert's arrays don't match");
+    require(first.inputs <= kMaxQuantizedWidth, "an expert is too wide");
     limits.fit_rows(route, x, quantized, y);
     limits.need_scratch(product_scratch_floats(first) +
                         kGroupRows * (kMostTaskPanels * kPanel + input_bytes(first) / 4));
