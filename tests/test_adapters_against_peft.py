@@ -92,6 +92,23 @@ def test_int8_loses_little_more_than_on_the_base_model(smollm, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "settings",
+    [
+        {"init_lora_weights": "mica"},
+        {"init_lora_weights": "nora"},
+        {"init_lora_weights": "Gaussian"},
+        {"velora_config": {"num_groups": 4}},
+        {"lora_ga_config": {"stable_gamma": 8}},  # which stays in a converted adapter's config
+    ],
+)
+def test_options_that_matter_only_in_training(llama, tmp_path, settings):
+    save_adapter(llama, tmp_path, **settings)
+    with LLM(llama, dtype="float32", lora_modules={"tuned": tmp_path}) as llm:
+        (tuned,) = llm.generate([PROMPT], SCORED, "tuned")
+    assert largest_error(tuned, reference_adapter(llama, tmp_path)) < TOLERANCE
+
+
+@pytest.mark.parametrize(
     "rename",
     [
         lambda key: key.replace("model.layers", "model.language_model.layers"),
@@ -100,11 +117,15 @@ def test_int8_loses_little_more_than_on_the_base_model(smollm, tmp_path):
     ],
 )
 def test_names_from_other_wrappings_and_16_bit_files(llama, llm, tmp_path, rename):
-    file = save_adapter(llama, tmp_path) / "adapter_model.safetensors"
+    key = "base_model.model.model.layers.0.self_attn.q_proj"
+    pattern, renamed = (k.removeprefix("base_model.model.") for k in (key, rename(key)))
+    save_adapter(llama, tmp_path, alpha_pattern={pattern: 40})
+    file = tmp_path / "adapter_model.safetensors"
     tensors = {key: values.bfloat16() for key, values in load_file(file).items()}
     save_file({key: values.float() for key, values in tensors.items()}, file)
     llm.load_adapter("first", tmp_path)
     save_file({rename(key): values for key, values in tensors.items()}, file)
+    tiny.edit_json(tmp_path / "adapter_config.json", alpha_pattern={renamed: 40})
     llm.load_adapter("second", tmp_path)
     first, second = llm.generate([PROMPT] * 2, SCORED, ["first", "second"])
     assert bits(first) == bits(second)

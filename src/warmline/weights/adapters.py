@@ -42,6 +42,8 @@ _ROLES = {
 _KEY = re.compile(rf"(.+?)\.({'|'.join(map(re.escape, _ROLES))})")
 # What peft and composite models add to a checkpoint's names.
 _WRAPPING = re.compile(r"^base_model\.model\.|language_model\.|\.default\b|\.modules_to_save\b")
+# What a saved module stands in for, and VeLoRA's projection for gradients.
+_FOR_TRAINING = re.compile(r"\.original_module\.|\.lora_velora_embed\b")
 # The parts of a composite model that text never passes through.
 _OTHER_SENSES = re.compile(
     r"\b(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\."
@@ -100,13 +102,17 @@ class AdapterReader:
 
         config = PeftConfig(fields)
         parts: defaultdict[str, dict[str, Array]] = defaultdict(dict)
+        trained_as: dict[str, str] = {}  # the config's patterns go by these names
         if not known and any(_OTHER_SENSES.search(key) for key, _ in tensors):
             logger.warning("%s also adapts image or audio layers, which text does not use", folder)
         for key, tensor in tensors:
-            # The first is what a saved module stands in for.
-            if ".original_module." in key or _OTHER_SENSES.search(key):
+            if _FOR_TRAINING.search(key) or _OTHER_SENSES.search(key):
                 continue
             module, role = self._place(key)
+            if role == "down":
+                trained_as[module.name] = key.removeprefix("base_model.model.").partition(".lora_")[
+                    0
+                ]
             if tensor["dtype"] not in _DTYPES:
                 raise LoadError(f"{key} is stored as {tensor['dtype']}, not as floats")
             values = np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]])
@@ -119,7 +125,11 @@ class AdapterReader:
         if not parts:
             raise LoadError(f"{folder / WEIGHTS} has no tensors")
         self._share_base_weights(parts)
-        patches = [self._patch(m, parts[m.name], config) for m in self._modules if m.name in parts]
+        patches = [
+            self._patch(m, parts[m.name], config, trained_as.get(m.name, m.name))
+            for m in self._modules
+            if m.name in parts
+        ]
         return AdapterContents(config, patches, digest, checksum)
 
     def _place(self, key: str) -> tuple[Module, str]:
@@ -137,13 +147,15 @@ class AdapterReader:
                 if stored_name(module.weight) == shared:
                     parts[module.name].setdefault("weight", weight)
 
-    def _patch(self, module: Module, parts: dict[str, Array], config: PeftConfig) -> Patch:
+    def _patch(
+        self, module: Module, parts: dict[str, Array], config: PeftConfig, trained_as: str
+    ) -> Patch:
         tensor, width = module.weight, module.channels
         shapes = {"weight": tensor.shape[::-1] if tensor.transposed else tensor.shape}
         shapes |= {"bias": (width,)} if module.bias else {}
         is_low_rank = not isinstance(module, Norm) and parts.keys() - {"weight", "bias"}
         if is_low_rank:
-            rank = config.rank(module.name)
+            rank = config.rank(trained_as)
             inputs = tensor.shape[0 if isinstance(module, Embed) else 1]
             shapes |= {"down": (rank, inputs), "up": (width, rank), "up_bias": (width,)}
             shapes |= {"magnitude": (width,)} if config.is_dora else {}
@@ -153,7 +165,7 @@ class AdapterReader:
             _check_shape(f"{module.name}.{_peft_name(role)}", values, shapes.get(role))
 
         if is_low_rank:
-            scaling = config.scaling(module.name, rank)
+            scaling = config.scaling(trained_as, rank)
             parts |= {role: parts[role] * scaling for role in parts.keys() & {"up", "up_bias"}}
             parts["down"] = parts["down"].T if isinstance(module, Embed) else parts["down"]
         if "weight" in parts:

@@ -18,16 +18,17 @@ _WITHOUT_EFFECT = {
     *("modules_to_save", "modules_to_tie", "target_modules_to_tie", "ensure_weight_tying"),
     *("bias", "lora_bias", "megatron_core", "qalora_group_size", "runtime_config"),
     *("eva_config", "corda_config", "loftq_config", "velora_config", "merge_weights"),
+    *("astra_config", "lora_ga_config"),
 }
 # The others, such as PiSSA and OLoRA, subtract their starting point from the base weights.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 class PeftConfig:
     def __init__(self, fields: Mapping[str, Any]) -> None:
         if (kind := fields.get("peft_type")) != "LORA":
             raise LoadError(f"its peft_type is {kind!r:.80}; only LORA is supported")
-        if (start := fields.get("init_lora_weights", True)) not in _PLAIN_STARTS:
+        if str(start := fields.get("init_lora_weights")).lower() not in _PLAIN_STARTS:
             raise LoadError(
                 f"init_lora_weights={start!r:.80} assumes altered base weights; save it again "
                 "with peft's path_initial_model_for_weight_conversion, or merge it"
