@@ -1,6 +1,7 @@
 """Reads the text and prompt files that users name."""
 
 import json
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
@@ -11,6 +12,7 @@ from warmline.errors import InputError
 from warmline.sampling_params import SamplingParams
 
 _SOURCES = ("prompt", "prompt_token_ids", "messages")
+_COLUMN_TITLES = ("prompt", "prompts", "question", "questions", "instruction", "text")
 _SETTINGS = tuple(field.name for field in fields(SamplingParams))
 
 
@@ -25,6 +27,11 @@ class Job:
 
 
 def read_text(file: Path) -> str:
+    """Without the blank lines at its ends, which editors add and drop."""
+    return re.sub(r"\A\s*\n", "", _read(file)).rstrip()
+
+
+def _read(file: Path) -> str:
     """`-` is standard input."""
     source = sys.stdin.fileno() if str(file) == "-" else file
     try:
@@ -40,10 +47,15 @@ def read_text(file: Path) -> str:
 def read_jobs(file: Path, params: SamplingParams) -> list[Job]:
     """One job for each line that is not blank. Lines are JSON if the file's name says so."""
     is_json = file.suffix.lower() in (".jsonl", ".ndjson", ".json")
+    if file.suffix.lower() in (".csv", ".tsv"):
+        raise InputError(f"{file} is a table; save its prompts as .txt, one a line, or as .jsonl")
     lines = list(_lines(file))
     if not lines:
         raise InputError(f"{file} has no prompts")
-    if not is_json and not all(map(_looks_like_job, (line for _, line in lines))):
+    where, first = lines[0]
+    if len(lines) > 1 and first.strip().rstrip(":").lower() in _COLUMN_TITLES:
+        raise InputError(f"{where}: {first!r} looks like a title; remove it, or quote it in .jsonl")
+    if not is_json and not any(_looks_like_job(line) for _, line in lines):
         return [Job(where, params, prompt=line) for where, line in lines]
     if not is_json and file.suffix:
         raise InputError(f"{file} holds JSON Lines; give it a name that ends in .jsonl")
@@ -60,7 +72,8 @@ def read_jobs(file: Path, params: SamplingParams) -> list[Job]:
 
 def _lines(file: Path) -> Iterator[tuple[str, str]]:
     # Not splitlines, which also cuts at separators that a prompt may contain.
-    for number, line in enumerate(read_text(file).split("\n"), 1):
+    for number, line in enumerate(_read(file).split("\n"), 1):
+        line = line.removeprefix("\ufeff")  # files that were joined keep their byte-order marks
         if line.strip():
             yield f"{file}, line {number}", line
 

@@ -1,5 +1,6 @@
 """The checkpoint's tokenizer, and the bytes that each token stands for."""
 
+import json
 import re
 from collections.abc import Mapping
 from functools import cached_property
@@ -23,10 +24,12 @@ _FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
 
 def special_tokens(tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
     """From names such as `bos_token` to their text."""
+    extra = tokenizer_config.get("extra_special_tokens")
+    fields = {name: token for name, token in tokenizer_config.items() if name.endswith("_token")}
+    fields |= extra if isinstance(extra, dict) else {}
     named = {
         name: token.get("content") if isinstance(token, dict) else token
-        for name, token in tokenizer_config.items()
-        if name.endswith("_token")
+        for name, token in fields.items()
     }
     return {name: token for name, token in named.items() if isinstance(token, str)}
 
@@ -38,6 +41,7 @@ class Tokenizer:
         self.is_present = file.exists()
         self._file = file
         self._inner = _load(file) if self.is_present else tokenizers.Tokenizer(BPE())
+        self._amendments = _amend(self._inner, file, special) if self.is_present else []
         # A tokenizer saved after training may carry these.
         self._inner.no_truncation()
         self._inner.no_padding()
@@ -91,7 +95,10 @@ class Tokenizer:
 
     @cached_property
     def digest(self) -> str:
-        return sha256(self._file.read_bytes()).hexdigest() if self.is_present else ""
+        if not self.is_present:
+            return ""
+        amendments = "".join(map(repr, self._amendments)).encode()
+        return sha256(self._file.read_bytes() + amendments).hexdigest()
 
     def token_bytes(self, id: int) -> bytes:
         """As in the middle of a text. Empty for an id that only pads the vocabulary."""
@@ -116,6 +123,34 @@ class Tokenizer:
         decoder = self._inner.decoder
         text: str = decoder.decode(["a", token])[1:] if decoder else f" {token}"
         return text.encode()
+
+
+def _amend(inner: Any, file: Path, special: Mapping[str, str]) -> list[Any]:
+    """Adds the tokens that only tokenizer_config.json declares, and takes its flags for the rest.
+
+    Unlike transformers, it gives no new id to a token that is only named: no weights would fit it.
+    """
+    beside = file.with_name("tokenizer_config.json")
+    known = {token.content: token for token in inner.get_added_tokens_decoder().values()}
+    try:
+        config = json.loads(beside.read_bytes()) if beside.exists() else {}
+        declared = config.get("added_tokens_decoder") or {}
+        tokens = [tokenizers.AddedToken(**declared[id]) for id in sorted(declared, key=int)]
+        tokens = [token for token in tokens if repr(token) != repr(known.get(token.content))]
+        for token in tokens:
+            token.special = token.special or token.content in special.values()
+        taken = known.keys() | {token.content for token in tokens}
+        listed = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
+        tokens += [
+            tokenizers.AddedToken(text, special=True)
+            for text in (*special.values(), *(listed if isinstance(listed, list) else ()))
+            if isinstance(text, str) and text not in taken and inner.token_to_id(text) is not None
+        ]
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise LoadError(f"the tokens in {beside} can't be read: {error}") from error
+    if tokens:
+        inner.add_tokens(tokens)
+    return tokens
 
 
 def _load(file: Path) -> Any:
