@@ -154,7 +154,7 @@ def test_a_killed_driver_leaves_nothing_behind(llama):
     before = set(Path("/dev/shm").glob("*"))
     with psutil.Popen([sys.executable, "-c", script, llama], stdout=subprocess.PIPE) as driver:
         driver.stdout.readline()
-        ranks = driver.children()
+        children = driver.children()
         driver.kill()
 
     def is_gone(process):
@@ -163,8 +163,8 @@ def test_a_killed_driver_leaves_nothing_behind(llama):
         except psutil.NoSuchProcess:
             return True
 
-    assert len(ranks) == 2
-    wait_until(lambda: all(map(is_gone, ranks)))
+    assert len(children) == 3  # the ranks, and the template's process
+    wait_until(lambda: all(map(is_gone, children)))
     assert set(Path("/dev/shm").glob("*")) <= before
 
 

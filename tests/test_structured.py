@@ -17,6 +17,7 @@ from warmline.chat.formats import hermes, llama3, mistral
 from warmline.chat.reasoning import Reasoning
 from warmline.chat.reply import Reply
 from warmline.chat.turn import Turn
+from warmline.text import grammar
 
 SCHEMA = {
     "type": "object",
@@ -93,6 +94,34 @@ def test_constrained_rows_in_a_batch_equal_those_alone(llm):
 def test_a_bad_grammar_is_refused(llm, wanted):
     with pytest.raises(InputError, match=r"grammar|structured_outputs"):
         llm.generate("a", SamplingParams(structured_outputs=wanted))
+
+
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        {"grammar": "".join(f'r{i}: r{i + 1} "a"\n' for i in range(9000)) + "start: r0\nr9000:"},
+        {"regex": "(?i)" + r"[\x00-\x{10ffff}]" * 12_000},
+        {"grammar": "\n" * 200_000 + "x"},
+    ],
+    ids=["overflows the stack", "takes minutes to compile", "takes minutes to convert"],
+)
+def test_a_grammar_too_costly_to_compile_is_refused_and_the_next_is_not(llm, monkeypatch, wanted):
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="too much time or memory"):
+        patch.setattr(grammar, "COMPILE_SECONDS", 0.2)
+        llm.generate("a", constrained(**wanted))
+    word = str(len(str(wanted)))  # a grammar that has not been tried yet
+    assert llm.generate("a", constrained(regex=word))[0].outputs[0].text == word
+
+
+def test_text_that_is_forced_without_end_runs_to_the_cap(llm):
+    (reply,) = llm.generate("a", constrained(regex="[bc]a{1000000000}"))[0].outputs
+    assert (set(reply.text[1:]), reply.finish_reason) == ({"a"}, "length")
+
+
+def test_thousands_of_choices(llm):
+    choices = [f"label {index}" for index in range(3000)]
+    assert llm.generate("a", constrained(choice=choices))[0].outputs[0].text in choices
+    assert llm.generate("a", constrained(choice=["", "a"]))[0].outputs[0].text in ("", "a")
 
 
 @pytest.mark.parametrize("special", [False, True])

@@ -9,6 +9,7 @@ from tokenizers import decoders, normalizers, processors
 import tiny
 from checks import SMOLLM, greedy
 from warmline import LLM, InputError, SamplingParams
+from warmline.text.chat_template import ChatTemplate
 from warmline.text.detokenizer import Detokenizer
 from warmline.text.tokenizer import Tokenizer
 
@@ -137,3 +138,17 @@ def test_a_template_cannot_run_code(folder):
     )
     with LLM(folder) as llm, pytest.raises(InputError, match="unsafe"):
         llm.chat(HELLO)
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "runs"),
+        ("{{ 9 ** (9 ** 9) }}", "runs"),  # in one operation
+        ("{{ 'a'.ljust(10 ** 10) }}", "memory"),
+    ],
+)
+def test_a_template_that_would_never_end_is_stopped(template, cause):
+    with pytest.raises(InputError, match=cause):
+        ChatTemplate({"default": template}, {}).render(HELLO)
+    assert ChatTemplate({"default": "{{ messages[0].role }}"}, {}).render(HELLO) == "user"

@@ -4,8 +4,6 @@ from collections.abc import Collection, Sequence
 from importlib.util import find_spec
 from numbers import Integral, Real
 
-TORCH_EXTRA = "PyTorch: in Warmline's checkout, run pip install '.[torch]'"
-
 
 class InputError(ValueError):
     """A caller's mistake. The message names the cause."""
@@ -39,10 +37,10 @@ class EngineError(RuntimeError):
     outputs: Sequence[object] = ()  # each result of the batch, or None
 
 
-def require_extra(extra: str, *modules: str) -> None:
+def require_extra(needer: str, extra: str, *modules: str) -> None:
     if missing := [module for module in modules if find_spec(module) is None]:
         raise LoadError(
-            f"this needs {missing[0]}: in Warmline's checkout, run pip install '.[{extra}]'"
+            f"{needer} needs {missing[0]}: in Warmline's checkout, run pip install '.[{extra}]'"
         )
 
 

@@ -105,7 +105,7 @@ class Blueprint:
         backend = os.environ.get("WARMLINE_BACKEND") or "native"
         check_choice("WARMLINE_BACKEND", backend, ("native", "torch"))
         if options.device == "cuda" or backend == "torch":
-            require_extra("torch", "torch")
+            require_extra("the torch backend", "torch", "torch")
             from warmline.backends.torch.plan import TorchPlan
 
             make = TorchPlan
@@ -140,8 +140,8 @@ class Blueprint:
             if value is not None
         }
         special = special_tokens(config)
-        templates = read_templates(self.folder, config.get("chat_template"))
-        return Tokenizer(self.folder / "tokenizer.json", special), ChatTemplate(templates, special)
+        template = ChatTemplate(read_templates(self.folder, config.get("chat_template")), special)
+        return Tokenizer(self.folder / "tokenizer.json", special), template
 
     def read_adapter(self, name: str, source: str | Path) -> Adapter:
         """Checks all of it, and keeps none of its weights."""

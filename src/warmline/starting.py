@@ -102,7 +102,7 @@ def _load_group(blueprint: Blueprint) -> GroupBackend:
     model: str | Path = blueprint.folder
     launch: Callable[[], list[Handle]] = partial(local.launch, ranks)
     if options.distributed_executor_backend == "ray":
-        require_extra("ray", "ray", "torch")
+        require_extra("the ray executor", "ray", "ray", "torch")
         from warmline.backends.group import on_ray
 
         launch = partial(on_ray.launch, ranks, options.threads, options.device == "cuda")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from itertools import groupby
 from typing import Any, Literal
 
@@ -13,7 +14,7 @@ from warmline.chat import tool_fallback
 from warmline.chat.formats import format_of
 from warmline.chat.formats.format import Messages, ToolFormat
 from warmline.errors import InputError
-from warmline.text.chat_template import ChatTemplate, Message
+from warmline.text.chat_template import ChatTemplate, Message, TemplateRefusal
 from warmline.text.grammar import Grammar, Spell, quote
 
 MAX_TOOLS = 512
@@ -81,13 +82,16 @@ class Renderer:
         chat = self._chat
         if chat.tool_choice == "none" and chat.tools:
             return answer or _no_call(self._native_format or tool_fallback.FORMAT)
-        if not self.tool_format or (chat.tool_choice == "auto" and not answer):
+        is_free = chat.tool_choice == "auto" and not answer
+        is_strict = any(function.get("strict") for function in self.functions.values())
+        if not (format := self.tool_format) or (is_free and not is_strict):
             return answer
         is_named = chat.tool_choice == "required" and len(chat.allowed_tools or ()) == 1
         schemas = {name: _arguments_schema(function) for name, function in self.functions.items()}
-        calls = Grammar(
-            self.tool_format.grammar(schemas, chat.parallel_tool_calls and not is_named, spell)
-        )
+        calls_in = partial(format.grammar, schemas, chat.parallel_tool_calls and not is_named)
+        if is_free:
+            return _text_then_calls(format, calls_in, spell)
+        calls = Grammar(calls_in(spell))
         return calls.either(answer) if answer and chat.tool_choice == "auto" else calls
 
     def _render(self, messages: Messages) -> str:
@@ -112,7 +116,7 @@ class Renderer:
         has_system = any(message["role"] == "system" for message in messages)
         for kept in (len(messages), 1) if has_system else ():
             shown = messages[:kept] + _system_as_user(messages[kept:])
-            with suppress(InputError):
+            with suppress(TemplateRefusal):
                 text = self._fill(shown, tools)
                 if self._keeps_systems(shown, tools, text):
                     return text
@@ -162,6 +166,16 @@ def _no_call(format: ToolFormat) -> Grammar:
     call = f"ANY {quote(format.opener)} ANY"
     call += ' | /\\s*\\{\\s*"(name|type)"/ ANY' if format.opener_is_optional else ""
     return Grammar(f"start: TEXT\nTEXT: ANY & ~({call})\nANY: /(.|\\n)*/")
+
+
+def _text_then_calls(format: ToolFormat, calls_in: Callable[[Spell], str], spell: Spell) -> Grammar:
+    """The model is free until it writes the opener, and bound from there on."""
+    opener = spell(format.opener)
+    calls = calls_in(lambda marker: "opened" if marker == format.opener else spell(marker))
+    # Text is matched lazily up to the opener. A special token ends it anyway.
+    opened = f"opened[lazy]: ANY {opener}" if opener[0] == '"' else f"opened: TEXT? {opener}"
+    text = _no_call(format).lark.replace("start: TEXT", "start: TEXT | calls")
+    return Grammar("\n".join([text, calls.replace("start:", "calls:", 1), opened]))
 
 
 def _system_as_user(messages: Messages) -> Messages:

@@ -2,7 +2,6 @@
 
 from contextlib import closing
 from dataclasses import replace
-from importlib.util import find_spec
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +12,7 @@ from warmline.cli.flags import Model, with_options
 from warmline.cli.generate import request_for
 from warmline.cli.input_files import Job, read_jobs
 from warmline.drafters.files import HEADS
-from warmline.errors import TORCH_EXTRA, InputError, check_choice
+from warmline.errors import InputError, check_choice, require_extra
 from warmline.fitting.prompts import default_prompts
 from warmline.options import Options
 from warmline.outputs import RequestOutput
@@ -40,8 +39,7 @@ def fit_drafter(
 ) -> None:
     """Fit a draft head on the model's own replies, for use as --speculative-model."""
     check_choice("--kind", kind, KINDS)
-    if not find_spec("torch"):
-        raise InputError(f"fit-drafter needs {TORCH_EXTRA}")
+    require_extra("fit-drafter", "torch", "torch")
     if output.exists() and any(output.iterdir()):
         raise InputError(f"{output} is not empty; name a new folder with --output")
     from warmline.fitting import samples, training

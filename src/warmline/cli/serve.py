@@ -62,7 +62,7 @@ def serve(
             )
         names = served_model_name or [model]
         if replicas:
-            require_extra("ray", "ray")
+            require_extra("--replicas", "ray", "ray")
             from warmline.server.replicas import Router
 
             router = stack.enter_context(closing(Router(model, options, names, lora_dir, replicas)))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from warmline.drafters.heads import eagle, eagle3, medusa, mlp_speculator, mtp
 from warmline.drafters.heads.head import HeadSource
-from warmline.errors import TORCH_EXTRA, InputError, LoadError
+from warmline.errors import InputError, LoadError, require_extra
 from warmline.models import read_family
 from warmline.models.family import Config
 from warmline.options import Options
@@ -194,11 +194,10 @@ def _unpickled(file: Path, cache: Path) -> Path:
     copy = cache / f"{sha256(stamp.encode()).hexdigest()[:32]}.safetensors"
     if copy.exists():
         return copy
-    try:
-        import torch
-        from safetensors.torch import save_file
-    except ImportError as error:
-        raise LoadError(f"{file.name} is a pickle, which needs {TORCH_EXTRA}") from error
+    require_extra(f"{file.name}, a pickle,", "torch", "torch")
+    import torch
+    from safetensors.torch import save_file
+
     try:
         loaded = torch.load(file, map_location="cpu", weights_only=True)
         tensors = {name: tensor.contiguous().clone() for name, tensor in loaded.items()}

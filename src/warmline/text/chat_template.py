@@ -1,38 +1,30 @@
-"""Renders a conversation with the checkpoint's Jinja template, as transformers does."""
+"""A checkpoint's chat template, and messages in the form that it expects."""
 
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from warmline.errors import InputError, LoadError
+from warmline.text.template_process import TemplateProcess
+
+# Of processor time. Some real templates go through all the messages for each of them.
+SECONDS, SECONDS_A_MESSAGE, MOST_SECONDS = 0.5, 0.001, 5.0
 
 Message = Mapping[str, Any]
+
+
+class TemplateRefusal(InputError):
+    """Messages that a template failed on, and might take in another form."""
 
 
 class ChatTemplate:
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
         self.sources = sources  # by name: "default", and perhaps "tool_use"
         self._special_tokens = special_tokens
-
-    @cached_property
-    def _environment(self) -> jinja2.Environment:
-        environment = ImmutableSandboxedEnvironment(
-            loader=jinja2.DictLoader(self.sources),
-            trim_blocks=True,
-            lstrip_blocks=True,
-            extensions=[loopcontrols, _GenerationTag],
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _raise_exception
-        return environment
+        if sources:
+            TemplateProcess.shared()  # which gets ready while the model loads
 
     def render(
         self,
@@ -55,12 +47,23 @@ class ChatTemplate:
             "messages": messages,
             "tools": tools,
             "add_generation_prompt": add_generation_prompt,
-            "strftime_now": (now or datetime.now()).strftime,
         }
+        seconds = min(SECONDS + SECONDS_A_MESSAGE * len(messages), MOST_SECONDS)
+        job = {"sources": self.sources, "name": name, "context": context, "seconds": seconds}
         try:
-            return self._environment.get_template(name).render(context)
-        except Exception as error:  # a template can fail in any way that Python can
-            raise InputError(f"the chat template refused these messages: {error}") from error
+            line = json.dumps(job | {"now": (now or datetime.now()).isoformat()}, default=dict)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(
+                f"messages, tools and chat_template_kwargs must be made of JSON's types: {error}"
+            ) from error
+        match TemplateProcess.shared().ask(line):
+            case {"text": text}:
+                return text
+            case {"refusal": reason}:
+                raise TemplateRefusal(f"the chat template refused these messages: {reason}")
+            case {"limit": excess}:
+                raise InputError(f"the chat template {excess}")
+        raise InputError(f"the chat template runs for more than {seconds:.1f} seconds")
 
 
 def read_templates(folder: Path, configured: object) -> dict[str, str]:
@@ -125,24 +128,3 @@ def _decoded(arguments: str) -> object:
         return json.loads(arguments or "{}")
     except (ValueError, RecursionError):
         return {"unfinished": arguments}
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training, and prints what it encloses."""
-
-    def __init__(self, environment: jinja2.Environment) -> None:
-        super().__init__(environment)
-        self.tags = {"generation"}
-
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML and sorts keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
