@@ -20,7 +20,8 @@ from ray import serve
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from starlette.types import Message, Receive, Scope, Send
 
-from warmline.errors import EngineError, InputError, LoadError
+from warmline.backends.group.on_ray import connect, fit_threads
+from warmline.errors import EngineError, InputError
 from warmline.loading import Blueprint
 from warmline.options import Options
 from warmline.server.affinity import conversation_of
@@ -116,22 +117,11 @@ class Router:
         self, model: str, options: Options, names: Sequence[str], lora_dir: Path | None, count: int
     ) -> None:
         Blueprint(model, options)  # so that a mistake is reported here, by name
-        if not ray.is_initialized():
-            ray.init(log_to_driver=False)
+        connect()
         # Ranks on Ray reserve their own.
         ranks = options.tensor_parallel_size * (options.distributed_executor_backend == "mp")
-        nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
-        fitting = [
-            n
-            for n in range(1, max(nodes) + 1)
-            if sum(cpus // (n * ranks or 1) for cpus in nodes) >= count
-        ]
-        threads = options.threads or max(fitting, default=1)
-        if ranks and threads not in fitting:
-            raise LoadError(
-                f"the Ray cluster has no room for {count} replicas of {threads * ranks} CPUs: "
-                f"its nodes have {nodes}"
-            )
+        on_gpu = options.device == "cuda"
+        threads = fit_threads(count, "replicas", options.threads, on_gpu, ranks) if ranks else 0
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         keeping = ray.remote(Transcripts).options(
             num_cpus=0, max_restarts=-1, scheduling_strategy=here
@@ -142,7 +132,7 @@ class Router:
         self._numbers, self._ending = itertools.count(1), list[Exception]()
         self._underway: set[asyncio.Task[Any]] = set()
 
-        resources = {"num_cpus": threads * ranks, "num_gpus": ranks * (options.device == "cuda")}
+        resources = {"num_cpus": threads * ranks, "num_gpus": ranks * on_gpu}
         deployment = serve.deployment(
             _Replica,
             name="warmline",
@@ -151,7 +141,7 @@ class Router:
             ray_actor_options=resources,
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
         )
-        theirs = replace(options.anchored(), threads=threads if ranks else options.threads)
+        theirs = replace(options.anchored(), threads=threads or options.threads)
         model = str(Path(model).resolve()) if Path(model).is_dir() else model
         serve.start(proxy_location="Disabled")
         app = deployment.bind(model, theirs, names, lora_dir and lora_dir.resolve(), self._keeper)

@@ -30,17 +30,36 @@ class _Actor(Rank):
             return f"tcp://{host}:{probe.getsockname()[1]}"
 
 
-def launch(ranks: int, threads: int | None, needs_gpu: bool) -> list[Handle]:
+def connect() -> None:
     if not ray.is_initialized():
         ray.init(log_to_driver=False)
-    nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
-    fitting = [n for n in range(1, max(nodes) + 1) if sum(cpus // n for cpus in nodes) >= ranks]
-    cores = threads or max(fitting, default=1)
-    if cores not in fitting or (needs_gpu and ray.cluster_resources().get("GPU", 0) < ranks):
+
+
+def fit_threads(count: int, what: str, threads: int | None, needs_gpu: bool, ranks: int = 1) -> int:
+    """For each rank of `count` actors: `threads`, or else the most that the nodes have room for.
+
+    Ray itself would wait for ever for an actor that fits nowhere.
+    """
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    cpus, gpus = ([int(node.get(kind, 0)) for node in nodes] for kind in ("CPU", "GPU"))
+
+    def fits(each: int) -> bool:
+        places = [min(c // each, g if needs_gpu else c) for c, g in zip(cpus, gpus, strict=True)]
+        return sum(place // ranks for place in places) >= count
+
+    chosen = threads or max(filter(fits, range(1, max(cpus) + 1)), default=1)
+    if not fits(chosen):
         raise LoadError(
-            f"the Ray cluster has no room for {ranks} ranks of {cores} CPUs"
-            f"{' and a GPU' * needs_gpu}: its nodes have {nodes} CPUs"
+            f"the Ray cluster has no room for {count} {what} of {chosen * ranks} CPUs"
+            f"{' and a GPU for each rank' * needs_gpu}: its nodes have {cpus} CPUs"
+            f"{f' and {gpus} GPUs' * needs_gpu}"
         )
+    return chosen
+
+
+def launch(ranks: int, threads: int | None, needs_gpu: bool) -> list[Handle]:
+    connect()
+    cores = fit_threads(ranks, "ranks", threads, needs_gpu)
     bundle = {"CPU": cores} | ({"GPU": 1} if needs_gpu else {})
     group = ray.util.placement_group([bundle] * ranks, "PACK" if needs_gpu else "SPREAD")
     if not group.wait(PLACING_SECONDS):
