@@ -1,6 +1,8 @@
 """A real server on a thread, and a model that says what a test tells it to."""
 
 import socket
+import subprocess
+import sys
 import threading
 from contextlib import closing, contextmanager
 from types import SimpleNamespace
@@ -43,6 +45,7 @@ def serving(model, access=None, lora_dir=None, **options):
             with httpx.Client(base_url=url, timeout=60) as http:
                 yield SimpleNamespace(
                     _service=service,
+                    listener=listener,
                     url=url,
                     http=http,
                     openai=openai.OpenAI(base_url=f"{url}/v1", **client),
@@ -51,6 +54,17 @@ def serving(model, access=None, lora_dir=None, **options):
         finally:
             server.should_exit = True
             thread.join()
+
+
+@contextmanager
+def serving_process(model, *flags):
+    """`warmline serve`, and its address."""
+    command = (sys.executable, "-m", "warmline", "serve", model, "--port", "0", *flags)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield process, next(line for line in process.stderr if "Serving" in line).split()[-1]
+        finally:
+            process.kill()
 
 
 @contextmanager

@@ -3,8 +3,7 @@
 import json
 import random
 import signal
-import subprocess
-import sys
+import socket
 from contextlib import contextmanager
 from http.client import HTTPConnection
 
@@ -13,8 +12,8 @@ import pytest
 
 import tiny
 from checks import SMOLLM, assert_idle, wait_until
-from serving import serving
-from warmline.server import wire
+from serving import serving, serving_process
+from warmline.server import guard, wire
 from warmline.server.guard import MAX_BODY_BYTES, Access
 
 CHAT = "/v1/chat/completions"
@@ -207,30 +206,30 @@ def test_keep_alives_in_a_long_prompt_and_a_retry_that_resumes(server, monkeypat
     assert usage.prompt_tokens_details.cached_tokens == 512
 
 
-def test_sigterm_lets_requests_finish(server):
-    command = [sys.executable, "-m", "warmline", "serve", SMOLLM, "--port", "0", "--dtype", "int8"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        url = process.stderr.readline().split()[-1]
-        body = {"prompt": "a", "max_tokens": 100, "ignore_eos": True, "stream": True}
+def test_a_client_that_stops_reading_gives_up_its_place(llama, monkeypatch):
+    monkeypatch.setattr(guard, "UNREAD_SECONDS", 0.05)
+    with serving(llama, Access(max_requests=1)) as server:
+        server.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        long = {"prompt": "a", "n": 8, "max_tokens": 200, "ignore_eos": True, "logprobs": 20}
+        with left_hanging(server, stream=True, **long) as connection:
+            assert connection.getresponse().status == 200
+            wait_until(lambda: server.http.post("/v1/completions", json={"prompt": "a"}).is_success)
+        assert_idle(server)
+
+
+@pytest.mark.parametrize(
+    ("drain_seconds", "choices", "ending"), [(30, 4, '"length"'), (0, 256, "shutting_down")]
+)
+def test_sigterm_lets_requests_finish_or_gives_an_error_to_retry_on(
+    llama, drain_seconds, choices, ending
+):
+    flags = ("--drain-seconds", str(drain_seconds), "--max-num-seqs", "1")
+    with serving_process(llama, *flags) as (process, url):
+        body = {"prompt": "a", "n": choices, "max_tokens": 500, "ignore_eos": True, "stream": True}
         with httpx.stream("POST", f"{url}/v1/completions", json=body) as response:
             lines = response.iter_lines()
             next(lines)
             process.send_signal(signal.SIGTERM)
             *_, last, done = filter(None, lines)
-        assert ('"length"' in last, done) == (True, "data: [DONE]")
-        assert (process.wait(30), process.stderr.read()) == (0, "")
-
-
-def test_a_request_that_outlasts_the_drain_gets_an_error_to_retry_on(llama):
-    command = [sys.executable, "-m", "warmline", "serve", llama, "--dtype", "int8"]
-    flags = ["--port", "0", "--drain-seconds", "0", "--max-num-seqs", "1"]
-    with subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True) as process:
-        url = process.stderr.readline().split()[-1]
-        body = {"prompt": "a", "n": 256, "max_tokens": 500, "ignore_eos": True, "stream": True}
-        with httpx.stream("POST", f"{url}/v1/completions", json=body) as response:
-            lines = response.iter_lines()
-            next(lines)
-            process.send_signal(signal.SIGTERM)
-            *_, last, _ = filter(None, lines)
-        assert "shutting_down" in last
+        assert (ending in last, done) == (True, "data: [DONE]")
         assert (process.wait(30), process.stderr.read()) == (0, "")

@@ -13,7 +13,7 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
 from queue import SimpleQueue
@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from warmline.engine.loop import Engine
-from warmline.engine.request import Delivery, Request
+from warmline.engine.request import Delivery, Listener, Request
 from warmline.errors import ContextLengthError, EngineError, InputError
 from warmline.loading import Blueprint
 from warmline.options import Options
@@ -121,25 +121,13 @@ class Service:
 
         Leaving early, by Ctrl-C too, cancels what is unfinished.
         """
-        engine, unfinished, failure = self.engine, len(requests), None
         events: SimpleQueue[RequestOutput | Exception] = SimpleQueue()
-        try:
-            engine.submit(requests, events.put)
-            while unfinished:
-                event = events.get()
-                if isinstance(event, Exception):
-                    unfinished, failure = unfinished - 1, failure or event
-                else:
-                    unfinished -= event.finished
-                    yield event
-            if failure:
-                raise failure
-        finally:
-            if unfinished:
-                engine.abort(requests)
+        with _submitted(self.engine, requests, events.put) as tally:
+            while tally.unfinished:
+                if output := tally.count(events.get()):
+                    yield output
 
     async def run_async(self, requests: list[Request]) -> AsyncGenerator[RequestOutput, None]:
-        engine, unfinished, failure = self.engine, len(requests), None
         events: asyncio.Queue[RequestOutput | Exception] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
@@ -147,20 +135,10 @@ class Service:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
-        try:
-            engine.submit(requests, listen)
-            while unfinished:
-                event = await events.get()
-                if isinstance(event, Exception):
-                    unfinished, failure = unfinished - 1, failure or event
-                else:
-                    unfinished -= event.finished
-                    yield event
-            if failure:
-                raise failure
-        finally:
-            if unfinished:
-                engine.abort(requests)
+        with _submitted(self.engine, requests, listen) as tally:
+            while tally.unfinished:
+                if output := tally.count(await events.get()):
+                    yield output
 
     def _read_prompt(self, prompt: Any) -> tuple[str | None, list[int]]:
         if isinstance(prompt, str):
@@ -172,6 +150,32 @@ class Service:
             with suppress(TypeError):
                 return None, [*map(operator.index, prompt)]
         raise InputError(f"a prompt must be text or a list of token ids, not {prompt!r:.80}")
+
+
+@dataclass
+class _Tally:
+    unfinished: int
+    failure: Exception | None = None  # the first
+
+    def count(self, event: RequestOutput | Exception) -> RequestOutput | None:
+        if isinstance(event, Exception):
+            self.unfinished, self.failure = self.unfinished - 1, self.failure or event
+            return None
+        self.unfinished -= event.finished
+        return event
+
+
+@contextmanager
+def _submitted(engine: Engine, requests: list[Request], listener: Listener) -> Iterator[_Tally]:
+    tally = _Tally(len(requests))
+    try:
+        engine.submit(requests, listener)
+        yield tally
+    finally:
+        if tally.unfinished:
+            engine.abort(requests)
+    if tally.failure:
+        raise tally.failure
 
 
 def for_each(

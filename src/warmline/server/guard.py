@@ -17,6 +17,7 @@ from warmline.server.wire import failure_response
 MAX_BODY_BYTES = 8 * 2**20
 MAX_NESTING = 64
 BODY_SECONDS = 60
+UNREAD_SECONDS = 60  # that a client may leave its reply unread, once the buffers are full
 
 # These hold nothing private. The page asks for the key itself.
 _OPEN_PATHS = re.compile(r"/|/health|/page/[\w.]+")
@@ -92,7 +93,17 @@ class _Guard:
         MutableHeaders(scope=scope)["content-type"] = "application/json"
         messages: asyncio.Queue[Message] = asyncio.Queue()
         messages.put_nowait({"type": "http.request", "body": body})
-        route = asyncio.ensure_future(self._app(scope, messages.get, send))
+
+        async def send_unless_stalled(message: Message) -> None:
+            stall = asyncio.get_running_loop().call_later(UNREAD_SECONDS, route.cancel)
+            try:
+                await send(message)
+            finally:
+                stall.cancel()
+
+        route: asyncio.Future[None] = asyncio.ensure_future(
+            self._app(scope, messages.get, send_unless_stalled)
+        )
         hang_up = asyncio.ensure_future(receive())  # also once the response is complete
         hang_up.add_done_callback(lambda _: route.cancel())
         try:

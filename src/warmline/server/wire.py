@@ -32,6 +32,7 @@ class Body(BaseModel):
         for name, harmless in cls.unsupported.items():
             if fields.get(name) not in (None, *harmless):
                 raise refuse(name)
+        json.dumps(fields, allow_nan=False)  # Python reads NaN, which could not be sent back
         return {name: value for name, value in fields.items() if value is not None}
 
 
