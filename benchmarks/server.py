@@ -60,7 +60,8 @@ def long_text(client: httpx.Client, seed: int, tokens: int = 4000) -> str:
 async def stream(client: httpx.AsyncClient, body: dict) -> tuple[list[float], list[dict]]:
     """When each chunk came, in seconds from the request, and the chunks."""
     started, times, chunks = time.perf_counter(), [], []
-    body = body | {"stream": True, "stream_options": {"continuous_usage_stats": True}}
+    usage = {"continuous_usage_stats": True, "include_usage": True}
+    body = body | {"stream": True, "stream_options": usage}
     async with client.stream("POST", CHAT, json=body) as response:
         response.raise_for_status()
         async for line in response.aiter_lines():
@@ -94,7 +95,7 @@ def restart(state: str, seed: int) -> tuple[float, float, int]:
         ((warm_times, warm),) = stream_all(client, [turn | {"session_id": id}])
         ((cold_times, cold),) = stream_all(client, [turn | {"session_id": fork, "cache_salt": id}])
     scores = [
-        [s for c in chunks for s in c["choices"][0]["logprobs"]["content"]]
+        [s for c in chunks[:-1] for s in c["choices"][0]["logprobs"]["content"]]
         for chunks in (warm, cold)
     ]
     assert scores[0] == scores[1], "the bits differ"
