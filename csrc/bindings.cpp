@@ -113,7 +113,10 @@ nb::list run(Replay& replay, const Graph& graph, nb::handle step, nb::tuple adap
     if (!adapters[i].is_none()) sequences[i].adapter = nb::cast<const Adapter*>(adapters[i]);
   const int rounds = nb::cast<int>(step.attr("rounds"));
   const double seconds = nb::cast<double>(step.attr("seconds"));
-  alone_in(replay, [&] { replay.run(graph, sequences, rounds, seconds); });
+  alone_in(replay, [&] {
+    std::lock_guard lock(graph.in_use);
+    replay.run(graph, sequences, rounds, seconds);
+  });
   nb::list outcomes;
   for (Sequence& s : sequences) {
     const std::vector<int32_t> sampled(s.tokens.end() - s.sampled, s.tokens.end());
@@ -226,7 +229,7 @@ NB_MODULE(_native, m) {
            })
       .def("run", run)
       .def("apply",
-           [](Replay& replay, const Stage& stage, nb::handle step) {
+           [](Replay& replay, Stage stage, nb::handle step) {  // a copy, for its working lists
              std::vector<Sequence> sequences = read_step(step);
              alone_in(replay, [&] { replay.apply(stage, sequences); });
            })

@@ -17,6 +17,7 @@ struct Graph {
   Limits body_limits, tail_limits;
   // Spent so far in each stage of the body, then of the tail, then in the sampler.
   mutable std::vector<double> seconds;
+  mutable std::mutex in_use;  // stages keep working lists
 };
 
 // One sequence's part in a step. See engine/step.py.
