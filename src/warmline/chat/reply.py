@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from warmline.chat.formats.format import JSON_HEAD, ToolFormat
 from warmline.chat.reasoning import Reasoning
+from warmline.text.model_json import read_model_json
 
 MAX_HEAD = 512  # characters between a call's opener and its arguments
 _CALL_KEYS = {"name", "arguments", "parameters", "type", "id"}
@@ -116,7 +117,7 @@ class Reply:
         while not (head := tools.head.match(self._buffer, 0, MAX_HEAD)):
             # With its keys in another order, or no arguments, a call is read once it is whole.
             start = len(self._buffer) - len(self._buffer.lstrip("[ \t\r\n"))
-            if self._buffer.startswith("{", start):
+            if self._buffer.startswith("{", start, MAX_HEAD):
                 if end := whole.scan(self._buffer, max(start, whole.position)):
                     return self._take_whole_call(start, end, is_announced)
             elif len(self._buffer) >= MAX_HEAD:
@@ -161,14 +162,16 @@ class Reply:
 
     def _take_whole_call(self, start: int, end: int, is_announced: bool) -> bool:
         try:
-            call = json.loads(self._buffer[start:end])
-        except (ValueError, RecursionError):
+            call = read_model_json(self._buffer[start:end])
+        except ValueError:
             return False
         # With no opener and no arguments, it is more likely an answer that has a name in it.
         is_call = is_announced or call.keys() & {"arguments", "parameters"}
         if not (is_call and str(call.get("name")) in self._functions and call.keys() <= _CALL_KEYS):
             return False
         arguments = call.get("arguments") or call.get("parameters") or {}
+        if not isinstance(arguments, dict | str):
+            return False
         self._begin_call(str(call["name"]))
         self._add("call", arguments if isinstance(arguments, str) else json.dumps(arguments))
         self._buffer = self._buffer[end:]

@@ -7,6 +7,7 @@ from typing import Any
 
 from warmline.chat.formats.format import Messages, Schemas, ToolFormat, properties_of, required_of
 from warmline.text.grammar import Spell, json_rule, quote
+from warmline.text.model_json import read_model_json
 
 _OPENER, _CLOSER, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 _HEAD = re.compile(r"\s*call:(?P<name>[^{\s]+)\s*(?=\{)")
@@ -20,8 +21,8 @@ def _convert(text: str, schema: Any) -> dict[str, Any]:
         for index, piece in enumerate(text.split(_QUOTE))
     ]
     try:
-        return dict(json.loads("".join(pieces)))
-    except (ValueError, RecursionError):
+        return dict(read_model_json("".join(pieces)))
+    except ValueError:
         return {"unfinished": text}
 
 

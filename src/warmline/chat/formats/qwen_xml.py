@@ -1,12 +1,12 @@
 """Qwen3.5 and Qwen3-Coder: <function=name>, with <parameter=key>value</parameter> for each."""
 
-import json
 import re
 from contextlib import suppress
 from typing import Any
 
 from warmline.chat.formats.format import Schemas, ToolFormat, part_rule, properties_of, required_of
 from warmline.text.grammar import Spell, quote
+from warmline.text.model_json import read_model_json
 
 _OPENER, _CLOSER, _END = "<tool_call>", "</tool_call>", "\n</parameter>"
 _HEAD = re.compile(r"\s*<function=(?P<name>[^>\n]+)>")
@@ -41,10 +41,8 @@ def _convert(text: str, schema: Any) -> dict[str, Any]:
         options = _options(name, schema)
         is_null = word in ("None", "null") and _may_be("null", options)
         if is_null or not _may_be("string", options):
-            with suppress(ValueError, RecursionError):
-                value = _PYTHONS[word] if word in _PYTHONS else json.loads(word)
-                json.dumps(value, allow_nan=False)  # Python reads more than JSON has
-                arguments[name] = value
+            with suppress(ValueError):
+                arguments[name] = _PYTHONS[word] if word in _PYTHONS else read_model_json(word)
     return arguments
 
 
