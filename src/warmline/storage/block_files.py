@@ -68,7 +68,9 @@ class BlockFiles:
         known = _keys_in(file)
         new = [key for key in keys if key not in known]
         if known or new:
-            _append(file, new)  # which touches it, so that it is evicted after its blocks
+            # A key that was cut short is filled up, or all that follow would be out of step.
+            filling = bytes(-sum(map(len, known)) % KEY_BYTES)
+            _append(file, [filling, *new])  # which touches it, so it is evicted after its blocks
 
     def inherit(self, owner: str, heir: str) -> None:
         self.claim(heir, _keys_in(self._owner_file(owner)))
