@@ -1,6 +1,7 @@
 import functools
 import os
 import shutil
+from collections import Counter
 from pathlib import Path
 
 # Triton reads this when it is first imported, which transformers may do.
@@ -82,4 +83,28 @@ def pytest_configure():
 
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=3, help="for the test of durable turns")
-    parser.addoption("--stress-seeds", type=int, default=5)
+    parser.addoption(
+        "--seeds", help="START:STOP, for the stress and fuzz tests; prints their counts"
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "any_seed" in metafunc.fixturenames:
+        start, stop = map(int, (metafunc.config.getoption("seeds") or "0:5").split(":"))
+        metafunc.parametrize("any_seed", range(start, stop))
+
+
+@pytest.fixture
+def counts(request):
+    """Of what a seeded test really did."""
+    counted = Counter()
+    yield counted
+    request.node.user_properties.append(("counts", dict(counted)))
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.getoption("seeds"):
+        total = Counter()
+        for report in terminalreporter.getreports(""):
+            total.update(dict(report.user_properties).get("counts"))
+        terminalreporter.write_line(", ".join(f"{n} {name}" for name, n in sorted(total.items())))
