@@ -35,7 +35,7 @@ from warmline.models.family import MAX_LAYERS
 from warmline.options import Options
 from warmline.server import guard, served
 from warmline.storage import block_files, transcripts
-from warmline.text import chat_template, confined, grammar
+from warmline.text import chat_template, confined, grammar, model_json
 from warmline.text.calibration_text import DOCUMENT
 from warmline.weights.peft_config import MAX_RANK
 
@@ -245,6 +245,7 @@ def test_limits_are_the_codes(llama, adapter, family_folder, tmp_path):
         "A child's memory": [confined.MAX_MEMORY_BYTES],
         "Layers": [MAX_LAYERS],
         "An adapter's rank": [MAX_RANK],
+        "JSON in a model's tool call": [model_json.MAX_DEPTH],
         "Guesses in a step, when adaptive": [MAX_GUESSES],
         "Sequences that a recurrent model drafts for": [RINGS],
         "Free disk that the cache leaves": [block_files.LEFT_FREE],
