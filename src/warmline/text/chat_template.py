@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from warmline.errors import InputError, LoadError
-from warmline.text.template_process import TemplateProcess
+from warmline.text.confined import Confined, OverLimit, WorkerError
 
 # Of processor time. Some real templates go through all the messages for each of them.
 SECONDS, SECONDS_A_MESSAGE, MOST_SECONDS = 0.5, 0.001, 5.0
+MAX_CHARACTERS = 2**25
+
+_WORKER = Confined(Path(__file__).with_name("template_worker.py"))
 
 Message = Mapping[str, Any]
 
@@ -22,9 +25,10 @@ class TemplateRefusal(InputError):
 class ChatTemplate:
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
         self.sources = sources  # by name: "default", and perhaps "tool_use"
+        self.source = "".join(sources.values())  # in which to look for a family's markers
         self._special_tokens = special_tokens
         if sources:
-            TemplateProcess.shared()  # which gets ready while the model loads
+            _WORKER.start()  # so that it gets ready while the model loads
 
     def render(
         self,
@@ -49,21 +53,22 @@ class ChatTemplate:
             "add_generation_prompt": add_generation_prompt,
         }
         seconds = min(SECONDS + SECONDS_A_MESSAGE * len(messages), MOST_SECONDS)
-        job = {"sources": self.sources, "name": name, "context": context, "seconds": seconds}
+        moment = (now or datetime.now()).isoformat()
         try:
-            line = json.dumps(job | {"now": (now or datetime.now()).isoformat()}, default=dict)
+            text = _WORKER.call(
+                "render", seconds, self.sources, name, context, moment, MAX_CHARACTERS + 1
+            )
+        except WorkerError as error:
+            raise TemplateRefusal(f"the chat template refused these messages: {error}") from None
+        except OverLimit as excess:
+            raise InputError(f"the chat template {excess}") from None
         except (TypeError, ValueError, RecursionError) as error:
             raise InputError(
                 f"messages, tools and chat_template_kwargs must be made of JSON's types: {error}"
             ) from error
-        match TemplateProcess.shared().ask(line):
-            case {"text": text}:
-                return text
-            case {"refusal": reason}:
-                raise TemplateRefusal(f"the chat template refused these messages: {reason}")
-            case {"limit": excess}:
-                raise InputError(f"the chat template {excess}")
-        raise InputError(f"the chat template runs for more than {seconds:.1f} seconds")
+        if len(text) > MAX_CHARACTERS:
+            raise InputError(f"the chat template writes more than {MAX_CHARACTERS:,} characters")
+        return text
 
 
 def read_templates(folder: Path, configured: object) -> dict[str, str]:

@@ -1,31 +1,27 @@
 """Constrains a reply to a grammar, through llguidance."""
 
-import atexit
-import inspect
 import json
-import os
-import pickle
-import subprocess
-import sys
-import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any
 
 import llguidance
 
-from warmline.errors import EngineError, InputError
+from warmline.errors import InputError
 from warmline.sampling_params import StructuredOutputsParams
+from warmline.text.confined import Confined, OverLimit, WorkerError
 from warmline.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
-# Seconds are the processor's, so that a busy machine refuses no more than an idle one.
-GBNF_SECONDS, COMPILE_SECONDS, COMPILE_BYTES = 0.2, 0.7, 512 * 2**20
+GBNF_SECONDS, COMPILE_SECONDS = 0.2, 0.7
 # Masks hold up every request. Ordinary ones take well under a millisecond.
 MASK_SECONDS, MASK_SECONDS_A_TOKEN = 0.25, 0.02
+
+_WORKER = Confined(Path(__file__).with_name("grammar_worker.py"))
 
 # Otherwise a mask spells out all the text that must come next, which may have no end.
 _NO_LOOKING_AHEAD = '%llguidance {"no_forcing": true}\n'
@@ -93,141 +89,27 @@ def _check_size(characters: int) -> None:
         )
 
 
-def _serve_trials(most_bytes: int) -> None:
-    """The whole program of the trial process, which starts quickly by not importing Warmline."""
-    import os
-    import pickle
-    import resource
-    import signal
-    import sys
-    import threading
-    from concurrent.futures import ThreadPoolExecutor
-    from contextlib import suppress
-    from functools import lru_cache
-
-    from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-    from llguidance.gbnf_to_lark import any_to_lark
-
-    @lru_cache(maxsize=1)
-    def stand_in(outline: bytes) -> LLTokenizer:
-        size, spelled, special, eos = pickle.loads(outline)
-
-        class Vocabulary:
-            tokens = tuple(spelled.get(id, b"") for id in range(size))
-            special_token_ids, eos_token_id, bos_token_id = special, eos, None
-
-        return LLTokenizer(TokenizerWrapper(Vocabulary), slices=[])
-
-    def attempt(source: str, outline: bytes | None) -> tuple[str, str]:
-        try:
-            if outline is None:
-                return any_to_lark(source), ""
-            limits = LLParserLimits(verbose_errors=False)
-            matcher = LLMatcher(stand_in(outline), source, log_level=0, limits=limits)
-            matcher.compute_bitmask()
-            problem = matcher.get_error()
-            # That no token fits may be the stand-in's fault.
-            return "", "" if problem.startswith("NoExtensionBias") else problem
-        except Exception as error:  # the GBNF reader raises no narrower type
-            return "", str(error) or type(error).__name__
-
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(ValueError):  # macOS has no such limit, and a lower one may be set already
-        resource.setrlimit(resource.RLIMIT_AS, (most_bytes, most_bytes))
-    # Half of what the engine's threads have, which is 2 MiB where no limit is set.
-    stack, _ = resource.getrlimit(resource.RLIMIT_STACK)
-    threading.stack_size(2**20 * (min(stack // 2**21, 4) if stack >= 2**21 else 1))
-    worker = ThreadPoolExecutor(1)
-    with os.fdopen(int(sys.argv[1]), "wb") as answers:
-        answer = ("", "")
-        while True:
-            pickle.dump(answer, answers)
-            answers.flush()
-            seconds, *task = pickle.load(sys.stdin.buffer)  # raises once the engine has gone
-            signal.setitimer(signal.ITIMER_PROF, seconds)  # whose signal ends the process
-            answer = worker.submit(attempt, *task).result()
-            signal.setitimer(signal.ITIMER_PROF, 0)
-
-
-class _Trials:
-    """Reads each new grammar in a process that may die of it.
-
-    llguidance can't be interrupted, and its own limits miss grammars that overflow its stack or
-    take any amount of time and memory to compile.
-    """
-
-    def __init__(self) -> None:
-        self._forget()
-        os.register_at_fork(after_in_child=self._forget)
-        atexit.register(self._stop)
-
-    def run(self, seconds: float, source: str, outline: bytes | None = None) -> str:
-        """Compiles for a vocabulary's outline or, without one, returns the source as Lark."""
-        with self._lock:
-            try:
-                if not self._process or self._process.poll() is not None:
-                    self._start()
-                assert self._process and self._process.stdin
-                pickle.dump((seconds, source, outline), self._process.stdin)
-                self._process.stdin.flush()
-                lark, problem = pickle.load(self._answers)
-            except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-                self._stop()
-                raise InputError(
-                    "the schema or grammar takes too much time or memory to compile; "
-                    "make it smaller, or less deeply nested"
-                ) from None
-            except BaseException:  # after Ctrl-C, the next caller would read this one's answer
-                self._stop()
-                raise
-        if problem:
-            raise InputError(f"the grammar can't be read: {problem:.600}")
-        return str(lark)
-
-    def _start(self) -> None:
-        self._stop()
-        program = f"{inspect.getsource(_serve_trials)}\n_serve_trials({COMPILE_BYTES})"
-        ours, theirs = os.pipe()
-        self._answers = os.fdopen(ours, "rb")
-        try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", program, str(theirs)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                pass_fds=[theirs],
-                start_new_session=True,
-            )
-        finally:
-            os.close(theirs)
-        try:
-            pickle.load(self._answers)
-        except EOFError:
-            raise EngineError("the process that checks grammars did not start") from None
-
-    def _stop(self) -> None:
-        if process := self._process:
-            self._process = None
-            with suppress(BrokenPipeError), process, self._answers:
-                process.kill()
-
-    def _forget(self) -> None:
-        self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
-
-
-_TRIALS = _Trials()
+def _try(function: str, seconds: float, *arguments: str) -> str:
+    try:
+        return _WORKER.call(function, seconds, *arguments)
+    except WorkerError as error:
+        raise InputError(f"the grammar can't be read: {error!s:.600}") from None
+    except OverLimit:
+        raise InputError(
+            "the schema or grammar takes too much time or memory to compile; "
+            "make it smaller, or less deeply nested"
+        ) from None
 
 
 @lru_cache(maxsize=64)
 def _as_lark(grammar: str) -> str:
-    return _TRIALS.run(GBNF_SECONDS, grammar)
+    return _try("as_lark", GBNF_SECONDS, grammar)
 
 
 @lru_cache(maxsize=64)
-def _check_cost(source: str, outline: bytes) -> None:
-    _TRIALS.run(COMPILE_SECONDS, source, outline)
+def _check_cost(source: str, outline: str) -> None:
+    if problem := _try("problem_with", COMPILE_SECONDS, source, outline):
+        raise InputError(f"the grammar can't be read: {problem:.600}")
 
 
 class Constraint:
@@ -310,12 +192,12 @@ class GrammarCompiler:
         return _Vocabulary(self._tokenizer, self._vocabulary, self._eos_tokens)
 
     @cached_property
-    def _outline(self) -> bytes:
+    def _outline(self) -> str:
         """Enough of the vocabulary for a trial: its size, special tokens and single bytes."""
         tokens, special = self._words.tokens, self._words.special_token_ids
         kept = [*special, *(id for id, token in enumerate(tokens) if len(token) == 1)]
-        spelled = {id: tokens[id] for id in kept}
-        return pickle.dumps((len(tokens), spelled, special, self._words.eos_token_id))
+        spelled = [(id, tokens[id].hex()) for id in kept]
+        return json.dumps((len(tokens), spelled, special, self._words.eos_token_id))
 
     @cached_property
     def _tokens(self) -> llguidance.LLTokenizer:
