@@ -12,6 +12,8 @@ import httpx
 import openai
 
 from checks import wait_until
+from warmline.chat.conversation import Chat
+from warmline.chat.turn import Turn
 from warmline.options import Options
 from warmline.server.app import DrainingServer, make_app
 from warmline.server.guard import Access
@@ -89,3 +91,11 @@ def saying(host, text):
         yield
     finally:
         del scheduler.plan
+
+
+def reply_to(llm, params, **fields):
+    """In its parts, as a route would read it."""
+    turn = Turn(llm._service, Chat(messages=[{"role": "user", "content": "Hi"}], **fields), params)
+    (output,) = llm._service.run([turn.request])
+    turn.read(output.outputs[0])
+    return turn.replies[0]

@@ -129,6 +129,31 @@ def test_chat_tool_choice(server):
     assert (cut.finish_reason, cut.message.tool_calls[0].function.name) == ("length", "f")
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_strict_tools_by_each_api(server, prompts, strict):
+    parameters = PARAMETERS | {"properties": {"ok": {"const": True}}}
+    function = {"name": "f", "parameters": parameters, "strict": strict}
+    fields = {"model": MODEL, "parallel_tool_calls": False}
+    with saying(server, '<tool_call>\n{"name": "f", "arguments": {"ok": 7}}\n</tool_call>'):
+        response = server.openai.responses.create(
+            input="Hi", tools=[{"type": "function", **function}], **fields
+        )
+        message = server.anthropic.messages.create(
+            model=MODEL,
+            messages=ASKED,
+            max_tokens=99,
+            tools=[{"name": "f", "input_schema": parameters, "strict": strict}],
+            tool_choice={"type": "auto", "disable_parallel_tool_use": True},
+        )
+        assert {"strict" in prompt for prompt in prompts} == {strict}
+        completion = server.openai.chat.completions.create(
+            messages=ASKED, tools=[{"type": "function", "function": function}], **fields
+        )
+    calls = (response.output[0], completion.choices[0].message.tool_calls[0].function)
+    arguments = [message.content[0].input, *(json.loads(call.arguments) for call in calls)]
+    assert arguments == [{"ok": True if strict else 7}] * 3
+
+
 def test_structured_output_by_each_api(server):
     with saying(server, "<think>hm</think>"):
         parsed = server.openai.chat.completions.parse(

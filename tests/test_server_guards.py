@@ -141,6 +141,15 @@ def test_refusals_name_their_cause(server, body, status, cause):
     assert cause in response.json()["error"]["message"]
 
 
+@pytest.mark.parametrize("number", ["NaN", "-Infinity", "1e999"])
+@pytest.mark.parametrize("path", BODIES)
+def test_a_number_that_json_lacks_is_refused_at_any_depth(server, path, number):
+    body = json.dumps(BODIES[path] | {"metadata": {"a": ["NUMBER"]}}).replace('"NUMBER"', number)
+    response = server.http.post(path, content=body)
+    assert response.status_code == 400
+    assert "NaN or infinite" in response.json()["error"]["message"]
+
+
 def test_brackets_in_text_are_not_nesting(server):
     assert server.http.post("/tokenize", json={"prompt": '\\"[{' * 200}).status_code == 200
 

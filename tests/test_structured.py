@@ -5,12 +5,11 @@ import random
 import re
 
 import pytest
-import tokenizers
 import transformers
 
 import tiny
 from checks import bits, greedy
-from serving import saying
+from serving import reply_to, saying
 from warmline import LLM, InputError, SamplingParams, StructuredOutputsParams
 from warmline.chat.conversation import Chat
 from warmline.chat.formats import hermes, llama3, mistral
@@ -37,13 +36,6 @@ def constrained(seed=0, **wanted):
     return SamplingParams(
         seed=seed, max_tokens=200, structured_outputs=StructuredOutputsParams(**wanted)
     )
-
-
-def reply_to(llm, params, **fields):
-    turn = Turn(llm._service, Chat(messages=ASKED, **fields), params)
-    (output,) = llm._service.run([turn.request])
-    turn.read(output.outputs[0])
-    return turn.replies[0]
 
 
 @pytest.mark.parametrize(
@@ -128,17 +120,11 @@ def test_thousands_of_choices(llm):
 @pytest.mark.parametrize("begun", ["", "<think>"])
 def test_reasoning_is_free_and_the_answer_is_not(folder, begun, special):
     (folder / "chat_template.jinja").write_text(tiny.TEMPLATE + begun + "{# </think> #}")
-    add_tokens(folder, ["<think>", "</think>"] if special else [])
+    tiny.add_tokens(folder, ["<think>", "</think>"] if special else [])
     with LLM(folder) as llm, saying(llm, ("" if begun else "<think>") + "any {words</think>more"):
         reply = reply_to(llm, constrained(json=SCHEMA))
     assert reply.joined("reasoning") == "any {words"
     assert set(json.loads(reply.joined("text"))) == {"city", "ok"}
-
-
-def add_tokens(folder, markers):
-    library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    library.add_special_tokens(markers)
-    library.save(str(folder / "tokenizer.json"))
 
 
 @pytest.mark.parametrize(
@@ -155,7 +141,7 @@ def add_tokens(folder, markers):
 def test_a_forced_call_in_each_format(folder, sign, markers):
     (folder / "chat_template.jinja").write_text(f"{tiny.TEMPLATE}{{# {sign} #}}")
     tiny.edit_json(folder / "config.json", max_position_embeddings=2048)
-    add_tokens(folder, markers)
+    tiny.add_tokens(folder, markers)
     forced = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
     with LLM(folder) as llm:
         for seed in range(3):

@@ -1,15 +1,15 @@
-"""The tool calls of Qwen3.5, Gemma 4 and Phi-4-mini, and Gemma 4's reasoning."""
+"""The calls of Qwen3.5, Gemma 4 and Phi-4-mini, Gemma 4's reasoning, and strict tools."""
 
 import json
 import shutil
 from typing import NamedTuple
 
 import pytest
-import tokenizers
 
 import tiny
-from serving import MODEL, saying, serving
-from warmline.chat.formats import gemma4, phi4, qwen_xml
+from serving import MODEL, reply_to, saying, serving
+from warmline import LLM, SamplingParams
+from warmline.chat.formats import format_of, gemma4, phi4, qwen_xml
 from warmline.chat.formats.format import ToolFormat
 from warmline.chat.reasoning import Reasoning
 from warmline.chat.reply import Reply
@@ -149,6 +149,16 @@ def test_gemma_reasons_in_a_channel(prompt, text, thoughts):
     ]
 
 
+def teach(folder, sign, is_special):
+    """Makes it a model with the format that `sign` stands for."""
+    template = f"{tiny.TEMPLATE}{{# tools {sign} #}}"
+    (folder / "chat_template.jinja").write_text(template)
+    tiny.edit_json(folder / "config.json", max_position_embeddings=2048)
+    format = format_of(template)
+    markers = filter(None, [format.opener, format.closer, *format.other_markers])
+    tiny.add_tokens(folder, [*markers] if is_special else [])
+
+
 @pytest.fixture(
     scope="module",
     params=[(name, kind) for name in CASES for kind in ("special", "text")],
@@ -157,13 +167,7 @@ def test_gemma_reasons_in_a_channel(prompt, text, thoughts):
 def served(request, llama, tmp_path_factory):
     name, kind = request.param
     case, folder = CASES[name], shutil.copytree(llama, tmp_path_factory.mktemp(name) / "model")
-    (folder / "chat_template.jinja").write_text(f"{tiny.TEMPLATE}{{# tools {case.sign} #}}")
-    tiny.edit_json(folder / "config.json", max_position_embeddings=2048)
-    if kind == "special":  # the tiny model has room for three
-        library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        format = case.format
-        library.add_special_tokens([format.opener, format.closer, *format.other_markers])
-        library.save(str(folder / "tokenizer.json"))
+    teach(folder, case.sign, is_special=kind == "special")
     with serving(folder) as host:
         yield host, case
 
@@ -178,12 +182,14 @@ def calls_of(choice):
     return [(c.function.name, json.loads(c.function.arguments)) for c in choice.message.tool_calls]
 
 
-@pytest.mark.parametrize("tool_choice", ["auto", "required"])
-def test_a_format_accepts_its_own_calls(served, tool_choice):
+@pytest.mark.parametrize(("mode", "strict"), [("auto", False), ("auto", True), ("required", False)])
+def test_a_format_accepts_its_own_calls(served, mode, strict):
     host, case = served
+    tools = [{"type": "function", "function": f | {"strict": strict}} for f in FUNCTIONS.values()]
+    fields = {"tools": tools, "tool_choice": mode}
     with saying(host, case.thought + case.calls):
-        (choice,) = ask(host, tool_choice=tool_choice).choices
-        (single,) = ask(host, tool_choice=tool_choice, parallel_tool_calls=False).choices
+        (choice,) = ask(host, **fields).choices
+        (single,) = ask(host, **fields, parallel_tool_calls=False).choices
     assert (calls_of(choice), calls_of(single)) == (CALLS, CALLS[:1])
     assert (choice.finish_reason, choice.message.content or "") == ("tool_calls", "")
     reasoning = choice.message.to_dict().get("reasoning_content", "")
@@ -217,3 +223,39 @@ def test_a_call_cut_off_by_the_cap_says_so(served):
     assert whole.finish_reason == chunks[-1].finish_reason == "length"
     assert (call.function.name, call.function.arguments) == ("book", "".join(pieces))
     assert "a, b" in call.function.arguments
+
+
+# By their templates' signs: a call of `size`, with the unit left open.
+SIZE_CALLS = {
+    "<tool_call>": '<tool_call>\n{"name": "size", "arguments": {"unit": "UNIT"}}\n</tool_call>',
+    "ipython": '{"name": "size", "parameters": {"unit": "UNIT"}}',
+    "ipython <|python_tag|>": '<|python_tag|>{"name": "size", "parameters": {"unit": "UNIT"}}',
+    "[TOOL_CALLS]": '[TOOL_CALLS][{"name": "size", "arguments": {"unit": "UNIT"}}]',
+    "[ARGS]": '[TOOL_CALLS]size[ARGS]{"unit": "UNIT"}',
+    "<function=": qwen_call("size", unit="UNIT"),
+    "<|tool_call>": '<|tool_call>call:size{unit:<|"|>UNIT<|"|>}<tool_call|>',
+    "<|/tool|>": '<|tool_call|>[{"name": "size", "arguments": {"unit": "UNIT"}}]<|/tool_call|>',
+}
+
+
+@pytest.mark.parametrize("is_special", [False, True])
+@pytest.mark.parametrize("sign", SIZE_CALLS)
+def test_a_strict_tool_binds_its_calls_and_leaves_text_free(folder, sign, is_special):
+    teach(folder, sign, is_special)
+    unit = {"type": "string", "enum": ["m"]}
+    parameters = {"type": "object", "properties": {"unit": unit}, "required": ["unit"]}
+
+    def parts(text, strict=True, **fields):
+        tools = [{"name": "size", "parameters": parameters, "strict": strict}]
+        with saying(llm, text):
+            reply = reply_to(llm, SamplingParams(max_tokens=200, seed=0), tools=tools, **fields)
+        return [(p.name, json.loads(p.text)) if p.name else p.text for p in reply.parts]
+
+    right, wrong = (SIZE_CALLS[sign].replace("UNIT", unit) for unit in ("m", "yd"))
+    call, text = ("size", {"unit": "m"}), 'No need: <tool [a] {"b": 1}'
+    with LLM(folder) as llm:
+        assert parts(wrong, strict=False) == [("size", {"unit": "yd"})]
+        assert parts(wrong, parallel_tool_calls=False) == parts(right) == [call]
+        assert parts(text) == [text]
+        if sign != "ipython":  # with no opener, a call is a whole reply
+            assert parts(f"So {wrong}", parallel_tool_calls=False) == ["So", call]

@@ -68,5 +68,12 @@ def edit_json(file, **fields):
     file.write_text(json.dumps({name: v for name, v in merged.items() if v is not None}))
 
 
+def add_tokens(folder, markers):
+    """As special ones. There is room for three."""
+    library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    library.add_special_tokens(markers)
+    library.save(str(folder / "tokenizer.json"))
+
+
 def random_tokens(random, length):
     return [random.randrange(2, VOCABULARY) for _ in range(length)]

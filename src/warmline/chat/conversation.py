@@ -1,26 +1,23 @@
 """A conversation as a caller gives it, and the text that the model is shown."""
 
 import json
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import partial
+from functools import cached_property
 from itertools import groupby
 from typing import Any, Literal
 
 from warmline.chat import tool_fallback
 from warmline.chat.formats import format_of
-from warmline.chat.formats.format import Messages, ToolFormat
+from warmline.chat.formats.format import Messages
 from warmline.errors import InputError
 from warmline.text.chat_template import ChatTemplate, Message, TemplateRefusal
-from warmline.text.grammar import Grammar, Spell, quote
 
 MAX_TOOLS = 512
 
 _GOES_ON = "WARMLINE_CONTINUES_HERE"
-_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +34,7 @@ class Chat:
     cache_salt: str | None = None
     adapter: str | None = None
 
+    @cached_property
     def functions(self) -> dict[str, Mapping[str, Any]]:
         """The tools that may be called, by name."""
         if len(self.tools) > MAX_TOOLS:
@@ -59,12 +57,10 @@ class Chat:
 class Renderer:
     def __init__(self, template: ChatTemplate, chat: Chat, now: datetime | None) -> None:
         self._template, self._chat, self._now = template, chat, now
-        self.functions = chat.functions()
-        self._source = "".join(template.sources.values())
+        self._functions = chat.functions
+        self._source = template.source
         self._native_format = format_of(self._source)
-        self.tool_format: ToolFormat | None = None
-        if self.functions:
-            self.tool_format = self._native_format or tool_fallback.FORMAT
+        self.tool_format = self._native_format or tool_fallback.FORMAT
 
     def render(self, messages: Messages) -> str:
         if not self._chat.continue_final_message:
@@ -77,30 +73,13 @@ class Renderer:
             raise InputError("the chat template leaves out the message that is to be continued")
         return text
 
-    def grammar(self, answer: Grammar | None, spell: Spell) -> Grammar | None:
-        """Enforces `tool_choice`. `answer` is what a reply that makes no call must be."""
-        chat = self._chat
-        if chat.tool_choice == "none" and chat.tools:
-            return answer or _no_call(self._native_format or tool_fallback.FORMAT)
-        is_free = chat.tool_choice == "auto" and not answer
-        is_strict = any(function.get("strict") for function in self.functions.values())
-        if not (format := self.tool_format) or (is_free and not is_strict):
-            return answer
-        is_named = chat.tool_choice == "required" and len(chat.allowed_tools or ()) == 1
-        schemas = {name: _arguments_schema(function) for name, function in self.functions.items()}
-        calls_in = partial(format.grammar, schemas, chat.parallel_tool_calls and not is_named)
-        if is_free:
-            return _text_then_calls(format, calls_in, spell)
-        calls = Grammar(calls_in(spell))
-        return calls.either(answer) if answer and chat.tool_choice == "auto" else calls
-
     def _render(self, messages: Messages) -> str:
         chat = self._chat
         # Forcing or forbidding a call is left to the grammar, so that the cache stays valid.
         tools = [
             tool if "function" in tool else {"type": "function", "function": tool}
             for tool in chat.tools
-            if chat.tool_choice != "auto" or tool.get("function", tool)["name"] in self.functions
+            if chat.tool_choice != "auto" or tool.get("function", tool)["name"] in self._functions
         ]
         messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         if format := self._native_format:
@@ -142,40 +121,11 @@ class Renderer:
         )
 
 
-def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
-    schema = function.get("parameters") or _NO_PARAMETERS
-    if not isinstance(schema, dict):
-        raise InputError(f"a JSON schema must be an object, not {schema!r:.80}")
-    # No made-up arguments.
-    return (
-        {"type": "object", "additionalProperties": False} | schema
-        if "properties" in schema
-        else schema
-    )
-
-
 def _with_tools_in_system(messages: Messages, tools: list[Mapping[str, Any]]) -> Messages:
     if messages[0]["role"] != "system":
         messages = [{"role": "system", "content": "You have these tools."}, *messages]
     listed = json.dumps([tool.get("function", tool) for tool in tools], ensure_ascii=False)
     return [messages[0] | {"tools": listed}, *messages[1:]]
-
-
-def _no_call(format: ToolFormat) -> Grammar:
-    """Any text without its opener. Special tokens never match text."""
-    call = f"ANY {quote(format.opener)} ANY"
-    call += ' | /\\s*\\{\\s*"(name|type)"/ ANY' if format.opener_is_optional else ""
-    return Grammar(f"start: TEXT\nTEXT: ANY & ~({call})\nANY: /(.|\\n)*/")
-
-
-def _text_then_calls(format: ToolFormat, calls_in: Callable[[Spell], str], spell: Spell) -> Grammar:
-    """The model is free until it writes the opener, and bound from there on."""
-    opener = spell(format.opener)
-    calls = calls_in(lambda marker: "opened" if marker == format.opener else spell(marker))
-    # Text is matched lazily up to the opener. A special token ends it anyway.
-    opened = f"opened[lazy]: ANY {opener}" if opener[0] == '"' else f"opened: TEXT? {opener}"
-    text = _no_call(format).lark.replace("start: TEXT", "start: TEXT | calls")
-    return Grammar("\n".join([text, calls.replace("start:", "calls:", 1), opened]))
 
 
 def _system_as_user(messages: Messages) -> Messages:
@@ -187,29 +137,3 @@ def _system_as_user(messages: Messages) -> Messages:
         else:
             result += run
     return result
-
-
-def drop_oldest_turns(
-    messages: Messages, stride: int, fits: Callable[[Messages], bool]
-) -> Messages:
-    """The system message and the latest turns that fit, or the last turn if none do.
-
-    Cuts are tried about `stride` characters apart, counted from the start. So a cut stays where it
-    is for several turns, and the cache stays valid for as long.
-    """
-    kept = next((i for i, m in enumerate(messages) if m["role"] not in ("system", "developer")), 0)
-    starts = list(_turn_starts(messages, kept))
-    coarse = {characters // stride: index for index, characters in reversed(starts)}
-    cuts = sorted({kept, *coarse.values()})
-    cuts += [index for index, _ in starts if index > cuts[-1]]
-    first = bisect_left(cuts[:-1], True, key=lambda cut: fits(messages[:kept] + messages[cut:]))
-    return messages[:kept] + messages[cuts[first] :]
-
-
-def _turn_starts(messages: Messages, first: int) -> Iterator[tuple[int, int]]:
-    """The index of each user's message, and the characters before it."""
-    characters = 0
-    for index in range(first, len(messages)):
-        if messages[index]["role"] == "user":
-            yield index, characters
-        characters += len(messages[index]["content"]) + 16  # about what a template adds

@@ -5,10 +5,12 @@ from dataclasses import replace
 from datetime import datetime
 from itertools import accumulate
 
-from warmline.chat.conversation import Chat, Renderer, drop_oldest_turns
+from warmline.chat.conversation import Chat, Renderer
 from warmline.chat.formats.format import Messages
 from warmline.chat.reasoning import Reasoning
 from warmline.chat.reply import Delta, Reply
+from warmline.chat.tool_choice import reply_grammar
+from warmline.chat.truncation import drop_oldest_turns
 from warmline.engine.request import Delivery
 from warmline.errors import ContextLengthError, InputError
 from warmline.outputs import CompletionOutput
@@ -57,10 +59,11 @@ class Turn:
         text = renderer.render(shown)
         tokens, self._marks = self._encode(text)
 
-        source = "".join(blueprint.template.sources.values())
-        self._reasoning = reasoning = Reasoning.of(text, source, chat.continue_final_message)
-        spell, tools = blueprint.facts.grammars.spell, renderer.tool_format
-        grammar = renderer.grammar(Grammar.of(params.structured_outputs), spell)
+        reasoning = Reasoning.of(text, blueprint.template.source, self._is_continued)
+        self._reasoning = reasoning
+        spell, answer = blueprint.facts.grammars.spell, Grammar.of(params.structured_outputs)
+        grammar = reply_grammar(chat, renderer.tool_format, answer, spell)
+        tools = renderer.tool_format if chat.functions else None
         markers = reasoning.markers
         markers += [tools.opener, tools.closer, *tools.other_markers] if tools else []
         self.request = service.request(
@@ -76,7 +79,7 @@ class Turn:
             ),
             grammar and reasoning.before(grammar, spell),
         )
-        names, is_parallel = renderer.functions, chat.parallel_tool_calls
+        names, is_parallel = chat.functions, chat.parallel_tool_calls
         self.replies = [Reply(reasoning, tools, names, is_parallel) for _ in range(params.n)]
         self._texts: list[str] = []
         self._tokens: list[int] = []

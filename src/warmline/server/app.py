@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import uvicorn
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse
 from fastapi.staticfiles import StaticFiles
@@ -27,7 +27,7 @@ from warmline.server import (
 from warmline.server.failures import Failure
 from warmline.server.guard import Access, guarded
 from warmline.server.served import Served
-from warmline.server.wire import failure_response
+from warmline.server.wire import failure_response, refuse_odd_numbers
 
 PAGE = Path(__file__).with_name("page")
 # Even if a model's output were taken for markup, it could load and run nothing.
@@ -35,7 +35,9 @@ PAGE_POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'; form-a
 
 
 def make_app(served: Served) -> ASGIApp:
-    app = FastAPI(title="Warmline", docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="Warmline", docs_url=None, redoc_url=None, dependencies=[Depends(refuse_odd_numbers)]
+    )
     app.state.served = served
     for api in (
         chat_completions,

@@ -50,7 +50,12 @@ class Tool(Body):
     name: str = ""
     description: str = ""
     parameters: Json | None = None
+    strict: bool = False
     tools: list["Tool"] = Field(default_factory=list)  # of a namespace
+
+    def function(self, name: str) -> Json:
+        described = self.model_dump(include={"description", "parameters"}, exclude_unset=True)
+        return {"name": name, **described, **({"strict": True} if self.strict else {})}
 
 
 class ReasoningOptions(Body):
@@ -134,15 +139,10 @@ class ResponseBody(Body):
             "allowed_tools",
         ):
             raise refuse("tool_choice", "only a function can be chosen")
-        described = {"description", "parameters"}
         return Chat(
             messages=_messages(self._items(stored_item)),
             tools=[
-                {
-                    "type": "function",
-                    "function": {"name": name}
-                    | tool.model_dump(include=described, exclude_unset=True),
-                }
+                {"type": "function", "function": tool.function(name)}
                 for name, (_, tool) in functions.items()
             ],
             **read_tool_choice(self.tool_choice),

@@ -7,6 +7,7 @@ from contextlib import aclosing
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -32,8 +33,16 @@ class Body(BaseModel):
         for name, harmless in cls.unsupported.items():
             if fields.get(name) not in (None, *harmless):
                 raise refuse(name)
-        json.dumps(fields, allow_nan=False)  # Python reads NaN, which could not be sent back
         return {name: value for name, value in fields.items() if value is not None}
+
+
+async def refuse_odd_numbers(request: Request) -> None:
+    """Python's reader takes NaN and infinities, which could not be sent back."""
+    if request.method == "POST" and await request.body():
+        try:
+            json.dumps(await request.json(), allow_nan=False)  # which the route has read already
+        except ValueError:
+            raise Failure(400, "the body has a number that is NaN or infinite") from None
 
 
 def json_response(

@@ -6,10 +6,12 @@ from typing import Any
 from warmline.chat.formats.format import JSON_HEAD, Messages, Schemas, ToolFormat, json_call_rule
 from warmline.text.grammar import Spell
 
+_OPENER = "<|python_tag|>"
+
 
 def _grammar(tools: Schemas, parallel: bool, spell: Spell) -> str:
     # Its templates refuse a message with more than one call.
-    return "start: call\n" + json_call_rule(tools, "parameters")
+    return f"start: {spell(_OPENER)}? call\n" + json_call_rule(tools, "parameters")
 
 
 def _one_call_a_message(messages: Messages) -> Messages:
@@ -29,7 +31,7 @@ def _one_call_a_message(messages: Messages) -> Messages:
 
 FORMAT = ToolFormat(
     "ipython",
-    "<|python_tag|>",
+    _OPENER,
     "",
     JSON_HEAD,
     _grammar,
