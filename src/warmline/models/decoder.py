@@ -1,6 +1,7 @@
 """The decoder that most families are a variation of. Each overrides what it does otherwise."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from functools import cached_property
 
 from warmline.models.family import MAX_LAYERS, Config
 from warmline.models.rope import Rope, read_rope
@@ -23,7 +24,7 @@ class Decoder:
         self.hidden, self.heads = config.size("hidden_size"), config.size("num_attention_heads")
         self.epsilon = config.number("rms_norm_eps", 1e-6)
         self.activation = config.activation(self.activation_field, "silu")
-        self._angles: dict[Rope, Value] = {}
+        self._angles: dict[Hashable, Value] = {}
 
     @classmethod
     def trace(cls, config: Config) -> Program:
@@ -41,7 +42,7 @@ class Decoder:
     def layers(self) -> int:
         return self.config.size("num_hidden_layers", most=MAX_LAYERS)
 
-    @property
+    @cached_property
     def context_length(self) -> int:
         return self.rope(self.layers - 1).context_length
 
@@ -89,10 +90,14 @@ class Decoder:
         return self.t.linear(x, f"{name}.o_proj", self.hidden, bias=bias)
 
     def turn(self, x: Value, index: int) -> Value:
-        rope = self.rope(index)
-        if rope not in self._angles:
-            self._angles[rope] = self.t.angles(rope.frequencies, rope.factor)
-        return self.t.rope(x, self._angles[rope], self.head_size(index))
+        if (kind := self.rope_kind(index)) not in self._angles:
+            rope = self.rope(index)
+            self._angles[kind] = self.t.angles(rope.frequencies, rope.factor)
+        return self.t.rope(x, self._angles[kind], self.head_size(index))
+
+    def rope_kind(self, index: int) -> Hashable:
+        """Layers of one kind share their angles."""
+        return self.head_size(index)
 
     def rope(self, index: int) -> Rope:
         return read_rope(self.config, self.head_size(index), self.turns_part_of_head)

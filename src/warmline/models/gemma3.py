@@ -1,5 +1,6 @@
 """Gemma 3: mostly windowed layers, each kind with its own rope, and a norm after each part too."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -43,6 +44,9 @@ class Gemma3(Decoder):
         return self.window_if(
             index, (index + 1) % self.config.size("sliding_window_pattern", 6) > 0
         )
+
+    def rope_kind(self, index: int) -> Hashable:
+        return self.head_size(index), self.window(index)
 
     def rope(self, index: int) -> Rope:
         config, kind = self.config, SLIDING if self.window(index) else FULL

@@ -18,8 +18,6 @@ PANEL = 16  # outputs that kernels compute together
 
 
 def shard(program: Program, rank: int, ranks: int) -> Program:
-    if ranks == 1:
-        return program
     return Program(_Share(program, rank, ranks).ops, program.context_length)
 
 

@@ -20,13 +20,15 @@ class Network:
     precision: PrecisionPlan
     borrowed: frozenset[str] = frozenset()  # modules whose weights are the target's
     is_head: bool = False  # it can't run on text alone, so it is not calibrated
-    share_of: "Network | None" = None  # if this is one rank's
+    share_of: "Network | None" = None  # if this is one rank's, of several
 
     @property
     def whole(self) -> "Network":
         return self.share_of or self
 
     def share(self, rank: int, ranks: int) -> "Network":
+        if ranks == 1:
+            return self
         programs = tuple(shard(program, rank, ranks) for program in self.programs)
         return replace(self, programs=programs, share_of=self)
 

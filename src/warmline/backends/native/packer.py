@@ -30,7 +30,10 @@ class Packer:
 
     def weights(self, network: Network, layout: WeightLayout) -> tuple[Array, bytes]:
         """And a digest of all that shapes them, which is the same for every rank of any group."""
-        balances, digest = self._calibrated(network.whole)
+        whole, unshared = network.whole, layout
+        if network.share_of:
+            unshared = WeightLayout(whole.modules, whole.precision, whole.checkpoint)
+        balances, digest = self._calibrated(whole, unshared)
 
         def build() -> Array:
             memory = allocate(layout.arrays.size)
@@ -40,12 +43,9 @@ class Packer:
         memory, _ = self._store.get(network, _shapes(layout), digest, layout.arrays.size, build)
         return memory, digest
 
-    def _calibrated(self, network: Network) -> tuple[dict[str, Array], bytes]:
+    def _calibrated(self, network: Network, layout: WeightLayout) -> tuple[dict[str, Array], bytes]:
         """Of the ranks on a host, the first does the work and the others wait for its file."""
-        layout, checkpoint = (
-            WeightLayout(network.modules, network.precision, network.checkpoint),
-            network.checkpoint,
-        )
+        checkpoint = network.checkpoint
         # What is kept for a drafter has no bearing on the weights.
         ops = tuple(op for op in network.programs[0].ops if not isinstance(op, Keep))
         program, samples = replace(network.programs[0], ops=ops), self._samples
