@@ -10,6 +10,7 @@ from warmline.errors import InputError, check_choice, check_integer, check_numbe
 MAX_CHOICES = 1024
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKENS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +104,8 @@ class SamplingParams:
             raise InputError(f"each stop must be a string of 1 to {MAX_STOP_LENGTH} characters")
         if not isinstance(self.stop_token_ids, list | tuple | None):
             raise InputError("stop_token_ids must be a list of token ids")
+        if len(self.stop_token_ids or ()) > MAX_STOP_TOKENS:
+            raise InputError(f"stop_token_ids has more than {MAX_STOP_TOKENS:,} ids")
         for token in self.stop_token_ids or ():
             check_integer("each of stop_token_ids", token, 0)
         if not isinstance(self.logit_bias, Mapping | None):

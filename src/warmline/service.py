@@ -14,6 +14,7 @@ from collections.abc import (
 )
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from numbers import Integral
 from pathlib import Path
 from queue import SimpleQueue
@@ -42,6 +43,9 @@ Names = str | Sequence[str | None] | None  # of adapters
 
 # No real text has tokens this long on average, so longer text is refused without tokenizing it.
 MAX_CHARACTERS_A_TOKEN = 128
+# Tokenizing takes hundreds of bytes a token, so it stops this far past the context.
+MAX_SURPLUS_TOKENS = 2**16
+PIECE_CHARACTERS = 2**15
 
 
 class Service:
@@ -82,12 +86,21 @@ class Service:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         context_length = self.blueprint.facts.context_length
-        if len(text) > MAX_CHARACTERS_A_TOKEN * context_length:
+        if len(text) > MAX_CHARACTERS_A_TOKEN * context_length or self._has_more_tokens(
+            text, context_length + MAX_SURPLUS_TOKENS
+        ):
             raise ContextLengthError(
                 f"the prompt has {len(text):,} characters, far more than fit in the context of "
                 f"{context_length:,} tokens"
             )
         return self.blueprint.tokenizer.encode(text, add_special_tokens)
+
+    def _has_more_tokens(self, text: str, most: int) -> bool:
+        """Roughly: a long text is counted in pieces, and each cut may add a token or two."""
+        starts = range(0, len(text), PIECE_CHARACTERS) if len(text) > most else ()
+        encode = self.blueprint.tokenizer.encode
+        counts = (len(encode(text[start : start + PIECE_CHARACTERS], False)) for start in starts)
+        return any(total > most for total in accumulate(counts))
 
     def checked(self, params: object) -> SamplingParams:
         if not isinstance(params, SamplingParams | None):

@@ -104,6 +104,7 @@ class Request:
         skipped = model.tokenizer.special_ids if params.skip_special_tokens else frozenset()
         skipped -= {*map(model.tokenizer.id_of, delivery.markers)}
         prediction = model.predicted_tokens(params.prediction) if params.prediction else ()
+        logit_bias = dict(params.logit_bias or {})
         self.choices = [
             Choice(
                 self,
@@ -114,7 +115,7 @@ class Request:
                     settings=_settings(params, index, seed, len(tokens), model.vocabulary),
                     root_key=root_key,
                     stop_tokens=(*eos_tokens, *(params.stop_token_ids or ())),
-                    logit_bias=dict(params.logit_bias or {}),
+                    logit_bias=logit_bias,
                     is_streamed=delivery.is_streamed,
                     owner=delivery.owner,
                     adapter=delivery.adapter,
