@@ -16,6 +16,7 @@ from warmline.server.wire import failure_response
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_NESTING = 64
+MAX_CONTAINERS = 2**15  # objects and arrays, which are checked one by one on the event loop
 BODY_SECONDS = 60
 UNREAD_SECONDS = 60  # that a client may leave its reply unread, once the buffers are full
 
@@ -125,19 +126,22 @@ async def _read_body(scope: Scope, receive: Receive) -> bytes | None:
                     return None
                 body += message.get("body", b"")
                 if not message.get("more_body") and len(body) <= MAX_BODY_BYTES:
-                    _check_nesting(body)
+                    _check_structure(body)
                     return bytes(body)
     except TimeoutError:
         raise Failure(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
     raise Failure(413, f"the body is larger than {MAX_BODY_BYTES:,} bytes")
 
 
-def _check_nesting(body: bytearray) -> None:
+def _check_structure(body: bytearray) -> None:
     if body.count(b"[") + body.count(b"{") <= MAX_NESTING:
         return
     unescaped = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     outside_strings = unescaped[~np.logical_xor.accumulate(unescaped == ord('"'))]
     steps = np.zeros(256, np.int8)
     steps[list(b"[{")], steps[list(b"]}")] = 1, -1
-    if steps[outside_strings].cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:
+    changes = steps[outside_strings]
+    if changes.cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:
         raise Failure(400, f"the body is nested more than {MAX_NESTING} deep")
+    if np.count_nonzero(changes > 0) > MAX_CONTAINERS:
+        raise Failure(400, f"the body has more than {MAX_CONTAINERS:,} objects and arrays")
