@@ -1,7 +1,6 @@
 """Anthropic's /v1/messages."""
 
 import asyncio
-import json
 from base64 import b64encode
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, suppress
@@ -15,6 +14,7 @@ from warmline.outputs import CompletionOutput
 from warmline.server.messages_input import SIGNATURE_PREFIX, CountBody, MessageBody
 from warmline.server.served import Served, Server, Usage
 from warmline.server.wire import EventStream, Json, json_response
+from warmline.text.model_json import read_model_json
 
 router = APIRouter()
 
@@ -127,8 +127,9 @@ def _whole_block(part: Part, output: CompletionOutput) -> Json:
     block = _block(part, part.text)
     if part.kind != "call":
         return block
-    with suppress(ValueError, RecursionError):
-        return block | {"input": json.loads(part.text)}
+    with suppress(ValueError):
+        if isinstance(arguments := read_model_json(part.text), dict):
+            return block | {"input": arguments}
     # `input` can't hold broken JSON. The stop reason explains a call that was cut short.
     is_cut = output.finish_reason == "length"
     return block if is_cut else {"type": "text", "text": f"{part.name}({part.text})"}

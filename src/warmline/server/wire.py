@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, model_validator
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -16,6 +16,16 @@ from warmline.server.failures import Failure, refuse
 KEEP_ALIVE_SECONDS = 5.0
 
 Json = dict[str, Any]
+
+
+def _stop_at_first_error(schema: object) -> None:
+    """Or a long list takes gigabytes: an error an item, for each union member that it isn't."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        schema = list(schema.values())
+    for part in schema if isinstance(schema, list | tuple) else ():
+        _stop_at_first_error(part)
 
 
 class Body(BaseModel):
@@ -34,6 +44,11 @@ class Body(BaseModel):
             if fields.get(name) not in (None, *harmless):
                 raise refuse(name)
         return {name: value for name, value in fields.items() if value is not None}
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        _stop_at_first_error(schema := handler(source))
+        return schema
 
 
 async def refuse_odd_numbers(request: Request) -> None:

@@ -1,6 +1,5 @@
 """A checkpoint's chat template, and messages in the form that it expects."""
 
-import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 from warmline.errors import InputError, LoadError
 from warmline.text.confined import Confined, OverLimit, WorkerError
+from warmline.text.model_json import read_model_json
 
 # Of processor time. Some real templates go through all the messages for each of them.
 SECONDS, SECONDS_A_MESSAGE, MOST_SECONDS = 0.5, 0.001, 5.0
@@ -130,6 +130,6 @@ def _decode_arguments(calls: Any) -> list[dict[str, Any]]:
 def _decoded(arguments: str) -> object:
     """A call that was cut short is still a mapping, or templates would end its conversation."""
     try:
-        return json.loads(arguments or "{}")
-    except (ValueError, RecursionError):
+        return read_model_json(arguments or "{}")
+    except ValueError:
         return {"unfinished": arguments}
