@@ -16,7 +16,8 @@ from warmline.server.wire import failure_response
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_NESTING = 64
-MAX_CONTAINERS = 2**15  # objects and arrays, which are checked one by one on the event loop
+# A body is parsed on the event loop, in a time that goes by these more than by its size.
+MAX_CONTAINERS, MAX_VALUES = 2**15, 2**21
 BODY_SECONDS = 60
 UNREAD_SECONDS = 60  # that a client may leave its reply unread, once the buffers are full
 
@@ -134,7 +135,7 @@ async def _read_body(scope: Scope, receive: Receive) -> bytes | None:
 
 
 def _check_structure(body: bytearray) -> None:
-    if body.count(b"[") + body.count(b"{") <= MAX_NESTING:
+    if body.count(b"[") + body.count(b"{") <= MAX_NESTING and len(body) < MAX_VALUES:
         return
     unescaped = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     outside_strings = unescaped[~np.logical_xor.accumulate(unescaped == ord('"'))]
@@ -145,3 +146,5 @@ def _check_structure(body: bytearray) -> None:
         raise Failure(400, f"the body is nested more than {MAX_NESTING} deep")
     if np.count_nonzero(changes > 0) > MAX_CONTAINERS:
         raise Failure(400, f"the body has more than {MAX_CONTAINERS:,} objects and arrays")
+    if np.count_nonzero(outside_strings == ord(",")) >= MAX_VALUES:
+        raise Failure(400, f"the body has more than {MAX_VALUES:,} values")
