@@ -1,11 +1,16 @@
 import functools
+import gc
 import os
 import shutil
+import sys
 from collections import Counter
 from pathlib import Path
 
 # Triton reads this when it is first imported, which transformers may do.
 os.environ["TRITON_INTERPRET"] = "0" if shutil.which("nvidia-smi") else "1"
+# Tests start over a hundred processes, and each would compile all that it imports.
+if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
+    sys.dont_write_bytecode = False
 
 import pytest
 import torch
@@ -24,6 +29,12 @@ def private_user_folders(tmp_path_factory):
     os.environ["HF_HOME"] = constants.HF_HOME
     for name in ("XDG_CACHE_HOME", "XDG_DATA_HOME"):
         os.environ[name] = str(tmp_path_factory.mktemp("user"))
+    # One for all of pytest-xdist's workers, so that a real model is calibrated once.
+    own = tmp_path_factory.getbasetemp()
+    packed = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "packed"
+    packed.mkdir(exist_ok=True)
+    Options().cache_dir.mkdir(parents=True)
+    (Options().cache_dir / "weights").symlink_to(packed)
 
 
 @pytest.fixture(autouse=True)
@@ -58,8 +69,16 @@ def folder(llama, tmp_path):
 
 
 @pytest.fixture
-def llm(llama, tmp_path):
-    with LLM(llama, state_dir=tmp_path / "state") as llm:
+def state(tmp_path):
+    """A state_dir with no sessions and no blocks, but with the weights packed so far."""
+    (tmp_path / "state").mkdir()
+    (tmp_path / "state/weights").symlink_to(Options().cache_dir / "weights")
+    return tmp_path / "state"
+
+
+@pytest.fixture
+def llm(llama, state):
+    with LLM(llama, state_dir=state) as llm:
         yield llm
 
 
@@ -79,6 +98,11 @@ def pytest_configure():
         own = usable[int(worker.removeprefix("gw")) :: count] or usable
         os.sched_setaffinity(0, own)
         torch.set_num_threads(len(own))
+
+
+def pytest_collection_finish():
+    """Or every full collection would walk the million objects of torch and the SDKs."""
+    gc.freeze()
 
 
 def pytest_addoption(parser):

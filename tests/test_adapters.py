@@ -11,11 +11,11 @@ from safetensors.numpy import load_file, save_file
 
 import tiny
 from checks import assert_idle, bits, cache_bytes, greedy, record_steps, wait_until
+from commands import GREEDY, texts, warmline
 from serving import MODEL, serving
-from test_cli import GREEDY, texts, warmline
-from test_exactness import ALONE, random_requests
 from tuning import save_adapter
 from warmline import LLM, LoadError, LoRARequest, NotFoundError
+from workloads import ALONE, random_requests
 
 PROMPT = tiny.random_tokens(random.Random(0), 40)
 REPLY = greedy(12, logprobs=1)

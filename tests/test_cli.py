@@ -1,33 +1,25 @@
 import json
 import signal
 import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
 
 from checks import SMOLLM, greedy, reference_model
+from commands import COMMAND, GREEDY, texts, warmline
 from warmline.text.calibration_text import DOCUMENT
-
-COMMAND = (sys.executable, "-m", "warmline")
-GREEDY = ("--temperature", "0", "--max-tokens", "8", "--ignore-eos")
-
-
-def warmline(*arguments, stdin="", code=0):
-    done = subprocess.run([*COMMAND, *arguments], input=stdin, capture_output=True, text=True)
-    assert done.returncode == code, done.stderr
-    assert "Traceback" not in done.stderr
-    return done.stderr if code else done.stdout
-
-
-def texts(printed):
-    return [json.loads(line)["outputs"][0]["text"] for line in printed.rstrip("\n").split("\n")]
 
 
 def test_generate_streams_one_prompt(smollm):
     expected = smollm.generate("Roses are", greedy(8))[0].outputs[0].text
-    assert warmline("generate", SMOLLM, "Roses are", *GREEDY) == expected + "\n"
+    command = [*COMMAND, "generate", SMOLLM, "Roses are", *GREEDY]
+    assert subprocess.check_output(command, text=True) == expected + "\n"
+
+
+def test_a_mistake_is_one_line_and_an_exit_code(llama):
+    done = subprocess.run([*COMMAND, "generate", llama], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
 
 
 def test_prompt_files_as_people_save_them(llama, llm, tmp_path):

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 
 import tiny
 from checks import bits, greedy, reference_model
+from commands import warmline
 from drafting import guess_logprobs, save_head
-from test_cli import warmline
 from warmline import LLM, LoadError
 from warmline.fitting.heads import KINDS
 

@@ -29,11 +29,6 @@ from warmline import (
 REPLY = greedy(20, logprobs=1)
 
 
-@pytest.fixture
-def state(tmp_path):
-    return tmp_path / "state"
-
-
 def blocks_in(state):
     return set(state.rglob("*.block"))
 
@@ -285,7 +280,6 @@ def test_kills_lose_no_acknowledged_turn(llama, state, pytestconfig):
 
 
 def test_format_version_1_opens_and_a_later_one_is_refused(llama, state):
-    state.mkdir()
     with sqlite3.connect(state / "sessions.sqlite") as database:
         database.executescript((Path(__file__).parent / "sessions_v1.sql").read_text())
     with LLM(llama, state_dir=state) as llm:

@@ -10,7 +10,6 @@ import tiny
 from checks import assert_idle, bits, cache_bytes, greedy, record_steps, rows_in
 from drafting import save_head
 from serving import MODEL, serving
-from test_exactness import ALONE, random_requests
 from tuning import save_adapter
 from warmline import LLM, SamplingParams
 from warmline.drafters.lookup import LookupDrafter
@@ -18,6 +17,7 @@ from warmline.engine.sequence import Sequence
 from warmline.engine.speculator import Speculator
 from warmline.engine.step import Settings
 from warmline.fitting.heads import KINDS
+from workloads import ALONE, random_requests
 
 PROMPT = tiny.random_tokens(random.Random(0), 40)
 GRAMMARS = [None, None, {"regex": "([a-e]{2} )+end"}, {"json": {"type": "array"}}]

@@ -38,7 +38,7 @@ def load(monkeypatch):
             small = {
                 "dtype": "float32",
                 "max_num_batched_tokens": 64,
-                "kv_cache_memory_bytes": 10**8,
+                "kv_cache_memory_bytes": 2 * 10**7,
             }
             return LLM(model, device="cuda" if HAS_GPU else "cpu", **small | options)
 

@@ -1,6 +1,7 @@
 """Reads the text and prompt files that users name."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -33,7 +34,7 @@ def read_text(file: Path) -> str:
 
 def _read(file: Path) -> str:
     """`-` is standard input."""
-    source = sys.stdin.fileno() if str(file) == "-" else file
+    source = os.dup(sys.stdin.fileno()) if str(file) == "-" else file  # since it will be closed
     try:
         with open(source, encoding="utf-8-sig") as opened:  # noqa: PTH123
             text = opened.read()
