@@ -105,6 +105,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or native modules report their objects as leaked
+
+
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=3, help="for the test of durable turns")
     parser.addoption(
