@@ -13,7 +13,7 @@ LAYERS = (
     {"engine"},
     {"backends", "drafters"},
     {"loading"},
-    {"registry", "starting"},
+    {"registry", "starting", "batches"},
     {"service"},
     {"chat"},
     {"session", "server"},

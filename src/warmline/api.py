@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
+from warmline.batches import Names, Params, for_each, gathering, in_order
 from warmline.chat.conversation import Chat
 from warmline.chat.turn import Turn
 from warmline.engine.request import Delivery, Request
@@ -15,7 +16,7 @@ from warmline.options import Options
 from warmline.outputs import RequestOutput
 from warmline.progress import track
 from warmline.sampling_params import SamplingParams
-from warmline.service import Names, Params, Prompt, Service, for_each, gathering, in_order
+from warmline.service import Prompt, Service
 from warmline.session import AsyncSession, Session
 from warmline.text.chat_template import Message
 

@@ -5,9 +5,7 @@ import operator
 import weakref
 from collections.abc import (
     AsyncGenerator,
-    Callable,
     Generator,
-    Iterable,
     Iterator,
     Mapping,
     Sequence,
@@ -15,16 +13,14 @@ from collections.abc import (
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from numbers import Integral
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-import numpy as np
-
+from warmline.batches import Names, Params, as_batch, for_each
 from warmline.engine.loop import Engine
 from warmline.engine.request import Delivery, Listener, Request
-from warmline.errors import ContextLengthError, EngineError, InputError
+from warmline.errors import ContextLengthError, InputError
 from warmline.loading import Blueprint
 from warmline.options import Options
 from warmline.outputs import RequestOutput
@@ -38,8 +34,6 @@ from warmline.text.grammar import Grammar
 
 # Text, token ids, or vLLM's {"prompt": ...} or {"prompt_token_ids": ...}.
 Prompt = str | Sequence[int] | Mapping[str, Any]
-Params = SamplingParams | Sequence[SamplingParams | None] | None
-Names = str | Sequence[str | None] | None  # of adapters
 
 # No real text has tokens this long on average, so longer text is refused without tokenizing it.
 MAX_CHARACTERS_A_TOKEN = 128
@@ -127,7 +121,7 @@ class Service:
         def make(prompt: Prompt, params: SamplingParams | None, name: str | None) -> Request:
             return self.request(prompt, params, replace(delivery, adapter=self.adapters.get(name)))
 
-        return for_each(_as_batch(prompts), params, adapter, make)
+        return for_each(as_batch(prompts), params, adapter, make)
 
     def run(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
         """Outputs as they come. A request's failure is raised once the others have finished.
@@ -189,50 +183,3 @@ def _submitted(engine: Engine, requests: list[Request], listener: Listener) -> I
             engine.abort(requests)
     if tally.failure:
         raise tally.failure
-
-
-def for_each(
-    batch: Sequence[Any], params: Params, adapter: Names, make: Callable[[Any, Any, Any], Request]
-) -> list[Request]:
-    """Makes every request first, so that a bad one is refused before any has run."""
-    columns = [_one_each(params, batch, "sampling_params"), _one_each(adapter, batch, "adapters")]
-    requests = []
-    for index, arguments in enumerate(zip(batch, *columns, strict=True)):
-        try:
-            requests.append(make(*arguments))
-        except InputError as error:
-            if len(batch) > 1:
-                error.args = (f"prompt {index}: {error}",)
-            raise
-    return requests
-
-
-def _one_each(given: object, batch: Sequence[Any], name: str) -> Sequence[Any]:
-    each = given if isinstance(given, list | tuple) else [given] * len(batch)
-    if len(each) != len(batch):
-        raise InputError(f"there are {len(batch)} prompts but {len(each)} {name}")
-    return each
-
-
-def _as_batch(prompts: Any) -> list[Any]:
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]
-    batch = prompts.tolist() if isinstance(prompts, np.ndarray) else list(prompts)
-    return [batch] if batch and isinstance(batch[0], Integral) else batch
-
-
-@contextmanager
-def gathering(requests: list[Request]) -> Iterator[dict[str, Any]]:
-    """For outputs by request id, in order. An error takes along those that had finished."""
-    by_id = dict.fromkeys(request.id for request in requests)
-    try:
-        yield by_id
-    except (InputError, EngineError) as error:
-        error.outputs = list(by_id.values())
-        raise
-
-
-def in_order(requests: list[Request], outputs: Iterable[RequestOutput]) -> list[RequestOutput]:
-    with gathering(requests) as by_id:
-        by_id.update((output.request_id, output) for output in outputs)
-    return list(by_id.values())

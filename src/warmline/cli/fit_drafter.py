@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from warmline.batches import in_order
 from warmline.cli.flags import Model, with_options
 from warmline.cli.generate import request_for
 from warmline.cli.input_files import Job, read_jobs
@@ -18,7 +19,7 @@ from warmline.options import Options
 from warmline.outputs import RequestOutput
 from warmline.progress import track
 from warmline.sampling_params import SamplingParams
-from warmline.service import Service, in_order
+from warmline.service import Service
 
 KINDS = tuple(kind for kind in HEADS if kind != "mtp")  # which only its makers train
 
