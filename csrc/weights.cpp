@@ -19,10 +19,10 @@ Weights::Weights(Format format, int inputs, int outputs, View<const uint8_t> pan
 }
 
 void compute(const Kernels& kernels, Product p, float* scratch) {
-  constexpr int kRowsWorthUnpacking = 12;
   if (!p.matrix.is_quantized()) return kernels.float_linear(p);
-  if (p.matrix.format == Format::int4 && p.rows >= kRowsWorthUnpacking) {
+  if (p.matrix.format == Format::int4 && p.rows >= kernels.rows_worth_unpacking) {
     kernels.unpack(p.matrix, reinterpret_cast<uint8_t*>(scratch));
+    p.origin = p.matrix.panels;
     p.matrix.format = Format::int8, p.matrix.panels = reinterpret_cast<uint8_t*>(scratch);
   }
   kernels.quantized_linear(p);

@@ -60,6 +60,14 @@ INLINE Finding soften(float* scores, const float* value_scales, int from, int n,
   return {top, sum_of(mass), scale};
 }
 
+// The same for the usual case, whose constant bounds leave no branches.
+template <class Cache>
+__attribute__((noinline)) Finding soften_whole(float* scores, const float* value_scales,
+                                               float score_scale,
+                                               typename Cache::Element* weights) {
+  return soften<Cache>(scores, value_scales, 0, kSegment, kSegment, score_scale, weights);
+}
+
 // Of a tile of queries, in order of position, in the segment at `start`.
 template <class Cache, int Rows>
 void search_segment(const HeadCache& cache, int start, const typename Cache::Element* queries,
@@ -97,11 +105,13 @@ void search_segment(const HeadCache& cache, int start, const typename Cache::Ele
     }
   }
 
-  for (int r = 0; r < Rows; r++) {
+  _Pragma("GCC unroll 1") for (int r = 0; r < Rows; r++) {
     const int from = std::max(0, sights[r].begin - start),
               n = std::min(kSegment, sights[r].end - start);
     Finding finding{};
-    if (from < n)
+    if (n - from == kSegment)
+      finding = soften_whole<Cache>(scores[r], value_scales, sights[r].scale, weights[r]);
+    else if (from < n)
       finding = soften<Cache>(scores[r], value_scales, from, n, end, sights[r].scale, weights[r]);
     else
       std::memset(weights[r], 0, sizeof weights[r]);
@@ -125,6 +135,16 @@ void search_segment(const HeadCache& cache, int start, const typename Cache::Ele
   }
 }
 
+// Calls f(row, token, head).
+template <class F>
+INLINE void for_queries(const Queries& q, const F& f) {
+  int token = q.first_row / q.group, head = q.first_row % q.group;
+  for (int r = 0, rows = q.rows(); r < rows; r++) {
+    f(r, token, head);
+    if (++head == q.group) head = 0, token++;
+  }
+}
+
 template <class Cache>
 class Search {
  public:
@@ -133,14 +153,19 @@ class Search {
         q_(q),
         size_(round_up(cache.head_size, kLanes)),
         encoded_(reinterpret_cast<typename Cache::Element*>(scratch)) {
-    for (int r = 0, n = cache.head_size; r < q.rows(); r++) {
-      const int token = (q.first_row + r) / q.group, head = (q.first_row + r) % q.group;
+    const int n = cache.head_size;
+    for_queries(q, [&](int, int token, int head) {
+      prefetch_floats(q.x + token * q.x_stride + head * n, n);
+    });
+    for_queries(q, [&](int r, int token, int head) {
+      prefetch_floats(q.y + token * q.y_stride + head * n, n);
       float gain;
       const float scale =
           encode_turned<Cache>(q.x + token * q.x_stride + head * n, n, scratch + kQueryRows * size_,
                                encoded_ + r * size_, gain);
-      sights_[r] = {scale * q.scale * kLog2E / gain, q.begin_of(r), q.end_of(r)};
-    }
+      const int end = q.first_position + token + 1;
+      sights_[r] = {scale * q.scale * kLog2E / gain, std::max(0, end - q.window), end};
+    });
   }
 
   void in_segment(int segment, float* findings) const {
@@ -171,27 +196,33 @@ class Conclusion {
   }
 
   void merge(const float* findings) {
-    for (int r = 0; r < q_.rows(); r++, findings += finding_floats(size_)) {
+    const int rows = q_.rows(), size = size_, stride = finding_floats(size);
+    alignas(64) float rises[kQueryRows] = {}, olds[kQueryRows], freshes[kQueryRows];
+    for (int r = 0; r < rows; r++) rises[r] = read<Finding>(findings + r * stride).top - tops_[r];
+    for (int r = 0; r < rows; r += kLanes) {
+      const Floats rise = load(rises + r), lower = exp2(splat(0.f) - abs(rise));
+      store(olds + r, if_less(splat(0.f), rise, lower, splat(1.f)));
+      store(freshes + r, if_less(splat(0.f), rise, splat(1.f), lower));
+    }
+    float* y = sums_;
+    for (int r = 0; r < rows; r++, findings += stride, y += size) {
       const auto [top, mass, scale] = read<Finding>(findings);
       if (mass == 0) continue;
-      const float lower = first_lane(exp2(splat(-std::fabs(top - tops_[r]))));
-      const float old = top > tops_[r] ? lower : 1, fresh = top > tops_[r] ? 1 : lower;
       tops_[r] = std::max(tops_[r], top);
-      masses_[r] = masses_[r] * old + mass * fresh;
-      for (int i = 0; i < size_; i += kLanes) {
-        float* y = sums_ + r * size_ + i;
-        store(y, fma(load(y), splat(old), load(findings + kLanes + i) * splat(fresh * scale)));
-      }
+      masses_[r] = masses_[r] * olds[r] + mass * freshes[r];
+      const Floats old = splat(olds[r]), fresh = splat(freshes[r] * scale);
+      for (int i = 0; i < size; i += kLanes)
+        store(y + i, fma(load(y + i), old, load(findings + kLanes + i) * fresh));
     }
   }
 
   void write() const {
-    for (int r = 0; r < q_.rows(); r++) {
-      const int token = (q_.first_row + r) / q_.group, head = (q_.first_row + r) % q_.group;
-      for (int i = 0; i < n_; i += kLanes)
-        store(q_.y + token * q_.y_stride + head * n_ + i,
-              load(sums_ + r * size_ + i) * splat(1 / masses_[r]), n_ - i);
-    }
+    for_queries(q_, [&, n = n_](int r, int token, int head) {
+      const float* sums = sums_ + r * size_;
+      const Floats factor = splat(1 / masses_[r]);
+      float* y = q_.y + token * q_.y_stride + head * n;
+      for (int i = 0; i < n; i += kLanes) store(y + i, load(sums + i) * factor, n - i);
+    });
   }
 
  private:

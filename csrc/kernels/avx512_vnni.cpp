@@ -20,6 +20,7 @@ Kernels avx512_vnni_kernels() {
   Kernels kernels = avx512_kernels();
   kernels.attention[int(CacheFormat::int8)] = attention_kernels<Int8Cache>();
   kernels.attention[int(CacheFormat::int16)] = attention_kernels<Int16Cache>();
+  kernels.rows_worth_unpacking = INT32_MAX;  // idle ports expand them for free
   return with_product(kernels, "avx512_vnni", arrange_in_order<128>, quad_product<6, 4>);
 }
 

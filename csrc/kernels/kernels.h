@@ -21,6 +21,11 @@ constexpr int kMaxOutputs = 1 << 24;
 constexpr int ceil_div(int n, int unit) { return (n + unit - 1) / unit; }
 constexpr int round_up(int n, int unit) { return ceil_div(n, unit) * unit; }
 
+// For rows that lie too far apart for the processor to look ahead by itself.
+static inline void prefetch_floats(const float* x, int n) {
+  for (int i = 0; i < n; i += kLanes) __builtin_prefetch(x + i);
+}
+
 enum class Format { int4, int8, bfloat16, float16, float32 };
 enum class CacheFormat { int8, int16, float32 };
 enum class Activation { none, sigmoid, tanh, silu, gelu, gelu_tanh, relu };
@@ -88,6 +93,7 @@ struct Product {
   float* y;
   size_t y_stride;
   bool adds_to_y = false;
+  const uint8_t* origin = nullptr;  // the int4 panels, if the matrix was unpacked from some
 
   constexpr int panels() const { return ceil_div(matrix.outputs, kPanel); }
 };
@@ -162,7 +168,8 @@ constexpr int delta_scratch_floats(int key_size, int value_size) {
 
 struct Kernels {
   const char* name;
-  int task_panels;  // panels that the linears like to be given at once
+  int task_panels;                // panels that the linears like to be given at once
+  int rows_worth_unpacking = 12;  // with fewer, int4 weights are expanded in registers each time
 
   void (*lookup)(const Matrix& table, int row, float* y);
   void (*add)(const float* a, const float* b, int n, float* y);

@@ -37,7 +37,7 @@ void matrix_tile(const Product& p, int row, int panel) {
       const int32x4_t a = sums[r / 2][2 * i], b = sums[r / 2][2 * i + 1];
       sum.part[i] = r % 2 ? vuzp2q_s32(a, b) : vuzp1q_s32(a, b);
     }
-    store_sums(p, row + r, panel, sum);
+    store_sums<1, 1>(p, row + r, panel, {{sum}});
   }
 }
 

@@ -100,7 +100,7 @@ void plain_product(const Product& p) {
       for (int output = 0; output < kPanel; output++)
         for (int j = 0; j < 4; j++) sums[output] += weights[4 * output + j] * x[i + j];
     }
-    store_sums(p, row, panel, load_ints(sums));
+    store_sums<1, 1>(p, row, panel, {{load_ints(sums)}});
   });
 }
 

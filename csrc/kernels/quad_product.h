@@ -15,6 +15,10 @@ void quad_tile(const Product& p, int row, int panel) {
   const size_t pace = ceil_div(64 * Rows, p.rows);
   constexpr int kQuads = 64 / kQuadBytes<F>;  // in a cache line
 
+  UNROLL for (int r = 0; r < Rows; r++) {
+    UNROLL for (int c = 0; c < Panels; c++)
+        __builtin_prefetch(p.y + (row + r) * p.y_stride + (panel + c) * kPanel, 1);
+  }
   Ints sums[Rows][Panels] = {};
   for (const uint8_t* end = w + panel_bytes; w < end; w += 64, x += 4 * kQuads, ahead += pace) {
     UNROLL for (int quad = 0; quad < kQuads; quad++) {
@@ -30,9 +34,7 @@ void quad_tile(const Product& p, int row, int panel) {
       }
     }
   }
-  UNROLL for (int r = 0; r < Rows; r++) {
-    UNROLL for (int c = 0; c < Panels; c++) store_sums(p, row + r, panel + c, sums[r][c]);
-  }
+  store_sums(p, row, panel, sums);
 }
 
 template <int MostRows, int MostPanels>

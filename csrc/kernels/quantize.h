@@ -142,8 +142,11 @@ inline void unpack(const Matrix& matrix, uint8_t* y) {
 // busy all the time and not only during the first. A lone one of one panel looks a little ahead.
 template <int Rows, int Panels>
 INLINE const uint8_t* share_of_next(const Product& p, const uint8_t* w, int row) {
+  const size_t bytes = p.matrix.panel_bytes();
+  if (p.origin)
+    return p.origin + p.panels() * bytes / 2 + (w - p.matrix.panels) + row * bytes / p.rows;
   if (Panels == 1 && Rows == p.rows) return w + 2048;
-  return w + Panels * p.matrix.panel_bytes() + row * p.matrix.panel_bytes() / p.rows;
+  return w + Panels * bytes + row * bytes / p.rows;
 }
 
 // Calls f(format, rows, panels, row, panel), with the first three as compile-time constants.
@@ -169,13 +172,37 @@ INLINE void store_outputs(const Product& p, int row, int panel, Floats v) {
   store(p.y + row * p.y_stride + first, v, n);
 }
 
-INLINE void store_sums(const Product& p, int row, int panel, Ints sums) {
-  const auto header = read<QuantizedHeader>(p.x + row * p.x_stride);
-  const int first = panel * kPanel;
-  Floats v =
-      to_floats(sums - splat(header.excess)) * splat(header.scale) * load(p.matrix.scales + first);
-  if (p.adds_to_y) v = v + load(p.y + row * p.y_stride + first, p.matrix.outputs - first);
-  store_outputs(p, row, panel, v);
+INLINE Floats scaled(const QuantizedHeader& header, Ints sums, Floats scales) {
+  return to_floats(sums - splat(header.excess)) * splat(header.scale) * scales;
+}
+
+__attribute__((noinline)) inline void store_unusual_sums(const Product& p, int row, int panel,
+                                                         int rows, int panels, const Ints* sums) {
+  for (int r = row; r < row + rows; r++)
+    for (int c = panel, first = c * kPanel; c < panel + panels; c++, first += kPanel) {
+      Floats v = scaled(read<QuantizedHeader>(p.x + r * p.x_stride), *sums++,
+                        load(p.matrix.scales + first));
+      if (p.adds_to_y) v = v + load(p.y + r * p.y_stride + first, p.matrix.outputs - first);
+      store_outputs(p, r, c, v);
+    }
+}
+
+template <int Rows, int Panels>
+INLINE void store_sums(const Product& p, int row, int panel, const Ints (&sums)[Rows][Panels]) {
+  if (p.adds_to_y || p.matrix.bias || (panel + Panels) * kPanel > p.matrix.outputs) {
+    Ints copies[Rows * Panels];  // so that `sums` can stay in registers
+    UNROLL for (int i = 0; i < Rows * Panels; i++) copies[i] = sums[i / Panels][i % Panels];
+    return store_unusual_sums(p, row, panel, Rows, Panels, copies);
+  }
+  const Product own = p;  // which no store can alias
+  UNROLL for (int r = 0; r < Rows; r++) {
+    const auto header = read<QuantizedHeader>(own.x + (row + r) * own.x_stride);
+    UNROLL for (int c = 0; c < Panels; c++) {
+      const int first = (panel + c) * kPanel;
+      store(own.y + (row + r) * own.y_stride + first,
+            scaled(header, sums[r][c], load(own.matrix.scales + first)));
+    }
+  }
 }
 
 inline Kernels with_product(Kernels kernels, const char* name, decltype(Kernels::arrange) arrange,

@@ -118,8 +118,9 @@ void strand_tile(const Product& p, int row, int panel) {
                                    splat(0x00010001));
       }
     }
-    UNROLL for (int c = 0; c < Panels; c++) store_sums(p, row + r, panel + c, sum[c]);
+    UNROLL for (int c = 0; c < Panels; c++) sums[r][c] = sum[c];
   }
+  store_sums(p, row, panel, sums);
 }
 
 template <int MostRows, int MostPanels>

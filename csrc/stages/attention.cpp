@@ -38,11 +38,15 @@ struct Attention {
 
   void store(Context& context, const Batch& batch, int task, int thread) const {
     const Batch::Span& span = batch.spans[task / heads];
-    const int head = task % heads;
-    for (int row = span.first_row; keys.data && row < span.first_row + span.rows; row++)
+    const int head = task % heads, column = head * head_size, end = span.first_row + span.rows;
+    for (int row = span.first_row; keys.data && row < end; row++) {
+      const int ahead = std::min(row + 4, end - 1);
+      prefetch_floats(keys[ahead] + column, head_size);
+      prefetch_floats(values[ahead] + column, head_size);
       context.kernels.attention[int(format)].store(
-          head_cache(batch.rows[row], head), batch.rows[row].position - lag,
-          keys[row] + head * head_size, values[row] + head * head_size, context.scratch(thread));
+          head_cache(batch.rows[row], head), batch.rows[row].position - lag, keys[row] + column,
+          values[row] + column, context.scratch(thread));
+    }
   }
 
   void find_tiles(const Batch& batch) {
