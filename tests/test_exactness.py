@@ -47,10 +47,9 @@ def test_preemption_cache_hits_and_rounds_really_happen(llama):
     assert [*map(bits, [*crowded, warm])] == [*map(bits, [*alone, alone[-1]])]
 
 
-@pytest.mark.parametrize("isa", _native.instruction_sets()[:-1])
 @pytest.mark.parametrize("dtype", ["int4", "int8", "bfloat16", "float16", "float32"])
 def test_each_instruction_set_equals_the_portable_twin(
-    isa, dtype, family_folder, gpt2, tmp_path, monkeypatch
+    dtype, family_folder, gpt2, tmp_path, monkeypatch
 ):
     prompts, params = random_requests(random.Random(0), 6)
 
@@ -63,7 +62,9 @@ def test_each_instruction_set_equals_the_portable_twin(
             return [bits(result) for result in llm.generate(prompts, params)]
 
     for model in (gpt2, *map(family_folder, ("gemma4_large", "qwen3_5"))):
-        assert run(isa, model) == run("portable", model)
+        portable = run("portable", model)
+        for isa in _native.instruction_sets()[:-1]:
+            assert run(isa, model) == portable, isa
 
 
 def test_real_weights_batched_equal_alone(smollm):
