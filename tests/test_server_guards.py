@@ -110,9 +110,9 @@ def each_mutation(value):
 
 
 @pytest.mark.parametrize("path", BODIES)
-def test_a_clients_mistake_is_never_a_5xx(path, folder):
+def test_a_clients_mistake_is_never_a_5xx(path, folder, state):
     tiny.edit_json(folder / "config.json", max_position_embeddings=1024)
-    with serving(folder) as server:
+    with serving(folder, state_dir=state) as server:  # or its odd sessions would meet other tests
         assert server.http.post(path, json=BODIES[path]).status_code == 200
         for body in each_mutation(BODIES[path]):
             response = server.http.post(path, content=json.dumps(body))
