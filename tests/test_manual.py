@@ -221,10 +221,14 @@ def test_limits_are_the_codes(llama, adapter, family_folder, tmp_path):
     named = {
         "A prompt's text": [service.MAX_CHARACTERS_A_TOKEN],
         "`stop`": [sampling_params.MAX_STOP_STRINGS, sampling_params.MAX_STOP_LENGTH],
+        "Tokens past the context": [service.MAX_SURPLUS_TOKENS],
+        "`stop_token_ids`": [sampling_params.MAX_STOP_TOKENS],
         "Tools": [MAX_TOOLS],
         "A session's id": [transcripts.MAX_ID_LENGTH],
         "A body's size": [guard.MAX_BODY_BYTES],
         "A body's nesting": [guard.MAX_NESTING],
+        "A body's objects and arrays": [guard.MAX_CONTAINERS],
+        "A body's values": [guard.MAX_VALUES],
         "A body's arrival": [guard.BODY_SECONDS],
         "Requests, running and waiting": [
             p.default for p in COMMANDS.commands["serve"].params if p.name == "max_requests"
