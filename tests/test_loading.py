@@ -139,6 +139,13 @@ def test_precision_rules(llama):
         plan[DOWN] = "int8"
 
 
+def test_int4_spares_the_head_and_the_values_unless_asked(llama):
+    with LLM(llama, dtype="int4", precision={"layers.1.*.v_proj": "int4"}) as llm:
+        plan = llm.precision_plan
+    assert plan["lm_head"] == plan["model.layers.0.self_attn.v_proj"] == "int8"
+    assert plan[DOWN] == plan["model.layers.1.self_attn.v_proj"] == "int4"
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_familys_float32_list_is_extended_for_one_model_only(llama, order, monkeypatch):
     family = replace(models.FAMILIES["llama"], keep_in_fp32=("lm_head",))

@@ -11,6 +11,7 @@ from warmline.weights.checkpoint import Checkpoint
 
 PrecisionPlan = Mapping[str, str]
 QUANTIZED = ("int4", "int8")
+LOSE_MOST_AT_4_BITS = ("lm_head", "v_proj")  # for the bytes that it would save
 
 
 def plan_precision(
@@ -19,8 +20,8 @@ def plan_precision(
     """Later rules win: `dtype`, the family's float32 list, `precision` in order, `keep_in_fp32`."""
     dtype = options.weights_dtype
     plan = {module.name: _nearest(dtype, module, checkpoint) for module in modules}
-    if dtype == "int4":  # which the head loses most by
-        plan |= {module.name: "int8" for module in modules if module.name.endswith("lm_head")}
+    if dtype == "int4":
+        plan |= {name: "int8" for name in plan if name.endswith(LOSE_MOST_AT_4_BITS)}
     for module in modules:
         if any(matches(pattern, module.name) for pattern in family_fp32):
             plan[module.name] = "float32"
