@@ -96,6 +96,7 @@ def test_every_feature_gives_the_bits_of_a_request_alone(family, tmp_path):
     names = [rng.choice([None, "tuned"]) for _ in prompts]
     save_adapter(family, tmp_path / "tuned", target_modules=TARGETS)
     shared = {"lora_modules": {"tuned": tmp_path / "tuned"}, "state_dir": tmp_path}
+    shared |= rng.choice([{}, {"dtype": "int4", "kv_cache_dtype": "int8"}])
     with LLM(family, **shared, **ALONE) as llm:
         alone = [*map(bits, llm.generate(prompts, params, names))]
     for options in (
@@ -110,6 +111,11 @@ def test_every_feature_gives_the_bits_of_a_request_alone(family, tmp_path):
                 assert [*map(bits, results)] == alone
             assert any(result.num_cached_tokens for result in results)
             assert_idle(llm)
+
+
+def test_a_fused_projection_is_not_spared_at_4_bits(family_folder):
+    plan = Blueprint(family_folder("phi3"), Options(dtype="int4")).precision
+    assert plan["model.layers.0.self_attn.qkv_proj"] == "int4"
 
 
 @pytest.mark.parametrize("name", ["phi3", "gemma3", "qwen3_5"])

@@ -21,7 +21,7 @@ def plan_precision(
     dtype = options.weights_dtype
     plan = {module.name: _nearest(dtype, module, checkpoint) for module in modules}
     if dtype == "int4":
-        plan |= {name: "int8" for name in plan if name.endswith(LOSE_MOST_AT_4_BITS)}
+        plan |= {name: "int8" for name in plan if name.split(".")[-1] in LOSE_MOST_AT_4_BITS}
     for module in modules:
         if any(matches(pattern, module.name) for pattern in family_fp32):
             plan[module.name] = "float32"
