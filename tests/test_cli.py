@@ -119,13 +119,23 @@ def test_quality_equals_torch(llama, llm, tmp_path):
     assert report["float32_perplexity"] == pytest.approx(perplexity, rel=1e-3)
 
 
+def test_quality_keeps_no_float32_weights_and_takes_no_adapter(llama, tmp_path):
+    command = ("quality", llama, "-", "--state-dir", tmp_path)
+    warmline(*command, stdin=DOCUMENT[:200])
+    kept = sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
+    assert 0 < kept < 4 * reference_model(llama).num_parameters()
+    assert "base model" in warmline(*command, "--lora-modules", "a=b", code=2)
+
+
 def test_a_chat_session_is_kept_and_managed(llama, tmp_path):
     state = ("--state-dir", tmp_path)
-    for line in ("één", "two"):
+    for line in ("\ufefféén\r\n", "two"):
         warmline("chat", llama, "--session", "a/b", *state, *GREEDY, stdin=line)
     exported = warmline("sessions", "export", "a/b", *state)
     assert [m["content"] for m in json.loads(exported)["messages"][::2]] == ["één", "two"]
     warmline("sessions", "import", "-", "--id", "copy", *state, stdin=exported)
+    anthropics = json.dumps({"system": "Be brief.", "messages": []})
+    assert "not both" in warmline("sessions", "import", "-", *state, stdin=anthropics, code=2)
     warmline("sessions", "rewind", "copy", *state)
     warmline("sessions", "delete", "a/b", *state)
     listed = json.loads(warmline("sessions", "list", "--json", *state))

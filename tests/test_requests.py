@@ -39,6 +39,9 @@ def test_a_bad_prompt_is_refused_by_name(llm, prompt, cause):
 
 
 def test_other_mistakes(llm):
+    for name in ("tools", "chat_template_kwargs"):
+        with pytest.raises(InputError, match=f"{name} must"):
+            llm.chat([{"role": "user", "content": "Hi"}], **{name: 5})
     with pytest.raises(InputError, match="2 prompts but 1"):
         llm.generate(["a", "b"], [greedy(1)])
     with pytest.raises(InputError, match="logit_bias"):

@@ -30,7 +30,11 @@ def test_prompt_files_that_were_joined(tmp_path, name, line):
     [
         ("a.txt", "Prompt\nRoses are", "line 1: 'Prompt' looks like a title"),
         ("a.csv", 'id,prompt\n1,"Roses, too"', "is a table"),
-        ("a.txt", 'Monday\n{"prompt": "Roses are"}', "holds JSON Lines"),
+        ("a.txt", 'Monday\n{"prompt": "Roses are"}', "line 2 looks like JSON Lines"),
+        ("a.txt", 'id,"Prompt"\n1,Roses are', "looks like a title"),
+        ("a", "input\toutput\nRoses are\tred", "looks like a title"),
+        ("a", '{"text": "Roses are"}', "an object with one of prompt"),
+        ("a.json", '[\n  "Roses are"\n]', "line 1 starts a JSON array"),
         ("a", 'Monday\n{"prompt": "Roses are"}', "line 1 is not one JSON value"),
     ],
 )
@@ -38,6 +42,12 @@ def test_a_title_row_is_not_taken_for_a_prompt(tmp_path, name, text, cause):
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match=cause):
         read_jobs(tmp_path / name, greedy(1))
+
+
+@pytest.mark.parametrize(("name", "line"), [("a.txt", "Text, or a call"), ("a.jsonl", '"text"')])
+def test_a_prompt_is_not_taken_for_a_title_row(tmp_path, name, line):
+    (tmp_path / name).write_text(f"{line}\n{line}")
+    assert len(read_jobs(tmp_path / name, greedy(1))) == 2
 
 
 def test_a_text_is_the_same_whatever_blank_lines_surround_it(tmp_path):

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
-from contextlib import closing
+from contextlib import aclosing, closing
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
@@ -223,13 +223,16 @@ class AsyncLLM(_LoadedModel[AsyncSession]):
         )
         return await self._finish(requests)
 
-    def stream(
+    async def stream(
         self,
         prompt: Prompt | Conversation,
         sampling_params: SamplingParams | None = None,
         adapter: str | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
-        return self._service.run_async(self._streamed(prompt, sampling_params, adapter))
+        requests = await asyncio.to_thread(self._streamed, prompt, sampling_params, adapter)
+        async with aclosing(self._service.run_async(requests)) as outputs:
+            async for output in outputs:
+                yield output
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,8 +1,9 @@
 """The options of loading a model: `LLM`'s keywords, and the flags of every command."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from os import PathLike
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -64,6 +65,8 @@ class Options:
     def __post_init__(self) -> None:
         if self.speculative_config is not None:
             for name, value in _from_speculative_config(self.speculative_config).items():
+                if getattr(self, name) not in (getattr(Options, name), value):
+                    raise InputError(f"{name} and speculative_config disagree; give one of them")
                 object.__setattr__(self, name, value)
             object.__setattr__(self, "speculative_config", None)
         check_choice("dtype", self.dtype, ("auto", *DTYPES))
@@ -92,6 +95,11 @@ class Options:
         check_integer("disk_cache_bytes", self.disk_cache_bytes, 0, 2**60)
         if isinstance(self.keep_in_fp32, str):
             object.__setattr__(self, "keep_in_fp32", [self.keep_in_fp32])
+        if not isinstance(self.keep_in_fp32, Collection):
+            raise InputError("keep_in_fp32 must be a list of module patterns")
+        for name in ("state_dir", "speculative_model", "revision"):
+            if not isinstance(getattr(self, name), str | PathLike | None):
+                raise InputError(f"{name} must be text, not {getattr(self, name)!r:.80}")
         if not isinstance(self.precision or {}, Mapping):
             raise InputError("precision must map module patterns to dtypes")
         for pattern, dtype in (self.precision or {}).items():

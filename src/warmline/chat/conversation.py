@@ -34,6 +34,12 @@ class Chat:
     cache_salt: str | None = None
     adapter: str | None = None
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.tools, list | tuple):
+            raise InputError(f"tools must be a list, not {self.tools!r:.80}")
+        if not isinstance(self.variables, Mapping):
+            raise InputError("chat_template_kwargs must map names to values")
+
     @cached_property
     def functions(self) -> dict[str, Mapping[str, Any]]:
         """The tools that may be called, by name."""

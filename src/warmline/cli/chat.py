@@ -65,10 +65,17 @@ def _lines() -> Iterator[str]:
     if sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401  # gives input() editing and history
-    with suppress(EOFError):
-        while (line := input("> " if sys.stdin.isatty() else "").strip()) not in ("/exit", "/quit"):
-            if line:
-                yield line
+    while True:
+        try:
+            line = input("> " if sys.stdin.isatty() else "").removeprefix("\ufeff").strip()
+        except EOFError:
+            return
+        except UnicodeError as error:
+            raise InputError(f"standard input is not {sys.stdin.encoding} text: {error}") from error
+        if line in ("/exit", "/quit"):
+            return
+        if line:
+            yield line
 
 
 def _show_reply(outputs: Iterator[RequestOutput]) -> None:

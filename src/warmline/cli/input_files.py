@@ -13,7 +13,8 @@ from warmline.errors import InputError
 from warmline.sampling_params import SamplingParams
 
 _SOURCES = ("prompt", "prompt_token_ids", "messages")
-_COLUMN_TITLES = ("prompt", "prompts", "question", "questions", "instruction", "text")
+_COLUMN_TITLES = ("prompt", "prompts", "question", "questions", "instruction", "input", "text")
+_JSON_RECORD = re.compile(rf'\s*\{{.*"({"|".join(_SOURCES + _COLUMN_TITLES)})"\s*:')
 _SETTINGS = tuple(field.name for field in fields(SamplingParams))
 
 
@@ -54,12 +55,17 @@ def read_jobs(file: Path, params: SamplingParams) -> list[Job]:
     if not lines:
         raise InputError(f"{file} has no prompts")
     where, first = lines[0]
-    if len(lines) > 1 and first.strip().rstrip(":").lower() in _COLUMN_TITLES:
+    if len(lines) > 1 and not (is_json and '"' in first) and _is_title_row(first):
         raise InputError(f"{where}: {first!r} looks like a title; remove it, or quote it in .jsonl")
-    if not is_json and not any(_looks_like_job(line) for _, line in lines):
+    if is_json and first.lstrip().startswith("["):
+        raise InputError(f"{where} starts a JSON array; give one prompt a line, with no brackets")
+    record = next((where for where, line in lines if _JSON_RECORD.match(line)), None)
+    if not is_json and not record:
         return [Job(where, params, prompt=line) for where, line in lines]
     if not is_json and file.suffix:
-        raise InputError(f"{file} holds JSON Lines; give it a name that ends in .jsonl")
+        raise InputError(
+            f"{record} looks like JSON Lines; name the file .jsonl, and quote any text"
+        )
     jobs = []
     for where, line in lines:
         try:
@@ -79,8 +85,9 @@ def _lines(file: Path) -> Iterator[tuple[str, str]]:
             yield f"{file}, line {number}", line
 
 
-def _looks_like_job(line: str) -> bool:
-    return line.lstrip().startswith("{") and any(f'"{name}"' in line for name in _SOURCES)
+def _is_title_row(line: str) -> bool:
+    cells = [cell.strip(' ":').lower() for cell in re.split("[,;\t]", line)]
+    return any(cell in _COLUMN_TITLES for cell in cells) and not any(" " in cell for cell in cells)
 
 
 def _read_job(where: str, record: Any, params: SamplingParams) -> Job:

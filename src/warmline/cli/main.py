@@ -1,6 +1,7 @@
 """Gathers the commands, and turns expected failures into one line and an exit code."""
 
 import sys
+from io import TextIOWrapper
 
 import typer
 
@@ -28,6 +29,8 @@ app.add_typer(sessions.app, name="sessions")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):  # half an emoji in a user's id must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(repeat_map_flags(sys.argv[1:]))
     except (InputError, EngineError, OSError) as error:

@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import typer
@@ -28,6 +29,8 @@ def quality(
     options: Options,
 ) -> None:
     """Compare the chosen precision with float32 on your text."""
+    if options.lora_modules:
+        raise InputError("quality measures the base model alone; leave out --lora-modules")
     text = read_text(file)
     options = replace(options, max_num_batched_tokens=STEP_ROWS)
     chosen = Blueprint(model, options)
@@ -38,17 +41,11 @@ def quality(
     if not chunks:
         raise InputError(f"{file} is too short to score")
 
-    exact = Blueprint(
-        model,
-        replace(
-            options,
-            dtype="float32",
-            precision=None,
-            kv_cache_dtype="auto",
-            kv_cache_memory_bytes=None,
-        ),
+    exact = replace(
+        options, dtype="float32", precision=None, kv_cache_dtype="auto", kv_cache_memory_bytes=None
     )
-    (result,) = compare([chosen], exact, chunks)
+    with TemporaryDirectory() as scratch:  # float32 weights are too large to leave in the cache
+        (result,) = compare([chosen], Blueprint(model, replace(exact, state_dir=scratch)), chunks)
     if as_json:
         print(json.dumps(asdict(result)))
         return

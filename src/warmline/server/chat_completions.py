@@ -42,6 +42,8 @@ class ChatMessage(Body):
     tool_calls: list[Json] | None = None
 
     def plain(self) -> Json:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise InputError(f"a {self.role} message has no content")
         if any(call.get("type") == "custom" for call in self.tool_calls or ()):
             raise refuse("a custom tool call", "only function tools can be used")
         message = self.model_dump(exclude_none=True, exclude={"reasoning", "refusal"})

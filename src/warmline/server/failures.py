@@ -72,6 +72,9 @@ def _invalid(problems: Sequence[Any]) -> Failure:
     # A wrong type explains the rest. Of a union's errors, the deepest is about what was meant.
     wrong_types = (p for p in problems if p["type"] == "literal_error" and p["loc"][-1] == "type")
     problem = next(wrong_types, max(problems, key=lambda problem: len(problem["loc"])))
+    if problem["type"] == "json_invalid":
+        where = f"character {problem['loc'][-1]}"
+        return Failure(400, f"the body is not JSON: {problem['ctx']['error']}, at {where}")
     # Among the fields, Pydantic lists the members of unions.
     steps = (str(step) for step in problem["loc"][1:])
     fields = [step for step in steps if not (step == "str" or step.istitle() or "[" in step)]

@@ -135,6 +135,8 @@ async def _read_body(scope: Scope, receive: Receive) -> bytes | None:
 
 
 def _check_structure(body: bytearray) -> None:
+    if b"\0" in body:  # UTF-16 or 32, which `json` would read, and this would miscount
+        raise Failure(400, "the body has NUL bytes; send it as UTF-8")
     if body.count(b"[") + body.count(b"{") <= MAX_NESTING and len(body) < MAX_VALUES:
         return
     unescaped = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)

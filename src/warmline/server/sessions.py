@@ -3,7 +3,6 @@
 from fastapi import APIRouter, Response
 from pydantic import Field
 
-from warmline.errors import InputError
 from warmline.server.served import Served, Server
 from warmline.server.wire import Body, Json, json_response
 
@@ -33,8 +32,6 @@ def create_session(served: Server, body: NewSession | None = None) -> Response:
     if body.messages is None:
         served.service.adapters.get(body.adapter)
         return _whole(served, sessions.create(body.id, body.system, body.adapter).id)
-    if body.system is not None:
-        raise InputError("give system or messages, not both")
     return _whole(served, sessions.restore(body.model_dump(), None).id)
 
 

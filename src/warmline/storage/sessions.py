@@ -94,6 +94,8 @@ class Sessions:
         """Imports what `export` gave. Only `messages` is needed."""
         if not isinstance(exported, Mapping) or not isinstance(exported.get("messages"), list):
             raise InputError("an exported session is a JSON object with a list of messages")
+        if exported.get("system") is not None:
+            raise InputError("give system or messages, not both; it can be the first message")
         check_integer("the export's version", exported.get("version", 1), 1, FORMAT_VERSION)
         created, adapter = exported.get("created", time.time()), exported.get("adapter")
         check_number("the export's created", created, 0, 1e11)

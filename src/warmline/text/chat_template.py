@@ -42,8 +42,6 @@ class ChatTemplate:
         name = "tool_use" if tools and "tool_use" in self.sources else "default"
         if name not in self.sources:
             raise InputError("this model has no chat template; give it plain prompts with generate")
-        if not isinstance(variables or {}, Mapping):
-            raise InputError("chat_template_kwargs must map names to values")
         context = {
             "documents": None,
             **self._special_tokens,
