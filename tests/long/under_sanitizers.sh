@@ -20,7 +20,10 @@ runtime=$([[ $sanitizers == thread ]] && echo libtsan.so || echo libasan.so)
 packages=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 cd "$root"
 # With -S, an editable install can't bring its own module. Python itself never frees everything.
-PYTHONPATH=$build:$packages ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 \
+# Child processes go without the sanitizer, whose shadow memory would pass their cap.
+pytest='import os, sys, pytest; del os.environ["LD_PRELOAD"]; sys.exit(pytest.main())'
+PYTHONPATH=$build:$packages ASAN_OPTIONS=detect_leaks=0 \
+  TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1 \
   LD_PRELOAD="$(g++ -print-file-name=$runtime) $(g++ -print-file-name=libstdc++.so)" \
-  WARMLINE_BOUNDS_SEEDS=${WARMLINE_BOUNDS_SEEDS:-100} \
-  setarch -R python -S -m pytest --capture=sys tests/test_native_bounds.py tests/test_kernels.py "$@"
+  WARMLINE_BOUNDS_SEEDS=${WARMLINE_BOUNDS_SEEDS:-100} setarch -R python -S -c "$pytest" \
+  --capture=sys tests/test_native_bounds.py tests/test_kernels.py tests/test_stress.py "$@"
