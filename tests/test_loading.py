@@ -142,6 +142,12 @@ def test_precision_rules(llama):
         plan[DOWN] = "int8"
 
 
+def test_int4_spares_the_outer_layers_of_a_deep_model():
+    plan = Blueprint(SMOLLM, Options(dtype="int4")).precision
+    downs = [plan[f"model.layers.{layer}.mlp.down_proj"] for layer in range(30)]
+    assert downs == ["int8", *["int4"] * 28, "int8"]
+
+
 def test_int4_spares_the_head_and_the_values_unless_asked(llama):
     with LLM(llama, dtype="int4", precision={"layers.1.*.v_proj": "int4"}) as llm:
         plan = llm.precision_plan

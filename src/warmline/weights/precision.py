@@ -1,5 +1,6 @@
 """Resolves `dtype`, `keep_in_fp32` and `precision` into one dtype for each module."""
 
+import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from types import MappingProxyType
@@ -11,7 +12,6 @@ from warmline.weights.checkpoint import Checkpoint
 
 PrecisionPlan = Mapping[str, str]
 QUANTIZED = ("int4", "int8")
-LOSE_MOST_AT_4_BITS = ("lm_head", "v_proj")  # for the bytes that it would save
 
 
 def plan_precision(
@@ -21,7 +21,7 @@ def plan_precision(
     dtype = options.weights_dtype
     plan = {module.name: _nearest(dtype, module, checkpoint) for module in modules}
     if dtype == "int4":
-        plan |= {name: "int8" for name in plan if name.split(".")[-1] in LOSE_MOST_AT_4_BITS}
+        plan |= dict.fromkeys(_hurt_most_by_4_bits(plan), "int8")
     for module in modules:
         if any(matches(pattern, module.name) for pattern in family_fp32):
             plan[module.name] = "float32"
@@ -51,6 +51,19 @@ def matches(pattern: str, name: str) -> bool:
         all(map(fnmatchcase, parts[start:], wanted))
         for start in range(len(parts) - len(wanted) + 1)
     )
+
+
+def _hurt_most_by_4_bits(plan: PrecisionPlan) -> list[str]:
+    """For the bytes saved. In a shallow model, the outer layers would be too much of it."""
+    layers = {name: int(found[1]) for name in plan if (found := re.search(r"\.(\d+)\.", name))}
+    last = max(layers.values(), default=0)
+    outer = (0, last) if last >= 11 else ()
+    return [
+        name
+        for name, dtype in plan.items()
+        if dtype == "int4"
+        and (name.split(".")[-1] in ("lm_head", "v_proj") or layers.get(name) in outer)
+    ]
 
 
 def _nearest(dtype: str, module: Module, checkpoint: Checkpoint) -> str:
