@@ -31,6 +31,7 @@ def compare(llm: LLM, peers: Sequence[LlamaCpp | OpenVino], loads: tuple[Load, .
     tokens_a_second(llm, Load(1, 512, 2), random)  # the peers are warmed too
     rates, shares = [], []
     for _ in range(rounds):
+        tokens_a_second(llm, Load(1, 16, 2), random)  # in case idle weights were paged out
         ours = [tokens_a_second(llm, load, random) for load in loads]
         ceilings = measure_ceilings(llm)
         shares.append(np.divide(ours, [ceiling_rate(llm, load, ceilings) for load in loads]))

@@ -43,6 +43,7 @@ def main() -> None:
     for round, loads in enumerate(map(json.loads, sys.stdin)):
         for load in () if round else loads:  # compiles kernels for these shapes
             tokens_a_second(*load[:2], min(load[2], 2))
+        tokens_a_second(1, 16, 2)  # in case idle weights were paged out
         print(json.dumps([tokens_a_second(*load) for load in loads]), flush=True)
 
 

@@ -82,7 +82,7 @@ def test_quantised_weights_on_real_text(smollm):
     with LLM(SMOLLM, dtype="int4", kv_cache_dtype="int8") as llm:
         q4_0 = exact_table(as_q8_0(reference_model(SMOLLM), weight_bits=4), tokens)
         assert divergence(exact, prompt_table(llm, tokens)) < divergence(exact, q4_0)
-        assert llm._service.blueprint.memory.weights < 0.61 * 135e6 * 1.05
+        assert llm._service.blueprint.memory.weights < 0.66 * 135e6  # three tenths are int8
 
 
 @pytest.mark.parametrize("name", ROPES)
