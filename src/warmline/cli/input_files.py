@@ -59,13 +59,14 @@ def read_jobs(file: Path, params: SamplingParams) -> list[Job]:
         raise InputError(f"{where}: {first!r} looks like a title; remove it, or quote it in .jsonl")
     if is_json and first.lstrip().startswith("["):
         raise InputError(f"{where} starts a JSON array; give one prompt a line, with no brackets")
-    record = next((where for where, line in lines if _JSON_RECORD.match(line)), None)
-    if not is_json and not record:
-        return [Job(where, params, prompt=line) for where, line in lines]
-    if not is_json and file.suffix:
-        raise InputError(
-            f"{record} looks like JSON Lines; name the file .jsonl, and quote any text"
-        )
+    if not is_json:
+        record = next((where for where, line in lines if _JSON_RECORD.match(line)), None)
+        if not record:
+            return [Job(where, params, prompt=line) for where, line in lines]
+        if file.suffix:
+            raise InputError(
+                f"{record} looks like JSON Lines; name the file .jsonl, and quote any text"
+            )
     jobs = []
     for where, line in lines:
         try:
