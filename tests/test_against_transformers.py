@@ -20,6 +20,8 @@ from checks import (
     table,
 )
 from warmline import LLM
+from warmline.loading import Blueprint
+from warmline.options import Options
 
 TOLERANCE = 2e-3
 LICENCE = (Path(__file__).parents[1] / "LICENSE").read_text()
@@ -83,6 +85,8 @@ def test_quantised_weights_on_real_text(smollm):
         q4_0 = exact_table(as_q8_0(reference_model(SMOLLM), weight_bits=4), tokens)
         assert divergence(exact, prompt_table(llm, tokens)) < divergence(exact, q4_0)
         assert llm._service.blueprint.memory.weights < 0.66 * 135e6  # three tenths are int8
+    unspared = Blueprint(SMOLLM, Options(dtype="int4", precision={"layers.*": "int4"}))
+    assert unspared.memory.weights < 0.61 * 135e6 * 1.05
 
 
 @pytest.mark.parametrize("name", ROPES)

@@ -90,13 +90,15 @@ def test_int8_is_as_good_as_q8_0_with_huge_activations_that_calibration_never_sa
     assert divergence(exact, found) <= divergence(exact, rounded)
 
 
-def test_every_feature_gives_the_bits_of_a_request_alone(family, tmp_path):
+@pytest.mark.parametrize(
+    "precision", [{}, {"dtype": "int4", "kv_cache_dtype": "int8"}], ids=["default", "int4"]
+)
+def test_every_feature_gives_the_bits_of_a_request_alone(family, precision, tmp_path):
     rng = random.Random(family.name)
     prompts, params = random_requests(rng, 8)
     names = [rng.choice([None, "tuned"]) for _ in prompts]
     save_adapter(family, tmp_path / "tuned", target_modules=TARGETS)
-    shared = {"lora_modules": {"tuned": tmp_path / "tuned"}, "state_dir": tmp_path}
-    shared |= rng.choice([{}, {"dtype": "int4", "kv_cache_dtype": "int8"}])
+    shared = {"lora_modules": {"tuned": tmp_path / "tuned"}, "state_dir": tmp_path} | precision
     with LLM(family, **shared, **ALONE) as llm:
         alone = [*map(bits, llm.generate(prompts, params, names))]
     for options in (

@@ -123,6 +123,7 @@ def test_a_clients_mistake_is_never_a_5xx(path, folder, state):
 @pytest.mark.parametrize(
     ("body", "status", "cause"),
     [
+        (b"{", 400, "JSON"),
         (b'{"messages": [}', 400, "not JSON: Expecting value, at character 14"),
         (json.dumps({"messages": ASKED}).encode("utf-16"), 400, "send it as UTF-8"),
         ({"messages": [{"role": "user", "text": "Hi"}]}, 400, "a user message has no content"),
