@@ -165,7 +165,7 @@ def test_a_killed_driver_leaves_nothing_behind(llama):
 
     assert len(children) == 3  # the ranks, and the template's process
     wait_until(lambda: all(map(is_gone, children)))
-    assert set(Path("/dev/shm").glob("*")) <= before
+    wait_until(lambda: set(Path("/dev/shm").glob("*")) <= before)  # other tests' files come and go
 
 
 def test_ranks_keep_to_a_node_and_split_its_cores(tmp_path, monkeypatch):

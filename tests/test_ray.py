@@ -40,9 +40,18 @@ def test_ranks_give_the_bits_of_one_and_restart(cluster, llama):
         )
     with LLM(llama, tensor_parallel_size=2, distributed_executor_backend="ray") as llm:
         assert [*map(bits, llm.generate(prompts, params))] == alone
-        ray.kill(llm._service.engine.backend._ranks[1]._actor)
-        with pytest.raises(EngineError, match=r"rank \d (died|failed)"):
-            llm.generate(tiny.random_tokens(random.Random(1), 9), greedy(300))
+        backend = llm._service.engine.backend
+        submit, victim = backend.submit, backend._ranks[1]
+
+        def fatal(step):
+            del backend.submit
+            ray.kill(victim._actor)  # which returns while the actor still lives
+            wait_until(lambda: victim.call("progress").exception())
+            submit(step)
+
+        backend.submit = fatal
+        with pytest.raises(EngineError, match="rank 1 died"):
+            llm.generate(tiny.random_tokens(random.Random(1), 9), greedy(4))
         assert [*map(bits, llm.generate(prompts, params))] == alone
 
 
