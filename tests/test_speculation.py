@@ -1,5 +1,6 @@
 """Whatever is guessed, a request gives the bits of plain decoding."""
 
+import math
 import random
 from array import array
 from dataclasses import replace
@@ -13,6 +14,7 @@ from serving import MODEL, serving
 from tuning import save_adapter
 from warmline import LLM, SamplingParams
 from warmline.drafters.lookup import LookupDrafter
+from warmline.engine.estimates import CostCurve
 from warmline.engine.sequence import Sequence
 from warmline.engine.speculator import Speculator
 from warmline.engine.step import Settings
@@ -157,6 +159,26 @@ def test_the_length_follows_acceptance_and_cost():
     assert not any(draft_lengths(useless, 1, [8])[10:])
     assert not any(draft_lengths(crowded, 32, [7] * 16))
     assert (useless.calls < 15, crowded.calls) == (True, 0)
+
+
+def test_one_early_miss_does_not_rule_a_costly_drafter_out():
+    drafter = Scripted()
+    drafter.seconds_a_guess = lambda drafts: 0.045
+    speculator = Speculator([drafter], None)
+    sequence = Sequence(array("i", [7] * 40), 999, Settings())
+    for token in (8, *[7] * 12):
+        speculator.observe(1, 1, 0.1)
+        drafts = speculator.propose({sequence: 15}, 1, 500)
+        speculator.judge(sequence, [token])
+    assert drafts
+
+
+@pytest.mark.parametrize("equal_at", [2, 7, 20, 40])
+def test_the_cost_of_a_round_is_known_after_a_prompt_and_two_tokens(equal_at):
+    curve = CostCurve()
+    for rows in (45, 1, 1):
+        curve.record(rows, math.hypot(equal_at, rows))
+    assert curve.seconds(1) == pytest.approx(math.hypot(equal_at, 1), rel=0.1)
 
 
 def test_lookup_goes_on_copying_after_a_changed_token():

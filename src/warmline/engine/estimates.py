@@ -27,11 +27,13 @@ class Odds:
 class CostCurve:
     """The seconds of a round, as the hypotenuse of reading the weights and multiplying the rows.
 
-    Each measurement corrects the two in proportion to their shares in it.
+    Each measurement corrects the two in proportion to their shares in it. The first few count for
+    more, since where the two are equal differs severalfold between machines.
     """
 
     def __init__(self) -> None:
         self._reading = self._a_row = 0.0
+        self._corrections = 0
 
     def seconds(self, rows: int) -> float:
         """0 until something has been measured."""
@@ -39,10 +41,13 @@ class CostCurve:
 
     def record(self, rows: int, seconds: float) -> None:
         if not self._reading:
-            self._a_row = seconds / math.hypot(7, rows)  # the two are equal near 7 rows on a CPU
+            self._a_row = seconds / math.hypot(7, rows)  # a guess: the two are equal at 7 rows
             self._reading = 7 * self._a_row
+            return
+        self._corrections += 1
+        weight = max(1 / self._corrections, 0.25)
         expected = self.seconds(rows)
         share = (self._a_row * rows / expected) ** 2
-        error = min(seconds / expected, 1.5)  # a stall says little, but nothing is fast by luck
-        self._a_row *= error ** (0.25 * share)
-        self._reading *= error ** (0.25 * (1 - share))
+        error = min(seconds / expected, 5**weight)  # a stall says little; nothing is fast by luck
+        self._a_row *= error ** (weight * share)
+        self._reading *= error ** (weight * (1 - share))

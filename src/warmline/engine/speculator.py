@@ -14,6 +14,7 @@ from warmline.engine.sequence import Sequence
 MAX_GUESSES = 15
 MARGIN = 1.1  # on costs, so that noise in the estimates does not turn into a loss
 PROBING_SHARE = 0.01  # of the time, for finding out whether a poor drafter has become good
+TRIAL_GUESSES = 8  # allowed at the start, so that one early miss does not rule a drafter out
 HOPELESS = 0.9  # a price at which no drafter gains enough to be worth asking
 HORIZON = 64  # tokens that a reply is expected to go on for, besides as many as it has so far
 
@@ -24,7 +25,7 @@ class Speculator:
         self._drafters, self._fixed_length = drafters, fixed_length
         self.most = (fixed_length or MAX_GUESSES) if drafters else 0
         self._cost = CostCurve()
-        self._probing_seconds = 0.0
+        self._probing_seconds = TRIAL_GUESSES * sum(d.seconds_a_guess(1) for d in drafters)
         self._shared_odds = {drafter: Odds(drafter.prior, memory=100) for drafter in drafters}
         self._own_odds: WeakKeyDictionary[Sequence, dict[Drafter, Odds]] = WeakKeyDictionary()
         self._unjudged: dict[Sequence, list[Draft]] = {}
