@@ -2,6 +2,9 @@
 
 import json
 import re
+import sqlite3
+from contextlib import closing
+from pathlib import Path
 
 import anthropic
 import openai
@@ -227,6 +230,21 @@ def test_responses_continue_without_instructions_and_branch(server):
     for missing in (parent.id, responses.create(input="x", store=False, **fields).id):
         with pytest.raises(openai.NotFoundError):
             responses.retrieve(missing)
+
+
+def test_a_response_stored_in_format_1_is_read_and_continued(llama, state):
+    with closing(sqlite3.connect(state / "sessions.sqlite")) as database:
+        for name in ("sessions_v1.sql", "responses_v1.sql"):
+            database.executescript(Path(__file__).with_name(name).read_text("utf-8"))
+    said = [{"role": "user", "content": "Héllo"}, {"role": "assistant", "content": "Hi."}]
+    fields = {"model": MODEL, "max_output_tokens": 16, "temperature": 0}
+    with serving(llama, state_dir=state) as server:
+        responses = server.openai.responses
+        assert responses.retrieve("resp_905a").output_text == "Hi."
+        child = responses.create(input=ASKED, previous_response_id="resp_905a", **fields)
+        whole = responses.create(input=[*said, *ASKED], **fields)
+    assert child.output_text == whole.output_text
+    assert child.usage.input_tokens == whole.usage.input_tokens
 
 
 def test_responses_stream_tools_in_a_namespace(server, caplog):

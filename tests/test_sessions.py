@@ -152,6 +152,8 @@ def test_mistakes(llm):
         (lambda: chat.send("x", SamplingParams(n=2)), "n must be 1"),
         (lambda: llm.import_session({"messages": [], "version": 2}), "version"),
         (lambda: llm.import_session({"messages": [5]}), "role"),
+        (lambda: llm.import_session({"messages": [{"role": "x", "content": "\ud83d"}]}), "Unicode"),
+        (lambda: llm.session("b", system="\ud83d"), "Unicode"),
         (lambda: llm.import_session({"messages": [], "history": {"marks": [[1]]}}), "damaged"),
     ):
         with pytest.raises(InputError, match=cause):

@@ -119,7 +119,8 @@ class Transcripts:
                 "adapter": transcript.adapter,
                 "title": " ".join(next(asked, "")[:80].split()),
                 "message_count": len(transcript.messages),
-                "messages": json.dumps(transcript.messages),
+                # Unescaped, so that half a surrogate pair is refused now, not at each later turn.
+                "messages": json.dumps(transcript.messages, ensure_ascii=False),
                 "history": json.dumps(vars(transcript.history)),
                 "response": json.dumps(transcript.response),
             }
