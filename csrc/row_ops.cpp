@@ -78,7 +78,8 @@ RowOp rope(Input x, Input angles, int head_size, Output y) {
   return {rows_of(x, angles, y), [=](const Kernels& kernels, const Row&, int i, float*) {
             for (int head = 0; head < x.width; head += head_size) {
               kernels.rope(x[i] + head, angles[i], turned / 2, y[i] + head);
-              std::copy_n(x[i] + head + turned, head_size - turned, y[i] + head + turned);
+              if (y.data != x.data)
+                std::copy_n(x[i] + head + turned, head_size - turned, y[i] + head + turned);
             }
           }};
 }

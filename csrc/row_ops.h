@@ -19,7 +19,8 @@ inline int chosen_expert(const float* route, int slot, int experts) {
   return route[slot] >= 0 && route[slot] < experts ? int(route[slot]) : 0;
 }
 
-// `module` is the index that adapters know it by.
+// `module` is the index that adapters know it by. Rope, add and activate may write over their first
+// input.
 namespace row_ops {
 
 // An int8 table is a linear's matrix, and `balance` is what that linear's input is multiplied by.

@@ -8,7 +8,9 @@ from scipy.linalg import hadamard
 
 from warmline.backends.native import _native
 from warmline.backends.native._native import Format, Linear, RowOp, Stage, Weights
+from warmline.backends.native.schedule import Section
 from warmline.engine.step import Entry, Step
+from warmline.program.ops import Add, Op, Value
 
 WIDTH = 512
 
@@ -64,6 +66,18 @@ def test_int8_sums_are_exact(isa, rows):
     assert (errors[0] <= 0.05 * errors[1] + 0.1)[has_remainder].all()
     sizes = np.linalg.norm(matrix, axis=1)
     assert (np.abs(y - x @ matrix.T) <= 0.02 * np.outer(sizes[:rows], sizes) + 1e-9).all()
+
+
+@pytest.mark.parametrize(
+    ("first", "is_read_later", "is_overwritten"),
+    [(Value(0, 8), False, True), (Value(0, 8), True, False), (Value(1, 8, 4), False, False)],
+)
+def test_a_sum_overwrites_only_a_whole_input_that_is_spent(first, is_read_later, is_overwritten):
+    other, total = Value(2, 8), Value(3, 8)
+    ops = [Op((), Value(0, 8)), Op((), Value(1, 16)), Op((), other), Add((first, other), total)]
+    buffers = Section(ops, 2, kept=[first] * is_read_later).allocate()
+    assert np.shares_memory(buffers[first], buffers[total]) == is_overwritten
+    assert not np.shares_memory(buffers[other], buffers[total])
 
 
 def test_arrays_and_steps_that_do_not_fit_are_refused():

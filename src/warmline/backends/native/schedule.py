@@ -7,7 +7,19 @@ from itertools import count
 
 from warmline.backends.arena import Array, Layout, allocate
 from warmline.backends.native import _native
-from warmline.program.ops import Attention, Experts, Keep, Linear, Op, Stateful, Value, Vector
+from warmline.program.ops import (
+    Activate,
+    Add,
+    Attention,
+    Experts,
+    Keep,
+    Linear,
+    Op,
+    Rope,
+    Stateful,
+    Value,
+    Vector,
+)
 from warmline.program.program import Program
 from warmline.weights.precision import QUANTIZED, PrecisionPlan
 
@@ -40,13 +52,20 @@ class Section:
             if isinstance(op, Vector):  # which is read where it lies
                 continue
             width = op.output.width
-            slot = unused[width].pop() if unused[width] else index
+            sources = dict.fromkeys(value.source for value in op.inputs)
+            spent = [at for at in sources if last_read[at] == index and at in widths]
+            # Row ops are bound by memory, and writing over the input saves a third of the traffic.
+            first = op.inputs[0].source if isinstance(op, Add | Activate | Rope) else None
+            if first in spent and widths[first] == width:
+                spent.remove(first)
+                slot = self._slot_of[first]
+            else:
+                slot = unused[width].pop() if unused[width] else index
             self._slot_of[op.output.source] = slot
             # An odd number of cache lines keeps a column's rows out of each other's cache sets.
             self.layout.add(slot, (rows, (width + -width % 16) | 16))
-            for source in dict.fromkeys(value.source for value in op.inputs):
-                if last_read[source] == index and source in widths:
-                    unused[widths[source]].append(self._slot_of[source])
+            for source in spent:
+                unused[widths[source]].append(self._slot_of[source])
 
     def allocate(self) -> "Buffers":
         slots = self.layout.views(allocate(self.layout.size))
