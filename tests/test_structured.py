@@ -60,6 +60,14 @@ def test_whitespace_is_bounded_and_the_object_closes(smollm):
     assert set(json.loads(smollm.chat(ASKED, params)[0].outputs[0].text)) == {"city", "ok"}
 
 
+def test_an_object_may_have_hundreds_of_optional_properties(llm):
+    properties = {f"key{number}": {"type": "boolean"} for number in range(520)}
+    schema = SCHEMA | {"properties": properties, "required": ["key519"]}
+    params = SamplingParams(seed=0, max_tokens=400, structured_outputs={"json": schema})
+    reply = json.loads(llm.generate("a", params)[0].outputs[0].text)
+    assert {"key519"} <= reply.keys() <= properties.keys()
+
+
 def test_constrained_rows_in_a_batch_equal_those_alone(llm):
     params = [
         constrained(1, json=SCHEMA),

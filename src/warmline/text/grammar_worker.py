@@ -18,15 +18,15 @@ def as_lark(grammar: str) -> str:
     return any_to_lark(grammar)
 
 
-def problem_with(source: str, outline: str) -> str:
+def problem_with(source: str, outline: str, alternatives: str) -> str:
     """Empty if it compiles, for the vocabulary that is outlined."""
-    problem = _short_stack().submit(_compile, source, outline).result()
+    problem = _short_stack().submit(_compile, source, outline, int(alternatives)).result()
     # That no token fits may be the stand-in's fault.
     return "" if problem.startswith("NoExtensionBias") else problem
 
 
-def _compile(source: str, outline: str) -> str:
-    limits = LLParserLimits(verbose_errors=False)
+def _compile(source: str, outline: str, alternatives: int) -> str:
+    limits = LLParserLimits(max_items_in_row=alternatives, verbose_errors=False)
     matcher = LLMatcher(_stand_in(outline), source, log_level=0, limits=limits)
     matcher.compute_bitmask()
     return matcher.get_error()
