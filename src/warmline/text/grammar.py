@@ -14,14 +14,13 @@ import llguidance
 from warmline.errors import InputError
 from warmline.sampling_params import StructuredOutputsParams
 from warmline.text.confined import Confined, OverLimit, WorkerError
+from warmline.text.grammar_worker import LIMITS
 from warmline.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
 GBNF_SECONDS, COMPILE_SECONDS = 0.2, 0.7
 # Masks hold up every request. Ordinary ones take well under a millisecond.
 MASK_SECONDS, MASK_SECONDS_A_TOKEN = 0.25, 0.02
-# That the parser weighs at once. Each optional property of an object makes four.
-MAX_ALTERNATIVES = 16_000
 
 _WORKER = Confined(Path(__file__).with_name("grammar_worker.py"))
 
@@ -52,7 +51,7 @@ class Grammar:
             if wanted.regex is not None:
                 return cls(f"start: /{llguidance.regex_to_lark(wanted.regex)}/")
             if wanted.choice is not None:
-                # As one terminal, which MAX_ALTERNATIVES does not bound.
+                # As one terminal, since the parser's alternatives are limited.
                 return cls("start: CHOICE\nCHOICE: " + " | ".join(map(quote, wanted.choice)))
             if wanted.grammar is not None:
                 return cls(_as_lark(wanted.grammar))
@@ -110,7 +109,7 @@ def _as_lark(grammar: str) -> str:
 
 @lru_cache(maxsize=64)
 def _check_cost(source: str, outline: str) -> None:
-    if problem := _try("problem_with", COMPILE_SECONDS, source, outline, str(MAX_ALTERNATIVES)):
+    if problem := _try("problem_with", COMPILE_SECONDS, source, outline):
         raise InputError(f"the grammar can't be read: {problem:.600}")
 
 
@@ -184,8 +183,7 @@ class GrammarCompiler:
         named = [{"name": n, "lark_grammar": f"{lark}\n{_NO_LOOKING_AHEAD}"} for n, lark in parts]
         source = json.dumps({"grammars": named})
         _check_cost(source, self._outline)
-        limits = llguidance.LLParserLimits(max_items_in_row=MAX_ALTERNATIVES, verbose_errors=False)
-        return Constraint(llguidance.LLMatcher(self._tokens, source, log_level=0, limits=limits))
+        return Constraint(llguidance.LLMatcher(self._tokens, source, log_level=0, limits=LIMITS))
 
     @cached_property
     def _words(self) -> "_Vocabulary":

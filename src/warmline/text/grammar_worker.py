@@ -13,21 +13,24 @@ from functools import cache, lru_cache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import any_to_lark
 
+# For the trial and the reply alike. A row's items are the alternatives at one point, and each
+# optional property of an object makes four.
+LIMITS = LLParserLimits(max_items_in_row=16_000, verbose_errors=False)
+
 
 def as_lark(grammar: str) -> str:
     return any_to_lark(grammar)
 
 
-def problem_with(source: str, outline: str, alternatives: str) -> str:
+def problem_with(source: str, outline: str) -> str:
     """Empty if it compiles, for the vocabulary that is outlined."""
-    problem = _short_stack().submit(_compile, source, outline, int(alternatives)).result()
+    problem = _short_stack().submit(_compile, source, outline).result()
     # That no token fits may be the stand-in's fault.
     return "" if problem.startswith("NoExtensionBias") else problem
 
 
-def _compile(source: str, outline: str, alternatives: int) -> str:
-    limits = LLParserLimits(max_items_in_row=alternatives, verbose_errors=False)
-    matcher = LLMatcher(_stand_in(outline), source, log_level=0, limits=limits)
+def _compile(source: str, outline: str) -> str:
+    matcher = LLMatcher(_stand_in(outline), source, log_level=0, limits=LIMITS)
     matcher.compute_bitmask()
     return matcher.get_error()
 
