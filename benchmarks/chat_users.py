@@ -19,8 +19,8 @@ from peer_llamacpp import LlamaCpp
 from report import print_row, spread
 from server import server, stream
 from texts import QUESTIONS
-from warmline.machine import usable_cores
-from warmline.weights.folder import find_model
+from warmline.system.machine import usable_cores
+from warmline.weights.sources.hub import find_model
 from workspace import WORKSPACE
 
 USERS, REPLY_TOKENS = 8, 64

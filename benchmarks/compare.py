@@ -16,10 +16,10 @@ from peer_llamacpp import LlamaCpp
 from peer_openvino import OpenVino
 from report import print_row, spread
 from warmline import LLM
-from warmline.machine import usable_cores
-from warmline.measure.profile import ceiling_rate, measure_ceilings
-from warmline.measure.speed import STANDARD_LOADS, Load, tokens_a_second
-from warmline.weights.folder import find_model
+from warmline.system.machine import usable_cores
+from warmline.tools.bench.profile import ceiling_rate, measure_ceilings
+from warmline.tools.bench.speed import STANDARD_LOADS, Load, tokens_a_second
+from warmline.weights.sources.hub import find_model
 from workspace import WORKSPACE
 
 LONG_LOADS = (Load(1, 4096, 0), Load(1, 4096, 24))

@@ -10,7 +10,7 @@ import numpy as np
 
 from report import print_row, spread
 from warmline import LLM
-from warmline.measure.speed import Load, tokens_a_second
+from warmline.tools.bench.speed import Load, tokens_a_second
 from warmline.program.ops import Experts, Linear
 
 NAMES = (

@@ -13,7 +13,7 @@ import transformers
 
 from report import print_row, spread
 from warmline import LLM
-from warmline.measure.speed import Load, tokens_a_second
+from warmline.tools.bench.speed import Load, tokens_a_second
 
 CONFIG = {
     "model_type": "llama",

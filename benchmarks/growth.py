@@ -13,7 +13,7 @@ import numpy as np
 from models import MEDIUM
 from report import print_row, spread
 from warmline import LLM
-from warmline.measure.speed import STANDARD_LOADS, Load, tokens_a_second
+from warmline.tools.bench.speed import STANDARD_LOADS, Load, tokens_a_second
 from warmline.program.ops import Attention, Linear
 
 TENFOLD = {

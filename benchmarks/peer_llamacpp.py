@@ -14,7 +14,7 @@ from pathlib import Path
 import httpx
 
 from peer_llamacpp_server import LlamaServer
-from warmline.measure.speed import Load
+from warmline.tools.bench.speed import Load
 from workspace import TORCH, make_environment, once, run
 
 SOURCE_PACKAGE = "llama-cpp-python==0.3.38"

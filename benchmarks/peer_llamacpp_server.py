@@ -6,7 +6,7 @@ from time import perf_counter
 
 import httpx
 
-from warmline.measure.speed import Load
+from warmline.tools.bench.speed import Load
 
 
 class LlamaServer:

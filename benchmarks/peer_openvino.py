@@ -4,7 +4,7 @@ import json
 import subprocess
 from pathlib import Path
 
-from warmline.measure.speed import Load
+from warmline.tools.bench.speed import Load
 from workspace import TORCH, make_environment, once, run
 
 PACKAGES = (TORCH, "openvino-genai==2026.4.1.0", "optimum-intel[openvino]", "nncf")

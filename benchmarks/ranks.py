@@ -9,9 +9,9 @@ import psutil
 from models import LARGE, MEDIUM
 from report import print_row, spread
 from warmline import LLM, SamplingParams
-from warmline.loading import Blueprint
-from warmline.measure.speed import Load, tokens_a_second
-from warmline.options import Options
+from warmline.runtime.loader import Blueprint
+from warmline.tools.bench.speed import Load, tokens_a_second
+from warmline.runtime.options import Options
 from warmline.program.ops import Gather
 from warmline.program.sharding import shard
 

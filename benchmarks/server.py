@@ -18,7 +18,7 @@ import psutil
 from models import MEDIUM
 from report import print_row, spread
 from warmline import LLM, SamplingParams
-from warmline.text.calibration_text import DOCUMENT
+from warmline.inputs.calibration_text import DOCUMENT
 
 ROUNDS = 5
 CHAT = "/v1/chat/completions"

@@ -14,9 +14,9 @@ from models import LARGE, SMALL
 from peer_llamacpp import LlamaCpp
 from report import print_row, spread
 from warmline import LLM, SamplingParams
-from warmline.machine import usable_cores
-from warmline.measure.speculation import PROMPTS, decode
-from warmline.weights.folder import find_model
+from warmline.system.machine import usable_cores
+from warmline.tools.bench.speculation import PROMPTS, decode
+from warmline.weights.sources.hub import find_model
 from workspace import WORKSPACE
 
 TOKENS = 160

@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from warmline import SamplingParams
-from warmline.loading import Blueprint
-from warmline.options import Options
+from warmline.runtime.loader import Blueprint
+from warmline.runtime.options import Options
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

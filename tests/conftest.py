@@ -20,7 +20,7 @@ import tiny
 from checks import SMOLLM
 from families import FAMILIES, save_family
 from warmline import LLM
-from warmline.options import Options
+from warmline.runtime.options import Options
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -3,8 +3,8 @@
 import torch
 
 from checks import reference_model
-from warmline.fitting import training
-from warmline.fitting.heads import KINDS, Eagle3, Target
+from warmline.tools.drafter_training import training
+from warmline.tools.drafter_training.heads import KINDS, Eagle3, Target
 
 LAYER_IDS = [1, 0, 1]
 

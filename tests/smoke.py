@@ -13,7 +13,7 @@ import tokenizers
 
 from warmline import LLM, SamplingParams, StructuredOutputsParams
 from warmline.backends.native import _native
-from warmline.text.calibration_text import DOCUMENT
+from warmline.inputs.calibration_text import DOCUMENT
 
 CONFIG = {
     "model_type": "llama",

@@ -18,7 +18,7 @@ from checks import (
 )
 from tuning import ATTENTION, reference_adapter, save_adapter
 from warmline import LLM
-from warmline.text.calibration_text import DOCUMENT
+from warmline.inputs.calibration_text import DOCUMENT
 
 TOLERANCE = 2e-3
 PROMPT = tiny.random_tokens(random.Random(0), 45)

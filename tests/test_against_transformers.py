@@ -20,8 +20,8 @@ from checks import (
     table,
 )
 from warmline import LLM
-from warmline.loading import Blueprint
-from warmline.options import Options
+from warmline.runtime.loader import Blueprint
+from warmline.runtime.options import Options
 
 TOLERANCE = 2e-3
 LICENCE = (Path(__file__).parents[1] / "LICENSE").read_text()

@@ -8,7 +8,7 @@ import torch
 
 from checks import SMOLLM, greedy, reference_model
 from commands import COMMAND, GREEDY, texts, warmline
-from warmline.text.calibration_text import DOCUMENT
+from warmline.inputs.calibration_text import DOCUMENT
 
 
 def test_generate_streams_one_prompt(smollm):

@@ -15,7 +15,7 @@ from checks import bits, greedy, reference_model
 from commands import warmline
 from drafting import guess_logprobs, save_head
 from warmline import LLM, LoadError
-from warmline.fitting.heads import KINDS
+from warmline.tools.drafter_training.heads import KINDS
 
 PROMPT = tiny.random_tokens(random.Random(0), 45)
 WEIGHTS = "model.safetensors"

@@ -31,8 +31,8 @@ from families import config_of, save_family
 from tuning import reference_adapter, save_adapter
 from warmline import LLM
 from warmline.errors import InputError, LoadError
-from warmline.loading import Blueprint
-from warmline.options import Options
+from warmline.runtime.loader import Blueprint
+from warmline.runtime.options import Options
 from workloads import ALONE, random_requests
 
 PROMPT = tiny.random_tokens(random.Random(0), 300)

@@ -11,8 +11,8 @@ import tiny
 from checks import SMOLLM, bits, greedy
 from warmline import LLM, InputError, LoadError, machine, models
 from warmline.backends.native import packer
-from warmline.loading import Blueprint
-from warmline.options import Options
+from warmline.runtime.loader import Blueprint
+from warmline.runtime.options import Options
 
 DOWN = "model.layers.0.mlp.down_proj"
 

@@ -21,23 +21,25 @@ from typer.testing import CliRunner
 import tiny
 from checks import wait_until
 from tuning import save_adapter
-from warmline import InputError, SamplingParams, sampling_params, service
-from warmline.backends.group import backend as group
-from warmline.backends.group import on_ray
+from warmline import InputError, SamplingParams, sampling_params
+from warmline.runtime import loaded_model
+from warmline.backends.distributed import backend as group
+from warmline.backends.distributed import ray_executor
 from warmline.chat.conversation import MAX_TOOLS
 from warmline.cli.flags import repeat_map_flags
 from warmline.cli.main import app
-from warmline.drafters.rings import RINGS
-from warmline.engine.speculator import MAX_GUESSES
-from warmline.loading import Blueprint
+from warmline.spec_decode.draft_state import RINGS
+from warmline.spec_decode.speculator import MAX_GUESSES
+from warmline.runtime.loader import Blueprint
 from warmline.models import FAMILIES
 from warmline.models.family import MAX_LAYERS
-from warmline.options import Options
+from warmline.runtime.options import Options
 from warmline.server import guard, served
 from warmline.storage import block_files, transcripts
-from warmline.text import chat_template, confined, grammar, model_json
-from warmline.text.calibration_text import DOCUMENT
-from warmline.weights.peft_config import MAX_RANK
+from warmline.inputs import chat_template, grammar, model_json
+from warmline.system import sandbox
+from warmline.inputs.calibration_text import DOCUMENT
+from warmline.lora.peft_config import MAX_RANK
 
 ROOT = Path(__file__).parent.parent
 PAGES = {file.name: file for file in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -219,9 +221,9 @@ def stated_limits():
 
 def test_limits_are_the_codes(llama, adapter, family_folder, tmp_path):
     named = {
-        "A prompt's text": [service.MAX_CHARACTERS_A_TOKEN],
+        "A prompt's text": [loaded_model.MAX_CHARACTERS_A_TOKEN],
         "`stop`": [sampling_params.MAX_STOP_STRINGS, sampling_params.MAX_STOP_LENGTH],
-        "Tokens past the context": [service.MAX_SURPLUS_TOKENS],
+        "Tokens past the context": [loaded_model.MAX_SURPLUS_TOKENS],
         "`stop_token_ids`": [sampling_params.MAX_STOP_TOKENS],
         "Tools": [MAX_TOOLS],
         "A session's id": [transcripts.MAX_ID_LENGTH],
@@ -247,7 +249,7 @@ def test_limits_are_the_codes(llama, adapter, family_folder, tmp_path):
             chat_template.MOST_SECONDS,
         ],
         "A template's output": [chat_template.MAX_CHARACTERS],
-        "A child's memory": [confined.MAX_MEMORY_BYTES],
+        "A child's memory": [sandbox.MAX_MEMORY_BYTES],
         "Layers": [MAX_LAYERS],
         "An adapter's rank": [MAX_RANK],
         "JSON in a model's tool call": [model_json.MAX_DEPTH],
@@ -257,7 +259,7 @@ def test_limits_are_the_codes(llama, adapter, family_folder, tmp_path):
         "Waiting for another process's transcript": [transcripts.BUSY_SECONDS],
         "A rank's silence": [group.SILENT_SECONDS, group.LOADING_SILENT_SECONDS],
         "A rank's step without progress": [group.STALLED_SECONDS],
-        "Waiting for Ray to place ranks": [on_ray.PLACING_SECONDS],
+        "Waiting for Ray to place ranks": [ray_executor.PLACING_SECONDS],
     }
     stated = stated_limits()
     assert {what: stated.pop(what) for what in named} == named

@@ -13,7 +13,7 @@ import typer
 
 import warmline
 from warmline.cli.main import app
-from warmline.options import Options
+from warmline.runtime.options import Options
 from warmline.server.app import make_app
 
 TESTS = Path(__file__).parent

@@ -16,9 +16,9 @@ from drafting import save_head
 from serving import MODEL, serving
 from tuning import save_adapter
 from warmline import LLM, SamplingParams, StructuredOutputsParams
-from warmline.backends.group import backend as group
+from warmline.backends.distributed import backend as group
 from warmline.errors import EngineError
-from warmline.machine import divide_processors
+from warmline.system.machine import divide_processors
 from workloads import ALONE, random_requests
 
 PROMPT = tiny.random_tokens(random.Random(0), 70)
@@ -180,7 +180,7 @@ def test_ranks_keep_to_a_node_and_split_its_cores(tmp_path, monkeypatch):
 
 
 def test_more_ranks_than_cores_warns(llama, caplog, monkeypatch):
-    monkeypatch.setattr("warmline.starting.usable_cores", lambda: 1)
+    monkeypatch.setattr("warmline.runtime.startup.usable_cores", lambda: 1)
     LLM(llama, tensor_parallel_size=2).close()
     assert "more threads than the 1 usable cores" in caplog.text
 

@@ -9,8 +9,8 @@ from checks import bits, greedy
 from tuning import save_adapter
 from warmline import LLM, InputError, LoadError
 from warmline.cli.input_files import read_jobs, read_text
-from warmline.loading import Blueprint
-from warmline.options import Options
+from warmline.runtime.loader import Blueprint
+from warmline.runtime.options import Options
 
 ASKED = [{"role": "user", "content": "Hi"}]
 

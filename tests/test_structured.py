@@ -16,7 +16,7 @@ from warmline.chat.formats import hermes, llama3, mistral
 from warmline.chat.reasoning import Reasoning
 from warmline.chat.reply import Reply
 from warmline.chat.turn import Turn
-from warmline.text import grammar
+from warmline.inputs import grammar
 
 SCHEMA = {
     "type": "object",

@@ -9,9 +9,9 @@ from tokenizers import decoders, normalizers, processors
 import tiny
 from checks import SMOLLM, greedy
 from warmline import LLM, InputError, SamplingParams
-from warmline.text.chat_template import ChatTemplate
-from warmline.text.detokenizer import Detokenizer
-from warmline.text.tokenizer import Tokenizer
+from warmline.inputs.chat_template import ChatTemplate
+from warmline.inputs.detokenizer import Detokenizer
+from warmline.inputs.tokenizer import Tokenizer
 
 HELLO = [{"role": "user", "content": "Héllo <b>"}]
 

@@ -16,7 +16,7 @@ import torch
 import tiny
 from tuning import save_adapter
 from warmline import LLM, SamplingParams
-from warmline.backends.torch import twins
+from warmline.backends.torch import reference_kernels
 
 NAMES = (
     "norm",
@@ -92,11 +92,11 @@ def test_each_kernel_equals_its_twin(name, dtype, family_folder, gpt2, tmp_path,
 
         calls[name] += 1
         if calls[name] > 12 and name in ("norm", "int8_linear", "add_low_rank", "experts"):
-            return getattr(twins, name)(*arguments)  # the interpreter is slow
+            return getattr(reference_kernels, name)(*arguments)  # the interpreter is slow
         copies = [x.clone() if torch.is_tensor(x) else x for x in arguments]
         ours, theirs = (
             results(getattr(kernels, name), copies),
-            results(getattr(twins, name), arguments),
+            results(getattr(reference_kernels, name), arguments),
         )
         torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
         return theirs[0]
@@ -139,7 +139,7 @@ def test_each_kernel_compiles_for_sm_80_and_sm_90(family_folder, tmp_path, monke
         if name == "int8_linear":  # as on a GPU
             copies[0] = copies[0].bfloat16()
         getattr(kernels, name)(*copies)
-        return getattr(twins, name)(*arguments)
+        return getattr(reference_kernels, name)(*arguments)
 
     names = [name for name in NAMES if name != "add_low_rank"] + ["low_rank_down", "low_rank_up"]
     monkeypatch.setattr(

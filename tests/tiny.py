@@ -6,7 +6,7 @@ import tokenizers
 import torch
 import transformers
 
-from warmline.text.calibration_text import DOCUMENT
+from warmline.inputs.calibration_text import DOCUMENT
 
 VOCABULARY = 403  # not a whole number of panels, and more than the tokenizer has
 EOS = 1

@@ -26,7 +26,7 @@ import httpx
 import psutil
 import tokenizers
 
-from warmline.text.calibration_text import DOCUMENT
+from warmline.inputs.calibration_text import DOCUMENT
 
 SETTLING_SECONDS, MOST_GROWTH, HEALTH_SECONDS = 300, 0.02, 1
 REPLY_SECONDS = 180  # after which a request counts as lost

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from warmline.engine.passing import Reach
+from warmline.engine.kv_cache.groups import Reach
 from warmline.engine.step import BLOCK_TOKENS
 from warmline.errors import LoadError
-from warmline.options import Options
+from warmline.runtime.options import Options
 
 MARGIN = 300 * 10**6  # Python, the tokenizer and requests
 

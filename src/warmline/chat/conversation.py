@@ -13,7 +13,7 @@ from warmline.chat import tool_fallback
 from warmline.chat.formats import format_of
 from warmline.chat.formats.format import Messages
 from warmline.errors import InputError
-from warmline.text.chat_template import ChatTemplate, Message, TemplateRefusal
+from warmline.inputs.chat_template import ChatTemplate, Message, TemplateRefusal
 
 MAX_TOOLS = 512
 

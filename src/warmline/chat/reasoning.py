@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from warmline.text.grammar import Grammar, Spell, quote
+from warmline.inputs.grammar import Grammar, Spell, quote
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from warmline.chat.formats.format import JSON_HEAD, ToolFormat
 from warmline.chat.reasoning import Reasoning
-from warmline.text.model_json import read_model_json
+from warmline.inputs.model_json import read_model_json
 
 MAX_HEAD = 512  # characters between a call's opener and its arguments
 _CALL_KEYS = {"name", "arguments", "parameters", "type", "id"}

@@ -7,7 +7,7 @@ from typing import Any
 from warmline.chat.conversation import Chat
 from warmline.chat.formats.format import ToolFormat
 from warmline.errors import InputError
-from warmline.text.grammar import Grammar, Spell, quote
+from warmline.inputs.grammar import Grammar, Spell, quote
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 # Python, which reads the reply, takes four more characters for space than Lark does.

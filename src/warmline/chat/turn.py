@@ -15,11 +15,11 @@ from warmline.engine.request import Delivery
 from warmline.errors import ContextLengthError, InputError
 from warmline.outputs import CompletionOutput
 from warmline.sampling_params import SamplingParams
-from warmline.service import Service
+from warmline.runtime.loaded_model import Service
 from warmline.storage.sessions import storable
 from warmline.storage.transcripts import Mark, TokenHistory, Transcript
-from warmline.text.chat_template import normalize_messages
-from warmline.text.grammar import Grammar
+from warmline.inputs.chat_template import normalize_messages
+from warmline.inputs.grammar import Grammar
 
 
 class Turn:

@@ -8,18 +8,18 @@ from typing import Annotated
 
 import typer
 
-from warmline.batches import in_order
+from warmline.runtime.prompt_lists import in_order
 from warmline.cli.flags import Model, with_options
 from warmline.cli.generate import request_for
 from warmline.cli.input_files import Job, read_jobs
-from warmline.drafters.files import HEADS
+from warmline.spec_decode.loading import HEADS
 from warmline.errors import InputError, check_choice, require_extra
-from warmline.fitting.prompts import default_prompts
-from warmline.options import Options
+from warmline.tools.drafter_training.prompts import default_prompts
+from warmline.runtime.options import Options
 from warmline.outputs import RequestOutput
-from warmline.progress import track
+from warmline.system.progress import track
 from warmline.sampling_params import SamplingParams
-from warmline.service import Service
+from warmline.runtime.loaded_model import Service
 
 KINDS = tuple(kind for kind in HEADS if kind != "mtp")  # which only its makers train
 
@@ -43,7 +43,7 @@ def fit_drafter(
     require_extra("fit-drafter", "torch", "torch")
     if output.exists() and any(output.iterdir()):
         raise InputError(f"{output} is not empty; name a new folder with --output")
-    from warmline.fitting import samples, training
+    from warmline.tools.drafter_training import samples, training
 
     params = SamplingParams(max_tokens=max_tokens, temperature=0.7)
     jobs = read_jobs(file, params) if file else [Job(p, params, p) for p in default_prompts()]

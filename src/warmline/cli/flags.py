@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from warmline.errors import InputError
-from warmline.options import Options
+from warmline.runtime.options import Options
 from warmline.sampling_params import SamplingParams
 
 Command = Callable[..., None]

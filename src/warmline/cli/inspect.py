@@ -6,8 +6,8 @@ from collections import Counter
 
 from warmline.backends.memory import size_text
 from warmline.cli.flags import AsJson, Model, with_options
-from warmline.loading import Blueprint
-from warmline.options import Options
+from warmline.runtime.loader import Blueprint
+from warmline.runtime.options import Options
 
 
 @with_options

@@ -11,9 +11,9 @@ import typer
 from warmline.cli.flags import AsJson, Model, with_options
 from warmline.cli.input_files import read_text
 from warmline.errors import InputError
-from warmline.loading import Blueprint
-from warmline.measure.quality import STEP_ROWS, compare, cut_into_chunks
-from warmline.options import Options
+from warmline.runtime.loader import Blueprint
+from warmline.tools.quality import STEP_ROWS, compare, cut_into_chunks
+from warmline.runtime.options import Options
 
 
 @with_options

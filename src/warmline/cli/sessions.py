@@ -12,7 +12,7 @@ import typer
 from warmline.cli.flags import AsJson
 from warmline.cli.input_files import read_text
 from warmline.errors import InputError
-from warmline.options import Options
+from warmline.runtime.options import Options
 from warmline.storage.disk_cache import DiskCache
 from warmline.storage.sessions import Sessions
 from warmline.storage.transcripts import Transcripts

@@ -14,8 +14,8 @@ from warmline.engine.scheduler import Plan, Scheduler
 from warmline.engine.sequence import Sequence
 from warmline.engine.step import Backend, Outcome
 from warmline.errors import EngineError, InputError
-from warmline.weights.adapters import about_adapter
-from warmline.worker import settle
+from warmline.lora.reader import about_adapter
+from warmline.system.job_thread import settle
 
 logger = logging.getLogger("warmline")
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
 
-from warmline.engine.adapter_pool import Seat
+from warmline.engine.lora_slots import Seat
 from warmline.engine.step import BLOCK_TOKENS, NO_ADAPTER, Entry, Settings
-from warmline.weights.adapters import Adapter
+from warmline.lora.reader import Adapter
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)

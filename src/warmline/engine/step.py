@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from warmline.weights.adapters import Adapter
+from warmline.lora.reader import Adapter
 
 BLOCK_TOKENS = 16
 NO_ADAPTER = -1  # in place of a slot

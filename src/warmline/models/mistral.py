@@ -1,6 +1,6 @@
 """Mistral: Llama with a sliding window."""
 
-from warmline.models.decoder import Decoder
+from warmline.models.layers.decoder import Decoder
 from warmline.models.family import Family
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from warmline.models.family import Family
 from warmline.models.mistral import Mistral
-from warmline.models.rope import Rope, read_rope
+from warmline.models.layers.rope import Rope, read_rope
 from warmline.program.ops import Value
 
 

@@ -1,6 +1,6 @@
 """Qwen2 and Qwen2.5: biases on queries, keys and values, and perhaps a window on later layers."""
 
-from warmline.models.decoder import Decoder
+from warmline.models.layers.decoder import Decoder
 from warmline.models.family import Family
 from warmline.program.ops import Value
 

@@ -1,6 +1,6 @@
 """Qwen3.5: mostly recurrent layers, by the gated delta rule, and gated attention in the rest."""
 
-from warmline.models.decoder import FULL, Decoder
+from warmline.models.layers.decoder import FULL, Decoder
 from warmline.models.family import Family
 from warmline.program.ops import Value
 

@@ -1,6 +1,6 @@
 """SmolLM3: Llama, with no rotary embedding on some layers."""
 
-from warmline.models.decoder import Decoder
+from warmline.models.layers.decoder import Decoder
 from warmline.models.family import Family
 from warmline.program.ops import Value
 

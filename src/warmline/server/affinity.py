@@ -8,7 +8,7 @@ from typing import Any
 
 from warmline.errors import InputError
 from warmline.storage.transcripts import Transcripts
-from warmline.text.chat_template import content_text
+from warmline.inputs.chat_template import content_text
 
 OPENING = 512  # characters or tokens, of a plain prompt that later ones add to
 

@@ -15,15 +15,9 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from warmline.errors import EngineError, InputError, StorageError
-from warmline.server import (
-    adapters,
-    chat_completions,
-    completions,
-    information,
-    messages,
-    responses,
-    sessions,
-)
+from warmline.server import adapters, information, sessions
+from warmline.server.anthropic import messages
+from warmline.server.openai import chat_completions, completions, responses
 from warmline.server.failures import Failure
 from warmline.server.guard import Access, guarded
 from warmline.server.served import Served

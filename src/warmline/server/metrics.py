@@ -6,7 +6,7 @@ from collections.abc import Callable
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from warmline.outputs import RequestOutput
-from warmline.service import Service
+from warmline.runtime.loaded_model import Service
 
 _SECONDS = (0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
 _COUNTERS = {

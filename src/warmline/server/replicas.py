@@ -20,16 +20,16 @@ from ray import serve
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from starlette.types import Message, Receive, Scope, Send
 
-from warmline.backends.group.on_ray import connect, fit_threads
+from warmline.backends.distributed.ray_executor import connect, fit_threads
 from warmline.errors import EngineError, InputError
-from warmline.loading import Blueprint
-from warmline.options import Options
+from warmline.runtime.loader import Blueprint
+from warmline.runtime.options import Options
 from warmline.server.affinity import conversation_of
 from warmline.server.app import make_app
 from warmline.server.failures import Failure
 from warmline.server.served import Served
 from warmline.server.wire import event, failure_response
-from warmline.service import Service
+from warmline.runtime.loaded_model import Service
 from warmline.storage.transcripts import Transcripts
 
 logger = logging.getLogger("warmline")

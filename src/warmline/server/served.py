@@ -18,7 +18,7 @@ from warmline.errors import InputError
 from warmline.outputs import CompletionOutput, RequestOutput
 from warmline.server.failures import Failure
 from warmline.server.metrics import Metrics
-from warmline.service import Service
+from warmline.runtime.loaded_model import Service
 
 MAX_SEQUENCES = 256  # in one HTTP request: prompts times n
 MAX_LOGPROBS = 20

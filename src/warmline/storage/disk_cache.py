@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
-from warmline.options import Options
+from warmline.runtime.options import Options
 from warmline.storage.block_files import BlockFiles
-from warmline.worker import Worker
+from warmline.system.job_thread import Worker
 
 logger = logging.getLogger("warmline")
 

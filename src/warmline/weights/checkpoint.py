@@ -17,7 +17,7 @@ from xxhash import xxh3_128
 
 from warmline.errors import LoadError
 from warmline.program.ops import Tensor
-from warmline.weights.folder import GGUF_ADVICE, INDEX, read_json
+from warmline.weights.sources.hub import GGUF_ADVICE, INDEX, read_json
 
 _FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float32"}
 # Constants that older versions of transformers saved beside the weights.

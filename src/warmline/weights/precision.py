@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from types import MappingProxyType
 
 from warmline.errors import LoadError
-from warmline.options import Options
+from warmline.runtime.options import Options
 from warmline.program.ops import Embed, Experts, Linear, Module
 from warmline.weights.checkpoint import Checkpoint
 

@@ -11,7 +11,7 @@ from warmline.backends.native.formats import WeightLayout
 from warmline.backends.native.packing import fill_panels
 from warmline.program.ops import Embed, Linear, Module
 from warmline.weights.checkpoint import Checkpoint
-from warmline.weights.patch import Patch, own_rows
+from warmline.lora.patch import Patch, own_rows
 
 
 class AdapterLayout:

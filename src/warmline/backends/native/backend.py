@@ -16,7 +16,7 @@ from warmline.backends.packed_file import Store
 from warmline.backends.plan import Supplies
 from warmline.engine.step import BLOCK_TOKENS, NO_ADAPTER, Backend, Outcome, Score, Step
 from warmline.program.ops import Op
-from warmline.weights.adapters import Adapter
+from warmline.lora.reader import Adapter
 
 
 class NativeBackend(Backend):

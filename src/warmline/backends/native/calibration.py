@@ -19,7 +19,7 @@ from warmline.backends.native.schedule import Buffers, Section
 from warmline.engine.step import BLOCK_TOKENS, Entry, Step
 from warmline.program.ops import Experts, Linear, Module, Norm, Stateful, Value, Vector
 from warmline.program.program import Program
-from warmline.progress import track
+from warmline.system.progress import track
 from warmline.weights.checkpoint import Checkpoint
 
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from warmline.backends.arena import Array, Layout, allocate
 from warmline.backends.native import _native
-from warmline.backends.native.balancing import find_balances
+from warmline.backends.native.smoothing import find_balances
 from warmline.backends.native.calibration import calibrate
 from warmline.backends.native.formats import WeightLayout, balance_shape
 from warmline.backends.native.packing import pack
 from warmline.backends.packed_file import Store
 from warmline.program.ops import Keep
-from warmline.progress import track
+from warmline.system.progress import track
 from warmline.weights.network import Network
 
 # Raise this with any change to a kernel's bits, to calibration, or to a layout of weights or cache:

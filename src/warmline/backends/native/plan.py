@@ -11,10 +11,10 @@ from warmline.backends.native.link import link_bytes
 from warmline.backends.native.loaded import NetworkPlan
 from warmline.backends.plan import Supplies
 from warmline.errors import LoadError
-from warmline.machine import free_memory, usable_cores
-from warmline.options import Options
+from warmline.system.machine import free_memory, usable_cores
+from warmline.runtime.options import Options
 from warmline.weights.network import Network
-from warmline.weights.patch import Patch
+from warmline.lora.patch import Patch
 
 
 class NativePlan:

@@ -10,7 +10,7 @@ from torch import Tensor
 from warmline.engine.step import NO_ADAPTER
 from warmline.program.ops import Linear
 from warmline.weights.network import Network
-from warmline.weights.patch import Patch, own_rows
+from warmline.lora.patch import Patch, own_rows
 
 # What a step's adapters change. Graphs hold the first two, whichever adapters those are.
 Kind = Literal["nothing", "linears", "more"]

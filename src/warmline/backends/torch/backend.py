@@ -12,7 +12,7 @@ from warmline.backends.blocks import BlockLayout
 from warmline.backends.memory import size_text
 from warmline.backends.packed_file import Store
 from warmline.backends.plan import Supplies
-from warmline.backends.torch import twins
+from warmline.backends.torch import reference_kernels
 from warmline.backends.torch.adapters import Bank
 from warmline.backends.torch.batch import Batch
 from warmline.backends.torch.graphs import Graphs
@@ -22,8 +22,8 @@ from warmline.backends.torch.state import Caches
 from warmline.backends.torch.weights import Weight, load_weights
 from warmline.engine.step import BLOCK_TOKENS, Backend, Outcome, Step
 from warmline.errors import LoadError
-from warmline.options import Options
-from warmline.weights.adapters import Adapter
+from warmline.runtime.options import Options
+from warmline.lora.reader import Adapter
 from warmline.weights.network import Network
 
 LAYOUT_VERSION = 1  # raise it with any change to what a block holds
@@ -31,7 +31,7 @@ LAYOUT_VERSION = 1  # raise it with any change to what a block holds
 
 def kernels_for(device: torch.device) -> ModuleType:
     if device.type != "cuda":
-        return twins
+        return reference_kernels
     from warmline.backends.torch import kernels
 
     return kernels

@@ -28,7 +28,7 @@ _ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
 
 
 class Interpreter:
-    """`kernels` is that module, or its twins."""
+    """`kernels` is that module, or its reference_kernels."""
 
     def __init__(
         self,

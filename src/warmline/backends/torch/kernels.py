@@ -1,4 +1,4 @@
-"""Launches the Triton kernels. twins.py says what each function does.
+"""Launches the Triton kernels. reference_kernels.py says what each function does.
 
 None waits for the device, and no argument that varies between steps is one that Triton compiles
 for, so a graph can hold them and warm-up has compiled them all.
@@ -13,7 +13,7 @@ from warmline.backends.torch.adapters import Bank
 from warmline.backends.torch.batch import Rows, spread
 from warmline.backends.torch.weights import Weight
 from warmline.program.ops import Attention, DeltaRule
-from warmline.weights.peft_config import MAX_RANK
+from warmline.lora.peft_config import MAX_RANK
 
 TILE = 64
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from warmline.backends.torch.batch import Batch
-from warmline.backends.torch.twins import GOLDEN, mix
+from warmline.backends.torch.reference_kernels import GOLDEN, mix
 from warmline.engine.step import Step
 
 LARGEST = 1e30  # keeps adjusted logits finite

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from warmline.errors import LoadError
 from warmline.program.ops import Module, Norm, Vector
-from warmline.progress import track
+from warmline.system.progress import track
 from warmline.weights.network import Network
-from warmline.weights.patch import row_runs
+from warmline.lora.patch import row_runs
 
 
 class Weight(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from warmline.text.grammar import Spell, json_rule, quote
+from warmline.inputs.grammar import Spell, json_rule, quote
 
 # The start of {"name": ..., "arguments": ...}, up to the arguments, perhaps in a list.
 JSON_HEAD = re.compile(

@@ -6,8 +6,8 @@ from itertools import takewhile
 from typing import Any
 
 from warmline.chat.formats.format import Messages, Schemas, ToolFormat, properties_of, required_of
-from warmline.text.grammar import Spell, json_rule, quote
-from warmline.text.model_json import read_model_json
+from warmline.inputs.grammar import Spell, json_rule, quote
+from warmline.inputs.model_json import read_model_json
 
 _OPENER, _CLOSER, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 _HEAD = re.compile(r"\s*call:(?P<name>[^{\s]+)\s*(?=\{)")

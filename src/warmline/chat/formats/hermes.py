@@ -1,7 +1,7 @@
 """Hermes and Qwen: <tool_call>{"name": ..., "arguments": ...}</tool_call>, once for each call."""
 
 from warmline.chat.formats.format import JSON_HEAD, Schemas, ToolFormat, json_call_rule
-from warmline.text.grammar import Spell
+from warmline.inputs.grammar import Spell
 
 
 def _grammar(tools: Schemas, parallel: bool, spell: Spell) -> str:

@@ -4,7 +4,7 @@ from collections import deque
 from typing import Any
 
 from warmline.chat.formats.format import JSON_HEAD, Messages, Schemas, ToolFormat, json_call_rule
-from warmline.text.grammar import Spell
+from warmline.inputs.grammar import Spell
 
 _OPENER = "<|python_tag|>"
 

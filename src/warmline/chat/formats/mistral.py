@@ -5,7 +5,7 @@ from hashlib import sha256
 from typing import Any
 
 from warmline.chat.formats.format import JSON_HEAD, Messages, Schemas, ToolFormat, json_call_rule
-from warmline.text.grammar import Spell, json_rule, quote
+from warmline.inputs.grammar import Spell, json_rule, quote
 
 _OPENER, _ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 

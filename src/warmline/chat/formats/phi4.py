@@ -1,7 +1,7 @@
 """Phi-4-mini: a JSON list of calls between <|tool_call|> and <|/tool_call|>."""
 
 from warmline.chat.formats.format import JSON_HEAD, Schemas, ToolFormat, json_call_rule
-from warmline.text.grammar import Spell
+from warmline.inputs.grammar import Spell
 
 _OPENER, _CLOSER = "<|tool_call|>", "<|/tool_call|>"
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from warmline.chat.formats.format import Schemas, ToolFormat, part_rule, properties_of, required_of
-from warmline.text.grammar import Spell, quote
-from warmline.text.model_json import read_model_json
+from warmline.inputs.grammar import Spell, quote
+from warmline.inputs.model_json import read_model_json
 
 _OPENER, _CLOSER, _END = "<tool_call>", "</tool_call>", "\n</parameter>"
 _HEAD = re.compile(r"\s*<function=(?P<name>[^>\n]+)>")

@@ -1,0 +1,5 @@
+"""The Python interface."""
+
+from warmline.api.llm import LLM, AsyncLLM
+
+__all__ = ["LLM", "AsyncLLM"]

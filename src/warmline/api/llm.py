@@ -1,0 +1,251 @@
+"""`LLM`, and its counterpart for asyncio."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+from contextlib import aclosing, closing
+from pathlib import Path
+from typing import Any, Generic, Self, TypeVar
+
+from warmline.runtime.prompt_lists import Names, Params, for_each, gathering, in_order
+from warmline.chat.conversation import Chat
+from warmline.chat.turn import Turn
+from warmline.engine.request import Delivery, Request
+from warmline.errors import InputError
+from warmline.lora.request import LoRARequest
+from warmline.runtime.options import Options
+from warmline.outputs import RequestOutput
+from warmline.system.progress import track
+from warmline.sampling_params import SamplingParams
+from warmline.runtime.loaded_model import Prompt, Service
+from warmline.api.session import AsyncSession, Session
+from warmline.inputs.chat_template import Message
+
+Conversation = Sequence[Message]
+LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
+S = TypeVar("S", Session, AsyncSession)
+
+
+class _LoadedModel(Generic[S]):
+    _session_class: type[S]
+
+    def __init__(self, model: str | Path, **options: Any) -> None:
+        """Loads a hub id or a folder. docs/python.md lists the options."""
+        self._service = Service(model, Options.from_keywords(options))
+
+    @property
+    def precision_plan(self) -> Mapping[str, str]:
+        """A read-only map from each module's name in the checkpoint to its dtype."""
+        return self._service.blueprint.precision
+
+    @property
+    def adapters(self) -> list[str]:
+        return list(self._service.adapters.by_name)
+
+    def load_adapter(self, name: str, path: str | Path) -> None:
+        """From a PEFT folder or hub id. Requests in flight finish on one that this replaces."""
+        self._service.adapters.load(name, path)
+
+    def unload_adapter(self, name: str) -> None:
+        """Requests in flight finish on it."""
+        self._service.adapters.unload(name)
+
+    def session(
+        self, id: str | None = None, system: str | None = None, adapter: str | None = None
+    ) -> S:
+        """Opens a stored conversation, or creates it. With no id, one is made up."""
+        self._service.adapters.get(adapter)
+        transcript = self._service.sessions.open(id, system, adapter)
+        return self._session_class(self._service, transcript.id)
+
+    def sessions(self) -> list[S]:
+        """The most recently used first."""
+        summaries = self._service.sessions.transcripts.summaries()
+        return [self._session_class(self._service, summary.id) for summary in summaries]
+
+    def import_session(self, exported: Mapping[str, Any], id: str | None = None) -> S:
+        """Stores what `Session.export` gave, under its own id or another."""
+        return self._session_class(self._service, self._service.sessions.restore(exported, id).id)
+
+    def close(self) -> None:
+        """Fails unfinished requests, stops the threads and frees the memory."""
+        self._service.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _requests(self, prompts: Any, params: Params, adapter: Names) -> list[Request]:
+        return self._service.requests(prompts, params, adapter, Delivery())
+
+    def _chat_requests(
+        self, messages: Any, params: Params, adapter: Names, **fields: Any
+    ) -> list[Request]:
+        given = {name: value for name, value in fields.items() if value is not None}
+
+        def make(
+            messages: Conversation, params: SamplingParams | None, name: str | None
+        ) -> Request:
+            return Turn(
+                self._service, Chat(messages=messages, adapter=name, **given), params
+            ).request
+
+        batch = messages if _is_list_of(messages, list, tuple) else [messages]
+        return for_each(batch, params, adapter, make)
+
+    def _streamed(
+        self, prompt: Any, params: SamplingParams | None, name: str | None
+    ) -> list[Request]:
+        if _is_list_of(prompt, Mapping):
+            chat = Chat(messages=prompt, adapter=name)
+            return [Turn(self._service, chat, params, is_streamed=True).request]
+        delivery = Delivery(is_streamed=True, adapter=self._service.adapters.get(name))
+        return [self._service.request(prompt, params, delivery)]
+
+    def _names(self, adapter: Names, requests: LoRARequests) -> Names:
+        """Translates vLLM's `lora_request`."""
+
+        def name_of(request: object) -> str | None:
+            if not isinstance(request, LoRARequest | None):
+                raise InputError(f"lora_request must be a LoRARequest, not {request!r:.80}")
+            if request and request.lora_path:
+                known = self._service.adapters.by_name.get(request.lora_name)
+                if not known or known.source != str(request.lora_path):
+                    self.load_adapter(request.lora_name, request.lora_path)
+            return request.lora_name if request else None
+
+        if requests is None:
+            return adapter
+        if adapter is not None:
+            raise InputError("give adapter or lora_request, not both")
+        if not isinstance(requests, list | tuple):
+            return name_of(requests)
+        sources = {(r.lora_name, r.lora_path) for r in requests if isinstance(r, LoRARequest)}
+        if len(dict(sources)) < len(sources):
+            raise InputError("lora_request gives one lora_name two paths; name them apart")
+        return [name_of(request) for request in requests]
+
+
+class LLM(_LoadedModel[Session]):
+    """A model and its engine. Calls from several threads share one batch."""
+
+    _session_class = Session
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Params = None,
+        adapter: Names = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
+    ) -> list[RequestOutput]:
+        """One output for each prompt, in order. Settings and adapter: one for all, or one each."""
+        requests = self._requests(prompts, sampling_params, self._names(adapter, lora_request))
+        return self._finish(requests, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        adapter: Names = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        truncate: bool = False,
+        use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
+    ) -> list[RequestOutput]:
+        """As `generate`, for one conversation or a list of them."""
+        requests = self._chat_requests(
+            messages,
+            sampling_params,
+            self._names(adapter, lora_request),
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            variables=chat_template_kwargs,
+            truncate=truncate,
+        )
+        return self._finish(requests, use_tqdm)
+
+    def stream(
+        self,
+        prompt: Prompt | Conversation,
+        sampling_params: SamplingParams | None = None,
+        adapter: str | None = None,
+    ) -> Generator[RequestOutput, None, None]:
+        """Outputs that each hold what is new. Closing the generator cancels the request."""
+        return self._service.run(self._streamed(prompt, sampling_params, adapter))
+
+    def _finish(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
+        with closing(self._service.run(requests)) as outputs:
+            is_shown = use_tqdm and len(requests) > 1
+            shown = track(outputs, "Generating", len(requests)) if is_shown else outputs
+            return in_order(requests, shown)
+
+
+class AsyncLLM(_LoadedModel[AsyncSession]):
+    """As `LLM`. Cancelling a task cancels its requests."""
+
+    _session_class = AsyncSession
+
+    async def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Params = None,
+        adapter: Names = None,
+    ) -> list[RequestOutput]:
+        requests = await asyncio.to_thread(self._requests, prompts, sampling_params, adapter)
+        return await self._finish(requests)
+
+    async def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        adapter: Names = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        truncate: bool = False,
+    ) -> list[RequestOutput]:
+        requests = await asyncio.to_thread(
+            self._chat_requests,
+            messages,
+            sampling_params,
+            adapter,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            variables=chat_template_kwargs,
+            truncate=truncate,
+        )
+        return await self._finish(requests)
+
+    async def stream(
+        self,
+        prompt: Prompt | Conversation,
+        sampling_params: SamplingParams | None = None,
+        adapter: str | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        requests = await asyncio.to_thread(self._streamed, prompt, sampling_params, adapter)
+        async with aclosing(self._service.run_async(requests)) as outputs:
+            async for output in outputs:
+                yield output
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    async def _finish(self, requests: list[Request]) -> list[RequestOutput]:
+        with gathering(requests) as by_id:
+            async for output in self._service.run_async(requests):
+                by_id[output.request_id] = output
+        return list(by_id.values())
+
+
+def _is_list_of(items: object, *kinds: type) -> bool:
+    return isinstance(items, list | tuple) and bool(items) and isinstance(items[0], kinds)

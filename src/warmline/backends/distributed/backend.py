@@ -1,0 +1,186 @@
+"""Sends each step to every rank, and watches that they all get on with it."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from warmline.backends.distributed.rank import Handle, Loader
+from warmline.backends.plan import Plan
+from warmline.engine.step import Backend, Outcome, Step
+from warmline.errors import EngineError, InputError, LoadError
+from warmline.lora.reader import Adapter
+
+ASKING_SECONDS = 0.5
+SILENT_SECONDS = 5  # without an answer
+LOADING_SILENT_SECONDS = 120
+STALLED_SECONDS = 8  # in a step, without a gather
+
+
+class GroupBackend(Backend):
+    """Its blocks are those of a single rank, so the disk cache is the same at any size."""
+
+    def __init__(
+        self, launch: Callable[[], list[Handle]], loader: Loader, plans: Sequence[Plan]
+    ) -> None:
+        self._launch, self._loader, self._plans = launch, loader, plans
+        self._stretches = [
+            [plan.blocks[kind].stretches(plan.whole_blocks[kind]) for plan in plans]
+            for kind in (False, True)
+        ]
+        self._ranks: list[Handle] = []
+        self._adapters: dict[int, Adapter] = {}  # for a restart to load again
+        self._changing_adapters = threading.Lock()
+        self._submitted: list[list[Future[Any]]] = []
+        self._is_closed = True
+        self._fingerprint = b""
+        self.restart()
+
+    @property
+    def fingerprint(self) -> bytes:
+        return self._fingerprint
+
+    @property
+    def is_lost(self) -> bool:
+        return self._is_closed or any(rank.has_died for rank in self._ranks)
+
+    def restart(self) -> dict[int, Exception]:
+        with self._changing_adapters:
+            self.close()
+            self._submitted.clear()
+            self._ranks = ranks = self._launch()
+            try:
+                self._load(ranks)
+                lost = self._load_adapters_again()
+            except BaseException:
+                self.close()
+                raise
+            self._is_closed = False
+            return lost
+
+    def close(self) -> None:
+        self._is_closed = True
+        for rank in self._ranks:
+            rank.kill()
+
+    def block_bytes(self, is_passing: bool) -> int:
+        return self._plans[0].whole_blocks[is_passing].size
+
+    def read_block(self, is_passing: bool, block: int) -> bytes | None:
+        if self._is_closed:
+            return None
+        whole, ranks = bytearray(self.block_bytes(is_passing)), self._ranks
+        try:
+            calls = [rank.call("read_block", is_passing, block) for rank in ranks]
+            for call, stretches in zip(calls, self._stretches[is_passing], strict=True):
+                own = memoryview(call.result(STALLED_SECONDS))
+                for stretch in stretches:
+                    whole[stretch.whole] = own[stretch.own]
+        except (ConnectionError, TimeoutError, ValueError):
+            return None
+        return bytes(whole)
+
+    def write_block(self, is_passing: bool, block: int, contents: memoryview) -> None:
+        calls = []
+        for rank, plan, stretches in zip(
+            self._ranks, self._plans, self._stretches[is_passing], strict=True
+        ):
+            own = bytearray(plan.blocks[is_passing].size)
+            for stretch in stretches:
+                own[stretch.own] = contents[stretch.whole]
+            calls.append(rank.call("write_block", is_passing, block, own))
+        self._watch(calls)
+
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        with self._changing_adapters:
+            with suppress(ConnectionError):  # then the restart loads it
+                self._ask("load_adapter", slot, adapter)
+            self._adapters[slot] = adapter
+
+    def drop_adapter(self, slot: int) -> None:
+        with self._changing_adapters, suppress(ConnectionError):
+            self._adapters.pop(slot, None)
+            self._ask("drop_adapter", slot)
+
+    def submit(self, step: Step) -> None:
+        self._submitted.append([rank.call("run", step) for rank in self._ranks])
+
+    def result(self) -> list[Outcome]:
+        calls = self._submitted.pop(0)
+        self._watch(calls)
+        outcomes: list[Outcome] = calls[0].result()
+        return outcomes
+
+    def interrupt(self) -> None:
+        if self._submitted:
+            self._ranks[0].call("interrupt")
+
+    def _load(self, ranks: list[Handle]) -> None:
+        try:
+            found = set(
+                self._results(
+                    [r.call("load", self._loader, r.place) for r in ranks], LOADING_SILENT_SECONDS
+                )
+            )
+        except ConnectionError as error:
+            raise LoadError(f"a rank died while it was loading: {error}") from error
+        if len(found) > 1 or self._fingerprint not in (b"", *found):
+            raise LoadError("the ranks don't all have the same model files")
+        (self._fingerprint,) = found
+
+    def _load_adapters_again(self) -> dict[int, Exception]:
+        lost: dict[int, Exception] = {}
+        for slot, adapter in list(self._adapters.items()):
+            try:
+                self._ask("load_adapter", slot, adapter)
+            except InputError as error:
+                lost[slot] = error
+                del self._adapters[slot]
+        return lost
+
+    def _ask(self, method: str, *arguments: object) -> None:
+        self._results([rank.call(method, *arguments) for rank in self._ranks], SILENT_SECONDS)
+
+    def _results(self, calls: list[Future[Any]], patience: float) -> list[Any]:
+        """Raises the first failure without waiting for the rest, which may be waiting for it."""
+        while True:
+            done, waiting = wait(calls, ASKING_SECONDS, FIRST_EXCEPTION)
+            results = [call.result() for call in calls if call in done]
+            if not waiting:
+                return results
+            if wait([rank.call("progress") for rank in self._ranks], patience).not_done:
+                self.close()
+                raise ConnectionError(f"it has not answered for {patience} seconds")
+
+    def _watch(self, calls: list[Future[Any]]) -> None:
+        """Waits for them all. One rank's failure would leave the others waiting for ever."""
+        progress, advanced = -1, time.monotonic()
+        while True:
+            is_over = not wait(calls, ASKING_SECONDS, FIRST_EXCEPTION).not_done
+            self._check(calls)
+            if is_over:
+                return
+            answers = [rank.call("progress") for rank in self._ranks]
+            wait(answers, SILENT_SECONDS, FIRST_EXCEPTION)
+            self._check(answers)
+            if silent := [index for index, answer in enumerate(answers) if not answer.done()]:
+                self._lose(f"rank {silent[0]} has not answered for {SILENT_SECONDS} seconds")
+            counts = [answer.result() for answer in answers]
+            if sum(counts) != progress or len(counts) == 1:  # which gathers nothing
+                progress, advanced = sum(counts), time.monotonic()
+            elif time.monotonic() - advanced > STALLED_SECONDS:
+                self._lose(
+                    f"rank {counts.index(min(counts))} has hung for {STALLED_SECONDS} seconds"
+                )
+
+    def _check(self, calls: list[Future[Any]]) -> None:
+        for index, call in enumerate(calls):
+            if call.done() and (error := call.exception()):
+                verb = "died" if isinstance(error, ConnectionError) else "failed"
+                self._lose(f"rank {index} {verb} ({error})")
+
+    def _lose(self, reason: str) -> NoReturn:
+        self.close()
+        raise EngineError(f"{reason}; the ranks are being restarted")

@@ -1,0 +1,133 @@
+"""A checkpoint's chat template, and messages in the form that it expects."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from warmline.errors import InputError, LoadError
+from warmline.system.sandbox import Confined, OverLimit, WorkerError
+from warmline.inputs.model_json import read_model_json
+
+# Of processor time. Some real templates go through all the messages for each of them.
+SECONDS, SECONDS_A_MESSAGE, MOST_SECONDS = 0.5, 0.001, 5.0
+MAX_CHARACTERS = 2**25
+
+_WORKER = Confined(Path(__file__).with_name("template_child.py"))
+
+Message = Mapping[str, Any]
+
+
+class TemplateRefusal(InputError):
+    """Messages that a template failed on, and might take in another form."""
+
+
+class ChatTemplate:
+    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+        self.sources = sources  # by name: "default", and perhaps "tool_use"
+        self.source = "".join(sources.values())  # in which to look for a family's markers
+        self._special_tokens = special_tokens
+        if sources:
+            _WORKER.start()  # so that it gets ready while the model loads
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        variables: Mapping[str, Any] | None = None,
+        now: datetime | None = None,
+    ) -> str:
+        name = "tool_use" if tools and "tool_use" in self.sources else "default"
+        if name not in self.sources:
+            raise InputError("this model has no chat template; give it plain prompts with generate")
+        context = {
+            "documents": None,
+            **self._special_tokens,
+            **(variables or {}),
+            "messages": messages,
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt,
+        }
+        seconds = min(SECONDS + SECONDS_A_MESSAGE * len(messages), MOST_SECONDS)
+        moment = (now or datetime.now()).isoformat()
+        try:
+            text = _WORKER.call(
+                "render", seconds, self.sources, name, context, moment, MAX_CHARACTERS + 1
+            )
+        except WorkerError as error:
+            raise TemplateRefusal(f"the chat template refused these messages: {error}") from None
+        except OverLimit as excess:
+            raise InputError(f"the chat template {excess}") from None
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(
+                f"messages, tools and chat_template_kwargs must be made of JSON's types: {error}"
+            ) from error
+        if len(text) > MAX_CHARACTERS:
+            raise InputError(f"the chat template writes more than {MAX_CHARACTERS:,} characters")
+        return text
+
+
+def read_templates(folder: Path, configured: object) -> dict[str, str]:
+    """Template files win over the `chat_template` field of the tokenizer's config."""
+    files = {file.stem: file for file in folder.glob("additional_chat_templates/*.jinja")}
+    if (folder / "chat_template.jinja").exists():
+        files["default"] = folder / "chat_template.jinja"
+    try:
+        if files:
+            return {name: file.read_text("utf-8-sig") for name, file in files.items()}
+        if isinstance(configured, list):
+            return {entry["name"]: entry["template"] for entry in configured}
+    except (OSError, UnicodeError, KeyError, TypeError) as error:
+        raise LoadError(f"the chat template in {folder} can't be read: {error!r}") from error
+    return {"default": configured} if isinstance(configured, str) else {}
+
+
+def normalize_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """In the form that templates expect: content as one string, and tool arguments decoded."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InputError("messages must be a list of at least one message")
+    return [*map(_normalize, messages)]
+
+
+def _normalize(message: Message) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InputError(f"a message needs a role and content, unlike {message!r:.80}")
+    if "content" not in message and not message.get("tool_calls"):
+        raise InputError(f"a {message['role']:.40} message has no content")
+    normal = {**message, "content": content_text(message.get("content"))}
+    if calls := normal.pop("tool_calls", None):
+        normal["tool_calls"] = _decode_arguments(calls)
+    return normal
+
+
+def content_text(content: object) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if isinstance(content, list) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    ):
+        return "\n".join(part["text"] for part in content)
+    raise InputError("a message's content must be text or text parts; images are not supported")
+
+
+def _decode_arguments(calls: Any) -> list[dict[str, Any]]:
+    decoded = []
+    try:
+        for call in calls:
+            function = dict(call.get("function", call))
+            if isinstance(function.get("arguments"), str):
+                function["arguments"] = _decoded(function["arguments"])
+            decoded.append({**call, "function": function} if "function" in call else function)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"tool_calls must be a list of functions: {error}") from error
+    return decoded
+
+
+def _decoded(arguments: str) -> object:
+    """A call that was cut short is still a mapping, or templates would end its conversation."""
+    try:
+        return read_model_json(arguments or "{}")
+    except ValueError:
+        return {"unfinished": arguments}

@@ -1,0 +1,221 @@
+"""Constrains a reply to a grammar, through llguidance."""
+
+import json
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import llguidance
+
+from warmline.errors import InputError
+from warmline.sampling_params import StructuredOutputsParams
+from warmline.system.sandbox import Confined, OverLimit, WorkerError
+from warmline.inputs.grammar_child import LIMITS
+from warmline.inputs.tokenizer import Tokenizer
+
+MAX_GRAMMAR_CHARACTERS = 256 * 1024
+GBNF_SECONDS, COMPILE_SECONDS = 0.2, 0.7
+# Masks hold up every request. Ordinary ones take well under a millisecond.
+MASK_SECONDS, MASK_SECONDS_A_TOKEN = 0.25, 0.02
+
+_WORKER = Confined(Path(__file__).with_name("grammar_child.py"))
+
+# Otherwise a mask spells out all the text that must come next, which may have no end.
+_NO_LOOKING_AHEAD = '%llguidance {"no_forcing": true}\n'
+
+# With free whitespace, a model can write spaces until its cap.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+# Spells a marker in Lark: as a token if the tokenizer has a special one for it, or else as text.
+Spell = Callable[[str], str]
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """In llguidance's Lark syntax. `parts` are named grammars, which it refers to as @name."""
+
+    lark: str
+    parts: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def of(cls, wanted: StructuredOutputsParams | None) -> "Grammar | None":
+        if wanted is None:
+            return None
+        _check_size(len(wanted.grammar or wanted.regex or "") + sum(map(len, wanted.choice or ())))
+
+        try:
+            if wanted.regex is not None:
+                return cls(f"start: /{llguidance.regex_to_lark(wanted.regex)}/")
+            if wanted.choice is not None:
+                # As one terminal, since the parser's alternatives are limited.
+                return cls("start: CHOICE\nCHOICE: " + " | ".join(map(quote, wanted.choice)))
+            if wanted.grammar is not None:
+                return cls(_as_lark(wanted.grammar))
+            schema = {"type": "object"} if wanted.json is None else wanted.json
+            return cls(
+                f"start: {json_rule(json.loads(schema) if isinstance(schema, str) else schema)}"
+            )
+        except InputError:
+            raise
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InputError(f"structured_outputs can't be read: {error}") from error
+
+    def either(self, other: "Grammar") -> "Grammar":
+        return Grammar("start: @first | @second", (("first", self.lark), ("second", other.lark)))
+
+    def inside(self, lark: str) -> "Grammar":
+        """A grammar that refers to this one as @inner."""
+        return Grammar(lark, (("inner", self.lark), *self.parts))
+
+
+def quote(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def json_rule(schema: Any) -> str:
+    if not isinstance(schema, dict):
+        raise InputError(f"a JSON schema must be an object, not {schema!r:.80}")
+    return f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}"
+
+
+def _check_size(characters: int) -> None:
+    if characters > MAX_GRAMMAR_CHARACTERS:
+        raise InputError(
+            f"the schema or grammar has {characters:,} characters; "
+            f"the limit is {MAX_GRAMMAR_CHARACTERS:,}"
+        )
+
+
+def _try(function: str, seconds: float, *arguments: str) -> str:
+    try:
+        return _WORKER.call(function, seconds, *arguments)
+    except WorkerError as error:
+        raise InputError(f"the grammar can't be read: {error!s:.600}") from None
+    except OverLimit:
+        raise InputError(
+            "the schema or grammar takes too much time or memory to compile; "
+            "make it smaller, or less deeply nested"
+        ) from None
+
+
+@lru_cache(maxsize=64)
+def _as_lark(grammar: str) -> str:
+    return _try("as_lark", GBNF_SECONDS, grammar)
+
+
+@lru_cache(maxsize=64)
+def _check_cost(source: str, outline: str) -> None:
+    if problem := _try("problem_with", COMPILE_SECONDS, source, outline):
+        raise InputError(f"the grammar can't be read: {problem:.600}")
+
+
+class Constraint:
+    """Follows one reply. After each token, it says which may come next."""
+
+    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+        self._matcher, self._seconds_left = matcher, MASK_SECONDS
+        self._check()
+
+    def mask(self) -> bytes:
+        """A bit for each token that may come next, the lowest first."""
+        with self._charged():
+            mask = self._matcher.compute_bitmask()
+        self._seconds_left = min(self._seconds_left + MASK_SECONDS_A_TOKEN, MASK_SECONDS)
+        return mask
+
+    def preview(self, draft: list[int]) -> list[bytes]:
+        """The mask after each token, up to the first that breaks the grammar or ends it."""
+        # A copy, since some grammars can't be rolled back, and a guess may pass a parser's limit.
+        matcher, masks = self._matcher.deep_copy(), []
+        deadline = time.thread_time() + MASK_SECONDS_A_TOKEN
+        for token in draft:
+            if time.thread_time() > deadline:
+                break
+            if not matcher.try_consume_tokens([token]) or matcher.is_stopped():
+                break
+            mask = matcher.compute_bitmask()
+            if matcher.is_error():
+                break
+            masks.append(mask)
+        return masks
+
+    def copy(self) -> "Constraint":
+        return Constraint(self._matcher.deep_copy())
+
+    def advance(self, token: int) -> bool:
+        """Returns whether the reply is now complete."""
+        with self._charged():
+            self._matcher.consume_token(token)
+        return self._matcher.is_stopped()
+
+    @contextmanager
+    def _charged(self) -> Iterator[None]:
+        started = time.thread_time()
+        yield
+        self._check()
+        self._seconds_left -= time.thread_time() - started
+        if self._seconds_left < 0:
+            raise InputError("the grammar is too slow to follow; make it less ambiguous")
+
+    def _check(self) -> None:
+        if self._matcher.get_error().startswith("NoExtensionBias"):
+            raise InputError("the grammar allows no next token; can every rule come to an end?")
+        if self._matcher.is_error():
+            raise InputError(f"the grammar can't be followed: {self._matcher.get_error():.600}")
+
+
+class GrammarCompiler:
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos_tokens: Collection[int]) -> None:
+        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+        self._eos_tokens = sorted(eos_tokens)
+
+    def spell(self, marker: str) -> str:
+        id = self._tokenizer.id_of(marker)
+        return f"<[{id}]>" if id in self._tokenizer.special_ids else quote(marker)
+
+    def compile(self, grammar: Grammar) -> Constraint:
+        parts = [("start", grammar.lark), *grammar.parts]
+        _check_size(sum(len(lark) for _, lark in parts))
+        named = [{"name": n, "lark_grammar": f"{lark}\n{_NO_LOOKING_AHEAD}"} for n, lark in parts]
+        source = json.dumps({"grammars": named})
+        _check_cost(source, self._outline)
+        return Constraint(llguidance.LLMatcher(self._tokens, source, log_level=0, limits=LIMITS))
+
+    @cached_property
+    def _words(self) -> "_Vocabulary":
+        if not self._eos_tokens:
+            raise InputError("structured output needs a model with an end-of-text token")
+        return _Vocabulary(self._tokenizer, self._vocabulary, self._eos_tokens)
+
+    @cached_property
+    def _outline(self) -> str:
+        """Enough of the vocabulary for a trial: its size, special tokens and single bytes."""
+        tokens, special = self._words.tokens, self._words.special_token_ids
+        kept = [*special, *(id for id, token in enumerate(tokens) if len(token) == 1)]
+        spelled = [(id, tokens[id].hex()) for id in kept]
+        return json.dumps((len(tokens), spelled, special, self._words.eos_token_id))
+
+    @cached_property
+    def _tokens(self) -> llguidance.LLTokenizer:
+        return llguidance.LLTokenizer(
+            llguidance.TokenizerWrapper(self._words), eos_token=self._eos_tokens
+        )
+
+
+class _Vocabulary:
+    """In the shape that llguidance reads, so that it sees the bytes that replies are made of."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int, eos_tokens: list[int]) -> None:
+        self._tokenizer = tokenizer
+        self.tokens = [tokenizer.token_bytes(id) for id in range(size)]
+        self.special_token_ids = [id for id in {*tokenizer.special_ids, *eos_tokens} if id < size]
+        self.eos_token_id = eos_tokens[0]
+
+    def __call__(self, text: str) -> list[int]:
+        return self._tokenizer.encode_fragment(text)

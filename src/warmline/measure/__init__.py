@@ -1,1 +1,0 @@
-"""Measurements of speed and accuracy, behind `warmline bench` and `warmline quality`."""

@@ -1,0 +1,156 @@
+"""The decoder that most families are a variation of. Each overrides what it does otherwise."""
+
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+
+from warmline.models.family import MAX_LAYERS, Config
+from warmline.models.layers.rope import Rope, read_rope
+from warmline.program.ops import Value
+from warmline.program.program import Program
+from warmline.program.tracer import Tracer
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+class Decoder:
+    norm_plus = 0.0  # added to a norm's stored weight
+    norms_heads = False  # of queries and keys
+    turns_part_of_head = False
+    activation_field = "hidden_act"
+
+    def __init__(self, config: Config, t: Tracer | None = None, lag: int = 0) -> None:
+        """A draft head traces its layers with its own tracer, and a `lag`."""
+        self.config, self.t, self.lag = config, t or Tracer(), lag
+        self.hidden, self.heads = config.size("hidden_size"), config.size("num_attention_heads")
+        self.epsilon = config.number("rms_norm_eps", 1e-6)
+        self.activation = config.activation(self.activation_field, "silu")
+        self._angles: dict[Hashable, Value] = {}
+
+    @classmethod
+    def trace(cls, config: Config) -> Program:
+        decoder = cls(config)
+        x = decoder.embed()
+        for index in range(decoder.layers):
+            decoder.t.begin_layer(x)
+            name = f"model.layers.{index}"
+            x = decoder.layer(x, decoder.norm(x, f"{name}.input_layernorm"), name, index)
+        decoder.t.begin_layer(x)
+        decoder.logits(decoder.norm(x, "model.norm"))
+        return decoder.t.program(decoder.context_length)
+
+    @property
+    def layers(self) -> int:
+        return self.config.size("num_hidden_layers", most=MAX_LAYERS)
+
+    @cached_property
+    def context_length(self) -> int:
+        return self.rope(self.layers - 1).context_length
+
+    def embed(self) -> Value:
+        vocabulary = self.config.size("vocab_size")
+        return self.t.embed(
+            "model.embed_tokens", vocabulary, self.hidden, tied_to=self._tied("lm_head")
+        )
+
+    def logits(self, x: Value) -> Value:
+        vocabulary = self.config.size("vocab_size")
+        return self.t.linear(x, "lm_head", vocabulary, tied_to=self._tied("model.embed_tokens"))
+
+    def layer(self, x: Value, normed: Value, name: str, index: int) -> Value:
+        x = self.t.add(x, self.mix_positions(normed, name, index))
+        normed = self.norm(x, f"{name}.post_attention_layernorm")
+        return self.t.add(x, self.feed_forward(normed, name, index))
+
+    def norm(self, x: Value, name: str, head_size: int | None = None) -> Value:
+        return self.t.rms_norm(x, name, self.epsilon, head_size=head_size, plus=self.norm_plus)
+
+    def mix_positions(self, x: Value, layer: str, index: int) -> Value:
+        name = f"{layer}.self_attn"
+        q, k, v = self.project(x, name, index)
+        return self.output(self.attend(q, k, v, name, index), name)
+
+    def project(self, x: Value, name: str, index: int) -> Sequence[Value]:
+        size, bias = self.head_size(index), self.config.flag("attention_bias", False)
+        heads = {"q": self.heads, "k": self.key_heads(index), "v": self.key_heads(index)}
+        return [
+            self.t.linear(x, f"{name}.{part}_proj", n * size, bias=bias)
+            for part, n in heads.items()
+        ]
+
+    def attend(self, q: Value, k: Value, v: Value, name: str, index: int) -> Value:
+        size, window = self.head_size(index), self.window(index)
+        if self.norms_heads:
+            q, k = self.norm(q, f"{name}.q_norm", size), self.norm(k, f"{name}.k_norm", size)
+        q, k = self.turn(q, index), self.turn(k, index)
+        window = window if window and window < self.context_length else None
+        return self.t.attention(q, k, v, size, self.scale(index), window, self.lag)
+
+    def output(self, x: Value, name: str) -> Value:
+        bias = self.config.flag("attention_bias", False)
+        return self.t.linear(x, f"{name}.o_proj", self.hidden, bias=bias)
+
+    def turn(self, x: Value, index: int) -> Value:
+        if (kind := self.rope_kind(index)) not in self._angles:
+            rope = self.rope(index)
+            self._angles[kind] = self.t.angles(rope.frequencies, rope.factor)
+        return self.t.rope(x, self._angles[kind], self.head_size(index))
+
+    def rope_kind(self, index: int) -> Hashable:
+        """Layers of one kind share their angles."""
+        return self.head_size(index)
+
+    def rope(self, index: int) -> Rope:
+        return read_rope(self.config, self.head_size(index), self.turns_part_of_head)
+
+    def head_size(self, index: int) -> int:
+        return self.config.size("head_dim", self.hidden // self.heads, most=4096)
+
+    def key_heads(self, index: int) -> int:
+        return self.config.divisor("num_key_value_heads", self.heads)
+
+    def scale(self, index: int) -> float:
+        return float(self.head_size(index) ** -0.5)
+
+    def window(self, index: int) -> int | None:
+        return None
+
+    @property
+    def uses_window(self) -> bool:
+        """In the families whose configs have a switch beside the window's size."""
+        config = self.config
+        return config.flag("use_sliding_window", False) and bool(config.get("sliding_window"))
+
+    def window_if(self, index: int, slides_by_default: bool) -> int | None:
+        """`layer_types` has the last word."""
+        kind = self.layer_type(index, SLIDING if slides_by_default else FULL, (FULL, SLIDING))
+        return self.config.size("sliding_window") if kind == SLIDING else None
+
+    def layer_type(self, index: int, default: str, known: tuple[str, ...]) -> str:
+        return self.config.for_layer("layer_types", index, default, known)
+
+    def feed_forward(self, x: Value, layer: str, index: int) -> Value:
+        return self.mlp(x, f"{layer}.mlp", self.config.size("intermediate_size"))
+
+    def mlp(self, x: Value, name: str, width: int) -> Value:
+        t, bias = self.t, self.config.flag("mlp_bias", False)
+        gate = t.linear(x, f"{name}.gate_proj", width, bias=bias)
+        up = t.linear(x, f"{name}.up_proj", width, bias=bias)
+        active = t.activate(gate, self.activation, times=up)
+        return t.linear(active, f"{name}.down_proj", self.hidden, bias=bias)
+
+    def experts(
+        self,
+        x: Value,
+        route: Value,
+        name: str,
+        count: int,
+        width: int,
+        parts: Sequence[str] = ("gate_proj", "up_proj", "down_proj"),
+    ) -> Value:
+        t, (gate, up, down) = self.t, (f"{name}.experts.*.{part}" for part in parts)
+        gates, ups = (t.experts(x, route, part, count, (width, self.hidden)) for part in (gate, up))
+        active = t.activate(gates, self.activation, times=ups)
+        return t.mix(t.experts(active, route, down, count, (self.hidden, width)), route)
+
+    def _tied(self, other: str) -> str | None:
+        return other if self.config.flag("tie_word_embeddings", False) else None

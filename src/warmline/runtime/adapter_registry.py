@@ -1,0 +1,56 @@
+"""The adapters that requests can name."""
+
+import threading
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from pathlib import Path
+
+from warmline.engine.loop import Engine
+from warmline.errors import InputError, NotFoundError
+from warmline.runtime.loader import Blueprint
+from warmline.lora.reader import Adapter
+
+
+class AdapterRegistry:
+    """Safe across threads. A request keeps the registration that it found."""
+
+    def __init__(self, blueprint: Blueprint, engine: Engine) -> None:
+        self._blueprint, self._engine = blueprint, engine
+        self._changing = threading.Lock()
+        # Replaced whole, so that readers need no lock.
+        self.by_name = {adapter.name: adapter for adapter in blueprint.adapters}
+        self._warm(*blueprint.adapters)
+
+    def get(self, name: object) -> Adapter | None:
+        if name is None:
+            return None
+        if not isinstance(name, str):
+            raise InputError(f"an adapter is given by its name, not as {name!r:.80}")
+        if (adapter := self.by_name.get(name)) is None:
+            known = ", ".join(self.by_name) or "none"
+            raise NotFoundError(f"there is no adapter {name!r:.200}; loaded are: {known:.200}")
+        return adapter
+
+    def load(self, name: str, source: str | Path) -> None:
+        """If this fails, what had the name keeps it."""
+        adapter = self._blueprint.read_adapter(name, source)
+        with self._changing:
+            by_name, replaced = self.by_name | {name: adapter}, self.by_name.get(name)
+            self._blueprint.check_room_for(by_name.values())
+            self.by_name = by_name
+        if replaced:
+            self._engine.call(lambda: self._engine.scheduler.adapters.retire(replaced))
+        self._warm(adapter)
+
+    def unload(self, name: str) -> None:
+        with self._changing:
+            if (adapter := self.get(name)) is None:
+                raise InputError("name the adapter to unload")
+            self.by_name = {n: a for n, a in self.by_name.items() if a is not adapter}
+        self._engine.call(lambda: self._engine.scheduler.adapters.retire(adapter))
+
+    def _warm(self, *adapters: Adapter) -> None:
+        pool = self._engine.scheduler.adapters
+        for loading in filter(None, self._engine.call(lambda: [*map(pool.warm, adapters)])):
+            with suppress(CancelledError):
+                loading.exception()  # waits; a failure is left for the first request to report

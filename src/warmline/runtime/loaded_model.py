@@ -1,0 +1,185 @@
+"""A loaded model: turns prompts into requests, and waits for them in a thread or an event loop."""
+
+import asyncio
+import operator
+import weakref
+from collections.abc import (
+    AsyncGenerator,
+    Generator,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from warmline.runtime.prompt_lists import Names, Params, as_batch, for_each
+from warmline.engine.loop import Engine
+from warmline.engine.request import Delivery, Listener, Request
+from warmline.errors import ContextLengthError, InputError
+from warmline.runtime.loader import Blueprint
+from warmline.runtime.options import Options
+from warmline.outputs import RequestOutput
+from warmline.runtime.adapter_registry import AdapterRegistry
+from warmline.sampling_params import SamplingParams
+from warmline.runtime.startup import load_backend, make_scheduler
+from warmline.storage.disk_cache import DiskCache
+from warmline.storage.sessions import Sessions
+from warmline.storage.transcripts import Transcripts
+from warmline.inputs.grammar import Grammar
+
+# Text, token ids, or vLLM's {"prompt": ...} or {"prompt_token_ids": ...}.
+Prompt = str | Sequence[int] | Mapping[str, Any]
+
+# No real text has tokens this long on average, so longer text is refused without tokenizing it.
+MAX_CHARACTERS_A_TOKEN = 128
+# Tokenizing takes hundreds of bytes a token, so it stops this far past the context.
+MAX_SURPLUS_TOKENS = 2**16
+PIECE_CHARACTERS = 2**15
+
+
+class Service:
+    def __init__(
+        self, model: str | Path, options: Options, transcripts: Transcripts | None = None
+    ) -> None:
+        self.blueprint = Blueprint(model, options)
+        with ExitStack() as loading:
+            backend = loading.enter_context(closing(load_backend(self.blueprint)))
+            transcripts = transcripts or Transcripts(options.transcripts_file)
+            loading.callback(transcripts.close)
+            disk = loading.enter_context(closing(DiskCache(options)))
+            engine = Engine(backend, make_scheduler(self.blueprint, backend, disk))
+            loading.callback(engine.close)
+            parts = loading.pop_all()
+        self.sessions = Sessions(transcripts, disk)
+        # Also at exit, when a thread still inside a kernel would crash the interpreter.
+        self._close_parts = weakref.finalize(self, parts.close)
+        registry = AdapterRegistry(self.blueprint, engine)
+        self._running: tuple[Engine, AdapterRegistry] | None = (engine, registry)
+
+    @property
+    def engine(self) -> Engine:
+        return self._unless_closed()[0]
+
+    @property
+    def adapters(self) -> AdapterRegistry:
+        return self._unless_closed()[1]
+
+    def close(self) -> None:
+        self._running = None
+        self._close_parts()
+
+    def _unless_closed(self) -> tuple[Engine, AdapterRegistry]:
+        if self._running is None:
+            raise InputError("this model has been closed")
+        return self._running
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        context_length = self.blueprint.facts.context_length
+        if len(text) > MAX_CHARACTERS_A_TOKEN * context_length or self._has_more_tokens(
+            text, context_length + MAX_SURPLUS_TOKENS
+        ):
+            raise ContextLengthError(
+                f"the prompt has {len(text):,} characters, far more than fit in the context of "
+                f"{context_length:,} tokens"
+            )
+        return self.blueprint.tokenizer.encode(text, add_special_tokens)
+
+    def _has_more_tokens(self, text: str, most: int) -> bool:
+        """Roughly: a long text is counted in pieces, and each cut may add a token or two."""
+        starts = range(0, len(text), PIECE_CHARACTERS) if len(text) > most else ()
+        encode = self.blueprint.tokenizer.encode
+        counts = (len(encode(text[start : start + PIECE_CHARACTERS], False)) for start in starts)
+        return any(total > most for total in accumulate(counts))
+
+    def checked(self, params: object) -> SamplingParams:
+        if not isinstance(params, SamplingParams | None):
+            raise InputError(f"sampling_params must be SamplingParams, not {params!r:.80}")
+        return (params or SamplingParams()).filled_from(self.blueprint.facts.defaults)
+
+    def request(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None,
+        delivery: Delivery,
+        grammar: Grammar | None = None,
+    ) -> Request:
+        """`grammar` stands in for the settings' own `structured_outputs`."""
+        params = self.checked(params)
+        text, tokens = self._read_prompt(prompt)
+        grammar = grammar or Grammar.of(params.structured_outputs)
+        fingerprint = self.engine.backend.fingerprint
+        return Request(self.blueprint.facts, text, tokens, params, delivery, grammar, fingerprint)
+
+    def requests(
+        self, prompts: Any, params: Params, adapter: Names, delivery: Delivery
+    ) -> list[Request]:
+        def make(prompt: Prompt, params: SamplingParams | None, name: str | None) -> Request:
+            return self.request(prompt, params, replace(delivery, adapter=self.adapters.get(name)))
+
+        return for_each(as_batch(prompts), params, adapter, make)
+
+    def run(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
+        """Outputs as they come. A request's failure is raised once the others have finished.
+
+        Leaving early, by Ctrl-C too, cancels what is unfinished.
+        """
+        events: SimpleQueue[RequestOutput | Exception] = SimpleQueue()
+        with _submitted(self.engine, requests, events.put) as tally:
+            while tally.unfinished:
+                if output := tally.count(events.get()):
+                    yield output
+
+    async def run_async(self, requests: list[Request]) -> AsyncGenerator[RequestOutput, None]:
+        events: asyncio.Queue[RequestOutput | Exception] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+
+        def listen(event: RequestOutput | Exception) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(events.put_nowait, event)
+
+        with _submitted(self.engine, requests, listen) as tally:
+            while tally.unfinished:
+                if output := tally.count(await events.get()):
+                    yield output
+
+    def _read_prompt(self, prompt: Any) -> tuple[str | None, list[int]]:
+        if isinstance(prompt, str):
+            return prompt, self.encode(prompt) if prompt else []
+        if isinstance(prompt, Mapping) and prompt and set(prompt) <= {"prompt", "prompt_token_ids"}:
+            _, tokens = self._read_prompt(prompt.get("prompt_token_ids", prompt.get("prompt")))
+            return prompt.get("prompt"), tokens
+        if not isinstance(prompt, bytes | Mapping):
+            with suppress(TypeError):
+                return None, [*map(operator.index, prompt)]
+        raise InputError(f"a prompt must be text or a list of token ids, not {prompt!r:.80}")
+
+
+@dataclass
+class _Tally:
+    unfinished: int
+    failure: Exception | None = None  # the first
+
+    def count(self, event: RequestOutput | Exception) -> RequestOutput | None:
+        if isinstance(event, Exception):
+            self.unfinished, self.failure = self.unfinished - 1, self.failure or event
+            return None
+        self.unfinished -= event.finished
+        return event
+
+
+@contextmanager
+def _submitted(engine: Engine, requests: list[Request], listener: Listener) -> Iterator[_Tally]:
+    tally = _Tally(len(requests))
+    try:
+        engine.submit(requests, listener)
+        yield tally
+    finally:
+        if tally.unfinished:
+            engine.abort(requests)
+    if tally.failure:
+        raise tally.failure

@@ -1,0 +1,198 @@
+"""From a model's name to its plans, with every check made before memory is spent."""
+
+import logging
+import math
+import os
+from array import array
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from heapq import nlargest
+from pathlib import Path
+from typing import Any
+
+from warmline.backends.memory import MemoryPlan, plan_cache, side_by_side
+from warmline.backends.native.plan import NativePlan
+from warmline.backends.plan import Plan
+from warmline.spec_decode.loading import read_drafter
+from warmline.spec_decode.draft_state import RINGS
+from warmline.engine.kv_cache.groups import Reach
+from warmline.engine.request import ModelFacts
+from warmline.spec_decode.speculator import MAX_GUESSES
+from warmline.engine.step import BLOCK_TOKENS
+from warmline.errors import InputError, LoadError, check_choice, require_extra
+from warmline.models import read_family
+from warmline.models.family import Config
+from warmline.runtime.options import Options
+from warmline.program.ops import Value
+from warmline.program.program import Program
+from warmline.system.progress import track
+from warmline.sampling_params import SamplingParams
+from warmline.inputs.chat_template import ChatTemplate, read_templates
+from warmline.inputs.grammar import GrammarCompiler
+from warmline.inputs.tokenizer import Tokenizer, special_tokens
+from warmline.lora.reader import CONFIG, WEIGHTS, Adapter, AdapterReader, about_adapter
+from warmline.weights.checkpoint import (
+    QUANTIZED_ADVICE,
+    Checkpoint,
+    RandomCheckpoint,
+    stored_tensors,
+)
+from warmline.weights.sources.hub import find_folder, find_model, read_json
+from warmline.weights.network import Network
+from warmline.weights.precision import plan_precision
+from warmline.weights.text_model import open_checkpoint, stored_naming
+
+logger = logging.getLogger("warmline")
+
+
+class Blueprint:
+    """A model's files, read and checked, and its plans. Holds no weights."""
+
+    def __init__(
+        self,
+        model: str | Path,
+        options: Options,
+        keeps: Callable[[Program], Mapping[str, Value]] | None = None,
+        memory: MemoryPlan | None = None,
+    ) -> None:
+        """`keeps` names values of the model for its blocks to carry, as a head's `reads` do.
+
+        A rank is given its driver's `memory`.
+        """
+        self.name, self.options = str(model), options
+        is_dummy = options.load_format == "dummy"
+        self.folder = find_model(model, options.revision, with_weights=not is_dummy)
+        outer = Config(read_json(self.folder / "config.json"), options.max_model_len)
+        if outer.get("quantization_config") or outer.get("quantization"):
+            raise LoadError(f"{model} has a quantization_config: {QUANTIZED_ADVICE}")
+        family, self.config = read_family(outer)
+        self.program = family.trace(self.config)
+        self.checkpoint: Checkpoint = RandomCheckpoint()
+        if not is_dummy:
+            stored = stored_tensors(self.folder)
+            self.program = self.program.renamed(stored_naming(stored))
+            self.checkpoint = open_checkpoint(self.folder, stored, self.program, family)
+        modules = self.program.modules
+        self.precision = plan_precision(modules, self.checkpoint, options, family.keep_in_fp32)
+        self.tokenizer, self.template = self._read_text_files()
+
+        target = Network(self.folder, (self.program,), self.checkpoint, self.precision)
+        self.drafter, kept = None, keeps(self.program) if keeps else {}
+        if options.speculative_model not in ("ngram", "none"):
+            self.drafter = read_drafter(options.speculative_model, target, self.tokenizer, options)
+            kept = self.drafter.reads
+        self.plans = self._plans(replace(target, programs=(self.program.keeping(kept),)))
+
+        self.adapter_reader = AdapterReader(self.program, self.checkpoint, family.base_prefix)
+        named = [*(options.lora_modules or {}).items()]
+        self.adapters = [self.read_adapter(*pair) for pair in track(named, "Checking adapters")]
+
+        self.reach = Reach.of(self.program)
+        # A guess may be taken back, so a ring holds the blocks of a draft, and the one before.
+        guesses = options.num_speculative_tokens or MAX_GUESSES
+        self.ring_blocks = (math.ceil(guesses / BLOCK_TOKENS) + 2) * bool(
+            self.plans[0].draft_block_bytes
+        )
+        self.memory = memory or plan_cache(
+            self._needs(), self.program.context_length, self.reach, options
+        )
+        self.facts = self._facts(outer, read_json(self.folder / "generation_config.json"))
+
+    def _plans(self, target: Network) -> list[Plan]:
+        """One for each rank."""
+        options, ranks = self.options, self.options.tensor_parallel_size
+        make: Callable[[Network, Network | None, Options], Plan] = NativePlan
+        backend = os.environ.get("WARMLINE_BACKEND") or "native"
+        check_choice("WARMLINE_BACKEND", backend, ("native", "torch"))
+        if options.device == "cuda" or backend == "torch":
+            require_extra("the torch backend", "torch", "torch")
+            from warmline.backends.torch.plan import TorchPlan
+
+            make = TorchPlan
+        drafter = self.drafter.network if self.drafter else None
+        return [
+            make(target.share(r, ranks), drafter and drafter.share(r, ranks), options)
+            for r in range(ranks)
+        ]
+
+    @property
+    def _sharing_memory(self) -> list[Plan]:
+        """All the ranks; or if each has its own memory, the last, whose share is largest."""
+        is_local = self.options.distributed_executor_backend == "mp"
+        return self.plans if is_local and self.plans[0].shares_memory else self.plans[-1:]
+
+    def _needs(self) -> MemoryPlan:
+        plans = self._sharing_memory
+        needs = side_by_side([plan.needs for plan in plans])
+        rings = RINGS * self.ring_blocks * sum(plan.draft_block_bytes for plan in plans)
+        return replace(
+            needs,
+            free=plans[0].free_memory(),
+            drafter=needs.drafter + rings,
+            adapters=self._resident_bytes(self.adapters),
+        )
+
+    def _read_text_files(self) -> tuple[Tokenizer, ChatTemplate]:
+        config = {
+            name: value
+            for file in ("special_tokens_map.json", "chat_template.json", "tokenizer_config.json")
+            for name, value in read_json(self.folder / file).items()
+            if value is not None
+        }
+        special = special_tokens(config)
+        template = ChatTemplate(read_templates(self.folder, config.get("chat_template")), special)
+        return Tokenizer(self.folder / "tokenizer.json", special), template
+
+    def read_adapter(self, name: str, source: str | Path) -> Adapter:
+        """Checks all of it, and keeps none of its weights."""
+        if not isinstance(name, str) or not 0 < len(name) <= 256 or not name.isprintable():
+            raise InputError(
+                f"an adapter's name is 1 to 256 printable characters, not {name!r:.80}"
+            )
+        try:
+            folder = find_folder(source, None, (CONFIG, WEIGHTS))
+            contents = self.adapter_reader.read(folder)
+            rank = max((p.up.shape[1] for p in contents.patches if p.up is not None), default=0)
+            if rank > (self.options.max_lora_rank or rank):
+                raise LoadError(f"its rank of {rank} is above max_lora_rank")
+        except InputError as error:
+            raise about_adapter(name, error) from error
+        base = contents.config.base_model
+        # Only a warning: the same weights go by many names.
+        if base and Path(base).name.lower() != Path(self.name).name.lower():
+            logger.warning("the adapter %r was trained on %s, not on %s", name, base, self.name)
+        size = sum(plan.adapter_bytes(contents.patches) for plan in self._sharing_memory)
+        return Adapter(name, str(source), folder, contents.digest, contents.checksum, size)
+
+    def check_room_for(self, adapters: Iterable[Adapter]) -> None:
+        replace(self.memory, adapters=self._resident_bytes(adapters)).check()
+
+    def _resident_bytes(self, adapters: Iterable[Adapter]) -> int:
+        return sum(nlargest(self.options.resident_adapters, (a.size for a in adapters)))
+
+    def _facts(self, outer: Config, generation: Mapping[str, Any]) -> ModelFacts:
+        vocabulary = self.program.logits.width
+        special = self.tokenizer.special
+        ends: list[Any] = [self.tokenizer.id_of(special.get(f"{n}_token")) for n in ("eos", "eot")]
+        for listed in (
+            fields.get("eos_token_id") for fields in (generation, outer.fields, self.config.fields)
+        ):
+            ends += listed if isinstance(listed, list) else [listed]
+        eos_tokens = frozenset(t for t in ends if isinstance(t, int) and 0 <= t < vocabulary)
+        try:
+            defaults = SamplingParams.from_generation_config(generation)
+        except InputError as error:
+            raise LoadError(f"in {self.folder / 'generation_config.json'}, {error}") from error
+        return ModelFacts(
+            tokenizer=self.tokenizer,
+            vocabulary=vocabulary,
+            context_length=min(self.program.context_length, self.memory.cache_tokens),
+            eos_tokens=eos_tokens,
+            grammars=GrammarCompiler(self.tokenizer, vocabulary, eos_tokens),
+            defaults=defaults,
+        )
+
+    def tables(self, length: int) -> tuple["array[int]", list[int]]:
+        """Lasting and passing blocks for one sequence that has the whole cache to itself."""
+        blocks, passing = range(math.ceil(length / BLOCK_TOKENS)), self.memory.passing_blocks
+        return array("i", blocks), [block % passing for block in blocks] if passing else []

@@ -1,0 +1,204 @@
+"""Reads a request to Anthropic's /v1/messages into a conversation."""
+
+import json
+from base64 import b64decode
+from collections.abc import Iterator
+from itertools import groupby
+from typing import ClassVar, Literal
+
+from pydantic import Field
+
+from warmline.chat.conversation import Chat
+from warmline.errors import InputError
+from warmline.sampling_params import SamplingParams
+from warmline.server.failures import refuse
+from warmline.server.openai.fields import OutputFormat, TopP
+from warmline.server.wire import Body, Json
+from warmline.inputs.chat_template import content_text
+
+# Claude Code starts the system prompt with this. It changes each time, and would defeat the cache.
+BILLING_HEADER = "x-anthropic-billing-header"
+# Starts a signature that carries omitted thinking back to the model. It is encoded, not secret.
+SIGNATURE_PREFIX = "warmline:"
+
+_TEXTUAL = ("text", "document", "search_result", "tool_reference")
+
+
+class Source(Body):
+    """Of a document."""
+
+    type: Literal["text", "content"]
+    data: str = ""
+    content: str | list[Json] = ""
+
+
+class Block(Body):
+    unsupported: ClassVar = {"status": ("completed", "failed")}
+
+    type: Literal[
+        "text", "document", "search_result", "tool_reference",
+        "thinking", "redacted_thinking", "tool_use", "tool_result",
+    ]  # fmt: skip
+    text: str = ""
+    title: str = ""
+    context: str = ""
+    source: str | Source = ""
+    citations: Json | list[Json] | None = None
+    thinking: str = ""
+    signature: str = ""
+    id: str = ""
+    name: str = ""
+    input: Json = Field(default_factory=dict)
+    tool_use_id: str = ""
+    tool_name: str = ""
+    content: "str | list[Block]" = ""
+    is_error: bool = False
+    status: str = "completed"
+
+    def as_text(self) -> str:
+        if isinstance(self.citations, dict) and self.citations.get("enabled"):
+            raise refuse("citations")
+        source, content = self.source, self.content
+        if isinstance(source, Source):
+            source = source.data or content_text(source.content)
+        if isinstance(content, list):
+            content = "\n".join(block.as_text() for block in content)
+        pieces = (self.text, self.tool_name, self.title, self.context, source, content)
+        text = "\n".join(filter(None, pieces))
+        return f"Error: {text}" if self.is_error or self.status == "failed" else text
+
+    def thought(self) -> str:
+        if self.thinking or not self.signature.startswith(SIGNATURE_PREFIX):
+            return self.thinking
+        try:
+            return b64decode(self.signature.removeprefix(SIGNATURE_PREFIX)).decode()
+        except ValueError:
+            raise InputError("a thinking block's signature is damaged") from None
+
+
+class InputMessage(Body):
+    unsupported: ClassVar = {"clear_at": ("never",), "output_config": ({},)}
+
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Block]
+
+    def blocks(self) -> list[Block]:
+        content = self.content
+        return [Block(type="text", text=content)] if isinstance(content, str) else content
+
+
+def _plain(inputs: list[InputMessage]) -> Iterator[Json]:
+    """Neighbours with one role are one turn. Its tool results come first, as messages."""
+    for role, turn in groupby(inputs, lambda message: message.role):
+        blocks = [block for message in turn for block in message.blocks()]
+        texts = [block.as_text() for block in blocks if block.type in _TEXTUAL]
+        thoughts, calls, results = (
+            [block for block in blocks if block.type == kind]
+            for kind in ("thinking", "tool_use", "tool_result")
+        )
+        for block in results:
+            yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": block.as_text()}
+        message: Json = {"role": role, "content": "\n".join(texts)}
+        if thoughts:
+            message["reasoning_content"] = "\n".join(block.thought() for block in thoughts)
+        if calls:
+            message["tool_calls"] = [
+                {"id": b.id, "type": "function", "function": {"name": b.name, "arguments": b.input}}
+                for b in calls
+            ]
+        if texts or calls or not results:
+            yield message
+
+
+class Tool(Body):
+    type: Literal["custom"] = "custom"  # so that a hosted tool is refused by its type
+    name: str
+    description: str = ""
+    input_schema: Json
+    input_examples: list[Json] = Field(default_factory=list)
+    strict: bool = False
+
+    def function(self) -> Json:
+        examples = (json.dumps(example, ensure_ascii=False) for example in self.input_examples)
+        description = "\nExample: ".join((self.description, *examples))
+        function = {"name": self.name, "description": description, "parameters": self.input_schema}
+        return function | {"strict": True} if self.strict else function
+
+
+class ToolChoice(Body):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class OutputConfig(Body):
+    unsupported: ClassVar = {"task_budget": ()}
+
+    effort: str | None = None
+    format: OutputFormat | None = None
+
+
+class ContextEdit(Body):
+    # Claude Code always sends this one. What thinking stays is up to the chat template.
+    type: Literal["clear_thinking_20251015"]
+
+
+class ContextManagement(Body):
+    edits: list[ContextEdit] = Field(default_factory=list)
+
+
+class CountBody(Body):
+    unsupported: ClassVar = {
+        "mcp_servers": ([],),
+        "resumption": ({"type": "disabled"},),
+        **dict.fromkeys(("container", "compaction", "thread", "session_id"), ()),
+    }
+
+    model: str | None = None
+    messages: list[InputMessage] = Field(min_length=1)
+    system: str | list[Json] = ""
+    tools: list[Tool] = Field(default_factory=list)
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Json = Field(default_factory=dict)
+    output_config: OutputConfig = OutputConfig()
+    context_management: ContextManagement = ContextManagement()
+    cache_salt: str | None = None
+
+    def chat(self) -> Chat:
+        system = content_text(self.system)
+        if system.startswith(BILLING_HEADER):
+            system = system.partition("\n")[2]
+        messages, choice = list(_plain(self.messages)), self.tool_choice
+        variables: Json = {}
+        if self.thinking:
+            variables["enable_thinking"] = self.thinking.get("type") != "disabled"
+        if self.output_config.effort:
+            variables["reasoning_effort"] = self.output_config.effort
+        return Chat(
+            messages=[{"role": "system", "content": system}, *messages] if system else messages,
+            tools=[{"type": "function", "function": tool.function()} for tool in self.tools],
+            tool_choice=choice.type if choice.type in ("auto", "none") else "required",
+            allowed_tools=[choice.name] if choice.type == "tool" else None,
+            parallel_tool_calls=not choice.disable_parallel_tool_use,
+            continue_final_message=messages[-1]["role"] == "assistant",
+            variables=variables,
+            cache_salt=self.cache_salt,
+        )
+
+
+class MessageBody(CountBody):
+    max_tokens: int = Field(ge=0)
+    stream: bool = False
+    stop_sequences: list[str] | None = None
+    temperature: float | None = None
+    top_p: TopP | None = None
+    top_k: int | None = None
+    output_format: OutputFormat | None = None  # its earlier name
+
+    def sampling_params(self) -> SamplingParams:
+        format = self.output_config.format or self.output_format
+        return SamplingParams(
+            **self.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"}),
+            stop=self.stop_sequences,
+            structured_outputs=format.structured_outputs() if format else None,
+        )

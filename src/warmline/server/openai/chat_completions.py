@@ -1,0 +1,199 @@
+"""OpenAI's /v1/chat/completions."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+from typing import ClassVar, Literal
+
+from fastapi import APIRouter, Response
+from pydantic import Field
+
+from warmline.chat.conversation import Chat
+from warmline.chat.reply import Delta, Reply
+from warmline.chat.turn import Turn
+from warmline.errors import InputError
+from warmline.outputs import CompletionOutput
+from warmline.server.failures import refuse
+from warmline.server.openai.fields import (
+    DONE,
+    Sampled,
+    read_tool_choice,
+    reasoning_variables,
+    spoken_text,
+    usage_body,
+)
+from warmline.server.served import MAX_LOGPROBS, Served, Server, Usage
+from warmline.server.wire import Body, EventStream, Json, json_response
+from warmline.inputs.chat_template import content_text
+
+router = APIRouter()
+
+
+class ChatMessage(Body):
+    unsupported: ClassVar = {"audio": (), "function_call": ()}
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Json] = ""
+    refusal: str = ""
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[Json] | None = None
+
+    def plain(self) -> Json:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise InputError(f"a {self.role} message has no content")
+        if any(call.get("type") == "custom" for call in self.tool_calls or ()):
+            raise refuse("a custom tool call", "only function tools can be used")
+        message = self.model_dump(exclude_none=True, exclude={"reasoning", "refusal"})
+        message["content"] = spoken_text(self.content) or self.refusal
+        return {"reasoning_content": self.reasoning} | message if self.reasoning else message
+
+
+class ChatFields(Body):
+    """All that shapes the prompt."""
+
+    messages: list[ChatMessage] = Field(min_length=1)
+    tools: list[Json] = Field(default_factory=list)
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: Json = Field(default_factory=dict)
+    reasoning_effort: str | None = None
+    truncation: Literal["auto", "disabled"] = "disabled"
+    cache_salt: str | None = None
+
+    def chat(self) -> Chat:
+        if any(tool.get("type", "function") != "function" for tool in self.tools):
+            raise refuse("tools", "only function tools can be used")
+        return Chat(
+            messages=[message.plain() for message in self.messages],
+            tools=self.tools,
+            **read_tool_choice(self.tool_choice),
+            parallel_tool_calls=self.parallel_tool_calls,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            variables=reasoning_variables(self.reasoning_effort) | self.chat_template_kwargs,
+            truncate=self.truncation == "auto",
+            cache_salt=self.cache_salt,
+        )
+
+
+class Prediction(Body):
+    content: str | list[Json] = ""
+
+
+class ChatBody(ChatFields, Sampled):
+    unsupported: ClassVar = Sampled.unsupported | {
+        "modalities": (["text"],),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        "verbosity": ("medium",),
+        "echo": (False,),
+        **dict.fromkeys(("audio", "web_search_options", "moderation", "chat_template"), ()),
+    }
+
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    session_id: str | None = None
+    prediction: Prediction | None = None
+
+
+@router.post("/v1/chat/completions")
+async def create_chat_completion(body: ChatBody, served: Server) -> Response:
+    completion = await asyncio.to_thread(_Completion, served, body)
+    if body.stream:
+        return EventStream(completion.chunks(), DONE)
+    return json_response(await completion.whole())
+
+
+class _Completion:
+    def __init__(self, served: Served, body: ChatBody) -> None:
+        service, id = served.service, body.session_id
+        session = None if id is None else service.sessions.transcripts.get(id)
+        model = served.pick(body.model or (session.adapter if session else None))
+        if body.top_logprobs and not body.logprobs:
+            raise InputError("top_logprobs needs logprobs to be true")
+        cap = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+        params = body.sampling_params(
+            max_tokens=cap,
+            logprobs=body.top_logprobs if body.logprobs else None,
+            prediction=content_text(body.prediction.content) if body.prediction else None,
+        )
+        chat = replace(body.chat(), adapter=model.adapter)
+        self._turn = Turn(service, chat, params, is_streamed=body.stream, transcript=session)
+        self._served, self._body, self._usage = served, body, Usage()
+        request = self._turn.request
+        self._head: Json = {
+            "id": f"chatcmpl-{request.id}",
+            "created": int(time.time()),
+            "model": model.name,
+        }
+        if body.truncation == "auto":
+            self._head["dropped_messages"] = request.delivery.dropped_messages
+
+    async def whole(self) -> Json:
+        choices = []
+        async with aclosing(self._served.converse(self._turn, self._usage)) as pieces:
+            async for output, _ in pieces:
+                message = self._turn.replies[output.index].message()
+                if "reasoning_content" in message:
+                    message["reasoning"] = message["reasoning_content"]
+                if "tool_calls" in message and not message["content"]:
+                    message["content"] = None
+                choices.append(self._choice(output) | {"message": message})
+        usage = usage_body(self._usage)
+        return self._head | {"object": "chat.completion", "choices": choices, "usage": usage}
+
+    async def chunks(self) -> AsyncGenerator[Json, None]:
+        head, greeted = self._head | {"object": "chat.completion.chunk"}, set()
+        async with aclosing(self._served.converse(self._turn, self._usage)) as pieces:
+            async for output, deltas in pieces:
+                delta = _delta(self._turn.replies[output.index], deltas)
+                if output.index not in greeted:
+                    greeted.add(output.index)
+                    delta = {"role": "assistant", "content": ""} | delta
+                choices = [self._choice(output) | {"delta": delta}]
+                yield head | {"choices": choices} | self._body.usage_in_chunk(self._usage)
+        if self._body.stream_options.include_usage:
+            yield head | {"choices": [], "usage": usage_body(self._usage)}
+
+    def _choice(self, output: CompletionOutput) -> Json:
+        reason = output.finish_reason
+        if reason == "stop" and self._turn.replies[output.index].calls:
+            reason = "tool_calls"
+        return {"index": output.index, "logprobs": self._logprobs(output), "finish_reason": reason}
+
+    def _logprobs(self, output: CompletionOutput) -> Json | None:
+        if output.logprobs is None:
+            return None
+        token_bytes = self._served.service.blueprint.tokenizer.token_bytes
+        content = []
+        for token, row in zip(output.token_ids, output.logprobs, strict=True):
+            entries = {
+                id: {"token": e.decoded_token, "logprob": e.logprob, "bytes": list(token_bytes(id))}
+                for id, e in row.items()
+            }
+            likeliest = sorted(row, key=lambda id: row[id].rank)[: self._body.top_logprobs]
+            content.append(entries[token] | {"top_logprobs": [entries[id] for id in likeliest]})
+        return {"content": content}
+
+
+def _delta(reply: Reply, deltas: list[Delta]) -> Json:
+    result: Json = {}
+    calls: dict[int, Json] = {}
+    for part, text, is_first in deltas:
+        if part.kind == "call":
+            index = reply.calls.index(part)
+            call = calls.setdefault(index, {"index": index, "function": {"arguments": ""}})
+            call["function"]["arguments"] += text
+            if is_first:
+                call |= {"id": part.id, "type": "function"}
+                call["function"]["name"] = part.name
+        else:
+            for key in ("content",) if part.kind == "text" else ("reasoning", "reasoning_content"):
+                result[key] = result.get(key, "") + text
+    return result | {"tool_calls": list(calls.values())} if calls else result

@@ -1,0 +1,128 @@
+"""OpenAI's /v1/completions."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import ClassVar
+
+from fastapi import APIRouter, Response
+from pydantic import Field, StrictInt
+
+from warmline.engine.request import Delivery
+from warmline.errors import InputError
+from warmline.outputs import CompletionOutput, Logprob, RequestOutput
+from warmline.server.openai.fields import DONE, Sampled, usage_body
+from warmline.server.served import MAX_LOGPROBS, MAX_SEQUENCES, Served, Server, Usage
+from warmline.server.wire import EventStream, Json, json_response
+
+router = APIRouter()
+
+
+class CompletionBody(Sampled):
+    unsupported: ClassVar = Sampled.unsupported | {
+        "suffix": ("",),
+        "prompt_embeds": (),
+        "session_id": (),
+    }
+
+    prompt: str | list[str] | list[StrictInt] | list[list[StrictInt]]
+    max_tokens: int | None = 16
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    add_special_tokens: bool = True
+
+
+@router.post("/v1/completions")
+async def create_completion(body: CompletionBody, served: Server) -> Response:
+    completion = await asyncio.to_thread(_Completion, served, body)
+    if body.stream:
+        return EventStream(completion.chunks(), DONE)
+    choices = sorted([choice async for choice in completion.choices()], key=lambda c: c["index"])
+    return json_response(
+        completion.head | {"choices": choices, "usage": usage_body(completion.usage)}
+    )
+
+
+class _Completion:
+    def __init__(self, served: Served, body: CompletionBody) -> None:
+        model, service = served.pick(body.model), served.service
+        is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
+        prompts: list[object] = [body.prompt] if is_one else list(body.prompt)
+        if len(prompts) * body.n > MAX_SEQUENCES:
+            raise InputError(f"prompts times n must be at most {MAX_SEQUENCES}")
+        if not body.add_special_tokens:
+            prompts = [service.encode(p, False) if isinstance(p, str) else p for p in prompts]
+        params = body.sampling_params(
+            logprobs=body.logprobs, prompt_logprobs=body.logprobs if body.echo else None
+        )
+        delivery = Delivery(is_streamed=body.stream, cache_salt=body.cache_salt)
+        self._requests = service.requests(prompts, params, model.adapter, delivery)
+        self._served, self._body, self._tokenizer = served, body, service.blueprint.tokenizer
+        self._first_outputs: dict[str, RequestOutput] = {}  # which have the prompt's scores
+        self._offsets: dict[int, int] = {}  # characters so far, by choice
+        self.usage = Usage()
+        self.head = {
+            "id": f"cmpl-{self._requests[0].id}",
+            "object": "text_completion",
+            "created": int(time.time()),
+            "model": model.name,
+        }
+
+    async def choices(self) -> AsyncGenerator[Json, None]:
+        first_index = {request.id: i * self._body.n for i, request in enumerate(self._requests)}
+        async with aclosing(self._served.run(self._requests, self.usage)) as outputs:
+            async for output in outputs:
+                first = self._first_outputs.setdefault(output.request_id, output)
+                for piece in output.outputs:
+                    yield self._choice(first_index[output.request_id] + piece.index, first, piece)
+
+    async def chunks(self) -> AsyncGenerator[Json, None]:
+        async with aclosing(self.choices()) as choices:
+            async for choice in choices:
+                yield self.head | {"choices": [choice]} | self._body.usage_in_chunk(self.usage)
+        if self._body.stream_options.include_usage:
+            yield self.head | {"choices": [], "usage": usage_body(self.usage)}
+
+    def _choice(self, index: int, first: RequestOutput, piece: CompletionOutput) -> Json:
+        text, tokens = piece.text, piece.token_ids
+        rows: list[dict[int, Logprob] | None] = [*(piece.logprobs or ())]
+        if self._body.echo and index not in self._offsets:
+            text = (first.prompt or self._tokenizer.decode(first.prompt_token_ids)) + text
+            tokens, rows = first.prompt_token_ids + tokens, (first.prompt_logprobs or []) + rows
+        self._offsets.setdefault(index, 0)
+        return {
+            "index": index,
+            "text": text,
+            "logprobs": None if piece.logprobs is None else self._logprobs(index, tokens, rows),
+            "finish_reason": piece.finish_reason,
+        }
+
+    def _logprobs(
+        self, index: int, tokens: list[int], rows: list[dict[int, Logprob] | None]
+    ) -> Json:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offsets[index])
+            # A character counts where its first byte is.
+            self._offsets[index] += sum(
+                byte >> 6 != 2 for byte in self._tokenizer.token_bytes(token)
+            )
+        return {
+            "tokens": [*map(self._name, tokens)],
+            "token_logprobs": [
+                r and r[token].logprob for token, r in zip(tokens, rows, strict=True)
+            ],
+            "top_logprobs": [
+                r and {self._name(id): e.logprob for id, e in r.items()} for r in rows
+            ],
+            "text_offset": offsets,
+        }
+
+    def _name(self, token: int) -> str:
+        """Different for each token, since names are keys."""
+        spelled = self._tokenizer.token_bytes(token)
+        try:
+            return spelled.decode() or f"token_id:{token}"
+        except UnicodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelled)

@@ -1,0 +1,1 @@
+"""The machine's limits, threads and child processes."""

@@ -1,0 +1,1 @@
+"""What measures a model or trains for it, through the engine."""

@@ -1,0 +1,134 @@
+"""Where a load's time goes, and how near each kind of op comes to what this machine can do."""
+
+import math
+import time
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from warmline.api.llm import LLM
+from warmline.backends.arena import allocate
+from warmline.backends.native import _native
+from warmline.backends.native.backend import NativeBackend
+from warmline.engine.step import Entry, Step
+from warmline.errors import InputError
+from warmline.runtime.loader import Blueprint
+from warmline.tools.bench.speed import Load
+from warmline.program.ops import Attention, Experts, Linear, Op, Stateful
+from warmline.sampling_params import SamplingParams
+
+WIDTH = 2048
+
+
+class Ceilings(NamedTuple):
+    """Of int8 linears alone: on one row from memory, and on many from the caches."""
+
+    bytes_a_second: float
+    products_a_second: float
+
+
+class Share(NamedTuple):
+    of_time: float
+    of_ceiling: float | None  # the higher of the two, where a bound is known
+
+
+def measure_ceilings(llm: LLM) -> Ceilings:
+    replay = _backend(llm).replay
+
+    def rate(outputs: int, rows: int, repeats: int) -> float:
+        panels = allocate(outputs * WIDTH).reshape(-1, WIDTH * _native.PANEL)
+        panels[:] = 129
+        weights = _native.Weights(
+            _native.Format.int8, WIDTH, outputs, panels, np.ones(outputs, "f"), None
+        )
+        x, y = np.ones((rows, WIDTH), "f"), np.zeros((rows, outputs + 16), "f")[:, :outputs]
+        zeros = allocate(rows * _native.quantized_row_bytes(WIDTH)).reshape(rows, -1)
+        stage = _native.Stage.linears([_native.Linear(0, weights, x, zeros, y)])
+        step, best = (
+            Step.of([Entry(array("i", [0] * rows), array("i", [0] * rows), 0, rows)]),
+            math.inf,
+        )
+        for _ in range(repeats):
+            started = time.perf_counter()
+            replay.apply(stage, step)
+            best = min(best, time.perf_counter() - started)
+        return outputs * WIDTH * rows / best
+
+    return Ceilings(rate(2**18, 1, 5), rate(1024, 96, 50))
+
+
+def profile(
+    llm: LLM, load: Load, ceilings: Ceilings, random: np.random.Generator
+) -> dict[str, Share]:
+    """By kind of op. Decoding's prompts are timed apart, and left out."""
+    backend, blueprint = _backend(llm), llm._service.blueprint
+    prompts = random.integers(blueprint.facts.vocabulary, size=(load.streams, load.prompt_tokens))
+
+    def seconds(new_tokens: int) -> np.ndarray:
+        params = SamplingParams(max_tokens=1 + new_tokens, temperature=0, ignore_eos=True)
+        before, started = [spent for _, spent in backend.stage_seconds()], time.perf_counter()
+        llm.generate(prompts, params, use_tqdm=False)
+        total = time.perf_counter() - started
+        stages = np.subtract([spent for _, spent in backend.stage_seconds()], before)
+        return np.append(stages, total - stages.sum())
+
+    measured = seconds(load.new_tokens) - (seconds(0) if load.new_tokens else 0)
+    spent, least = defaultdict[str, float](float), defaultdict[str, float](float)
+    stages = [ops for ops, _ in backend.stage_seconds()]
+    for ops, taken in zip(stages, measured, strict=False):
+        kind = _kind(ops, blueprint.program.head.name)
+        spent[kind] += taken
+        least[kind] += _least_seconds(blueprint, ops, load, ceilings)
+    spent["Python"] = max(0, measured[-1])
+    return {
+        kind: Share(taken / sum(spent.values()), least[kind] / taken if least[kind] else None)
+        for kind, taken in sorted(spent.items(), key=lambda item: -item[1])
+    }
+
+
+def ceiling_rate(llm: LLM, load: Load, ceilings: Ceilings) -> float:
+    """Tokens a second, if the linears ran at the ceilings and nothing else took any time."""
+    blueprint = llm._service.blueprint
+    tokens = load.streams * (load.new_tokens or load.prompt_tokens)
+    return tokens / _least_seconds(blueprint, blueprint.program.ops, load, ceilings)
+
+
+def _least_seconds(
+    blueprint: Blueprint, ops: Iterable[Op], load: Load, ceilings: Ceilings
+) -> float:
+    seconds = 0.0
+    for op in (op for op in ops if isinstance(op, Linear)):
+        is_one_each = load.new_tokens or op.name == blueprint.program.head.name
+        rows = load.streams * (1 if is_one_each else load.prompt_tokens)
+        dtype, size = blueprint.precision[op.name], math.prod(op.weight.shape)
+        read = size * (0.5 if dtype == "int4" else np.dtype(dtype).itemsize)
+        seconds += max(read / ceilings.bytes_a_second, size * rows / ceilings.products_a_second)
+    return seconds * max(1, load.new_tokens)
+
+
+def _kind(ops: list[Op], head: str) -> str:
+    match ops:
+        case []:
+            return "sampler"
+        case [Linear(name=name), *_]:
+            return (
+                "head"
+                if name == head
+                else "+".join(op.name.rpartition(".")[2] for op in ops if isinstance(op, Linear))
+            )
+        case [Experts(), *_]:
+            return "experts"
+        case [Attention()]:
+            return "attention"
+        case [Stateful()]:
+            return "recurrence"
+    return "row ops"
+
+
+def _backend(llm: LLM) -> NativeBackend:
+    if not isinstance(backend := llm._service.engine.backend, NativeBackend):
+        raise InputError("--profile needs the native backend, with one rank")
+    return backend
