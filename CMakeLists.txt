@@ -10,15 +10,17 @@ find_package(Threads REQUIRED)
 # Order matters: of an inline function that several files emit, the linker keeps the first copy,
 # so those built for newer processors come last.
 nanobind_add_module(_native NOMINSIZE NOSTRIP
-  csrc/adapter.cpp csrc/bindings.cpp csrc/link.cpp csrc/pool.cpp csrc/replay.cpp csrc/row_ops.cpp
-  csrc/sampler.cpp csrc/weights.cpp
+  csrc/runtime/bindings.cpp csrc/runtime/link.cpp csrc/runtime/pool.cpp csrc/runtime/replay.cpp
+  csrc/runtime/sampler.cpp
   csrc/stages/attention.cpp csrc/stages/experts.cpp csrc/stages/gather.cpp csrc/stages/linears.cpp
-  csrc/stages/recurrence.cpp csrc/stages/rows.cpp
-  csrc/kernels/usable.cpp csrc/kernels/portable.cpp)
+  csrc/stages/lora.cpp csrc/stages/recurrence.cpp csrc/stages/row_ops.cpp csrc/stages/rows.cpp
+  csrc/stages/weights.cpp
+  csrc/kernels/isa/usable.cpp csrc/kernels/isa/portable.cpp)
+target_include_directories(_native PRIVATE csrc)
 
 function(add_kernels name)
-  target_sources(_native PRIVATE csrc/kernels/${name}.cpp)
-  set_source_files_properties(csrc/kernels/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+  target_sources(_native PRIVATE csrc/kernels/isa/${name}.cpp)
+  set_source_files_properties(csrc/kernels/isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
 endfunction()
 
 set(processor "${CMAKE_SYSTEM_PROCESSOR}")

@@ -7,7 +7,7 @@
 // S is written once a block.
 #pragma once
 
-#include "float_linear.h"
+#include "kernels/gemm/float_gemm.h"
 
 namespace warmline {
 namespace {

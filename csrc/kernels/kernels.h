@@ -73,7 +73,7 @@ struct Matrix {
 struct QuantizedHeader {
   float scale;
   int32_t excess;         // what the weights' offset of 128 adds to each sum
-  uint32_t spills;        // see strand_product.h
+  uint32_t spills;        // see gemm/maddubs_gemm.h
   uint8_t has_remainder;  // a second layout follows, of what rounding the first left out
 };
 constexpr int kHeaderBytes = 64;

@@ -1,7 +1,7 @@
 // Kernels that read one row and write one row.
 #pragma once
 
-#include "vector_math.h"
+#include "kernels/vector_math.h"
 
 namespace warmline {
 namespace {

@@ -1,6 +1,6 @@
 #include <cstring>
 
-#include "stages.h"
+#include "stages/stages.h"
 
 namespace warmline::stages {
 namespace {

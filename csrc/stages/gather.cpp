@@ -1,7 +1,7 @@
 #include <numeric>
 
-#include "../link.h"
-#include "stages.h"
+#include "runtime/link.h"
+#include "stages/stages.h"
 
 namespace warmline {
 

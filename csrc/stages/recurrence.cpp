@@ -1,7 +1,7 @@
 // Stages that go through a sequence in order. Neighbouring blocks may be the same memory.
 #include <cmath>
 
-#include "stages.h"
+#include "stages/stages.h"
 
 namespace warmline::stages {
 namespace {

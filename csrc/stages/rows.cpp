@@ -1,4 +1,4 @@
-#include "stages.h"
+#include "stages/stages.h"
 
 namespace warmline {
 

@@ -1,7 +1,7 @@
 // A stage is work that the pool shares out, with a barrier after it.
 #pragma once
 
-#include "../row_ops.h"
+#include "stages/row_ops.h"
 
 namespace warmline {
 

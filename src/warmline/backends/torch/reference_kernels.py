@@ -12,7 +12,7 @@ from warmline.backends.torch.weights import Weight
 from warmline.engine.step import BLOCK_TOKENS
 from warmline.program.ops import Attention, DeltaRule
 
-GOLDEN = 0x9E3779B97F4A7C15 - 2**64  # these are csrc/sampler.cpp's, as signed numbers
+GOLDEN = 0x9E3779B97F4A7C15 - 2**64  # these are csrc/runtime/sampler.cpp's, as signed numbers
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, centre: bool, epsilon: float) -> Tensor:

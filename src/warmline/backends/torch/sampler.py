@@ -1,4 +1,4 @@
-"""From logits to tokens and log probabilities, as csrc/sampler.cpp does and with its noise."""
+"""From logits to tokens and log probabilities, as csrc/runtime/sampler.cpp does and with its noise."""
 
 from types import ModuleType
 

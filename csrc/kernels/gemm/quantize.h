@@ -1,0 +1,215 @@
+// Floats to int8 or int4 with one scale a row, and int32 sums back to floats.
+#pragma once
+
+#include "kernels/vector_math.h"
+
+namespace warmline {
+namespace {
+
+// Of each 16 integers, those at 0, 1, 4, 5, 8, 9, 12, 13 form one strand and the rest another. The
+// scale keeps a strand's Euclidean norm within this bound, which rounding raises by 1.42 at most.
+// The dot product of two strands then fits in 16 bits, where AVX2 sums twice as fast as in 32.
+// Rotated rows are near normal, so the bound costs them almost no precision.
+constexpr float kStrandNorm = 179;
+
+template <int Distance>
+INLINE Floats butterfly(Floats v) {
+  float signs[kLanes];
+  UNROLL for (int lane = 0; lane < kLanes; lane++) signs[lane] = lane & Distance ? -1 : 1;
+  return fma(v, load(signs), partner<Distance>(v));
+}
+
+// The butterflies between N vectors that lie `distance` floats apart, in one pass over them.
+template <int N, class First>
+INLINE void butterflies(float* x, int n, int distance, const First& first) {
+  for (int start = 0; start < n; start += N * distance)
+    for (int at = start; at < start + distance; at += kLanes) {
+      Floats v[N];
+      UNROLL for (int i = 0; i < N; i++) v[i] = first(load(x + at + i * distance));
+      UNROLL for (int gap = 1; gap < N; gap *= 2) {
+        UNROLL for (int i = 0; i < N; i++) {
+          if (i & gap) continue;
+          const Floats a = v[i], b = v[i + gap];
+          v[i] = a + b, v[i + gap] = a - b;
+        }
+      }
+      UNROLL for (int i = 0; i < N; i++) store(x + at + i * distance, v[i]);
+    }
+}
+
+// A Walsh-Hadamard transform, not normalised, of each `width` of the n floats.
+inline void hadamard(float* x, int n, int width) {
+  const auto within = [](Floats v) {
+    return butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(v))));
+  };
+  const auto as_it_is = [](Floats v) { return v; };
+  int done = width >= 4 * kLanes ? 4 * kLanes : kLanes;
+  if (done == kLanes)
+    butterflies<1>(x, n, kLanes, within);
+  else
+    butterflies<4>(x, n, kLanes, within);
+  for (; 4 * done <= width; done *= 4) butterflies<4>(x, n, done, as_it_is);
+  if (done < width) butterflies<2>(x, n, done, as_it_is);
+}
+
+inline bool rotate(const float* x, const float* factors, int n, float* y) {
+  const int padded = padded_width(n);
+  Floats energy = splat(0.f), ordinary = splat(0.f);
+  for (int i = 0; i < n; i += kLanes) {
+    const Floats v = load(x + i, n - i) * load(factors + i, n - i);
+    energy = fma(v, v, energy);
+    store(y + i, v);
+  }
+  for (int i = round_up(n, kLanes); i < padded; i += kLanes) store(y + i, splat(0.f));
+  const float share = sum_of(energy) / 32;
+  for (int i = 0; i < n; i += kLanes) {
+    const Floats square = load(y + i) * load(y + i);
+    ordinary = ordinary + if_less(square, splat(share), square, splat(0.f));
+  }
+  hadamard(y, padded, rotation_width(padded));
+  return sum_of(ordinary) < 2 * share;
+}
+
+inline float round_to_int8(float* x, int padded, int8_t* y) {
+  Floats largest = splat(0.f), heaviest = splat(0.f), faults = splat(0.f);
+  for (int i = 0; i < padded; i += kLanes) {
+    const Floats v = load(x + i), square = v * v;
+    Floats strand = square + partner<8>(square);
+    strand = strand + partner<4>(strand);
+    largest = max(largest, square);
+    heaviest = max(heaviest, strand + partner<1>(strand));
+    faults = track_faults(faults, v);
+  }
+  const float scale = std::max(
+      {std::sqrt(max_of(largest)) / 127, std::sqrt(max_of(heaviest)) / kStrandNorm, 1e-18f});
+  for (int i = 0; i < padded; i += kLanes) {
+    const Ints integers = round_to_ints(load(x + i) * splat(1 / scale));
+    store(y + i, integers);
+    store(x + i, fma(to_floats(integers), splat(-scale), load(x + i)));
+  }
+  return scale + sum_of(faults);
+}
+
+inline float round_to_int4(const float* x, int padded, int8_t* y) {
+  constexpr float kDeviation = 23;  // of the distribution that the levels are for
+  Floats energy = splat(0.f), agreement = splat(0.f);
+  for (int i = 0; i < padded; i += kLanes) energy = fma(load(x + i), load(x + i), energy);
+  const float step = std::max(std::sqrt(sum_of(energy) / padded) / kDeviation, 1e-18f);
+  for (int i = 0; i < padded; i += kLanes) {
+    Floats index = splat(0.f), level = splat(float(kLevels[0]));
+    UNROLL for (int next = 1; next < 16; next++) {
+      const Floats bound = splat(step * (kLevels[next - 1] + kLevels[next]) / 2);
+      index = if_less(load(x + i), bound, index, splat(float(next)));
+      level = if_less(load(x + i), bound, level, splat(float(kLevels[next])));
+    }
+    store(y + i, round_to_ints(index));
+    agreement = fma(level, load(x + i), agreement);
+  }
+  // The scale of least error would shrink every output by 1%, which adds up over the layers.
+  return sum_of(agreement) > 0 ? sum_of(energy) / sum_of(agreement) : 0;
+}
+
+// The layout for instructions that take four signed bytes as they are, and weights plus Offset.
+template <int Offset>
+void arrange_in_order(const int8_t* x, int padded, float scale, uint8_t* row) {
+  int32_t sum = 0;
+  for (int i = 0; i < padded; i++) sum += x[i];
+  const QuantizedHeader header{scale, Offset * sum, 0, false};
+  std::memcpy(row, &header, sizeof header);
+  std::memcpy(row + kHeaderBytes, x, padded);
+}
+
+// A quad is four inputs of each of a panel's outputs.
+template <Format F>
+constexpr int kQuadBytes = F == Format::int4 ? 32 : 64;
+
+template <Format F>
+INLINE Ints load_quad(const uint8_t* panel, unsigned quad) {
+  if constexpr (F == Format::int4) return level_bytes(load_ints(panel + quad / 2 * 64), quad % 2);
+  return load_ints(panel + quad * 64);
+}
+
+inline void unpack(const Matrix& matrix, uint8_t* y) {
+  const size_t bytes = ceil_div(matrix.outputs, kPanel) * matrix.panel_bytes();
+  for (size_t at = 0; at < bytes; at += 64) {
+    __builtin_prefetch(matrix.panels + at + 2048, 0, 2);
+    store(y + 2 * at, load_quad<Format::int4>(matrix.panels + at, 0));
+    store(y + 2 * at + 64, load_quad<Format::int4>(matrix.panels + at, 1));
+  }
+}
+
+// Where a tile starts to prefetch. Tiles share the fetching of the next panels, so that memory is
+// busy all the time and not only during the first. A lone one of one panel looks a little ahead.
+template <int Rows, int Panels>
+INLINE const uint8_t* share_of_next(const Product& p, const uint8_t* w, int row) {
+  const size_t bytes = p.matrix.panel_bytes();
+  if (p.origin)
+    return p.origin + p.panels() * bytes / 2 + (w - p.matrix.panels) + row * bytes / p.rows;
+  if (Panels == 1 && Rows == p.rows) return w + 2048;
+  return w + Panels * bytes + row * bytes / p.rows;
+}
+
+// Calls f(format, rows, panels, row, panel), with the first three as compile-time constants.
+template <int MostRows, int MostPanels, class F>
+INLINE void for_quantized_tiles(const Product& p, F&& f) {
+  const auto all = [&](auto format) {
+    for (int panel = 0; panel < p.panels();) {
+      const bool is_whole = panel + MostPanels <= p.panels();
+      for_tiles<MostRows>(p.rows, [&](int row, auto rows) {
+        if (is_whole) return f(format, rows, std::integral_constant<int, MostPanels>{}, row, panel);
+        f(format, rows, std::integral_constant<int, 1>{}, row, panel);
+      });
+      panel += is_whole ? MostPanels : 1;
+    }
+  };
+  if (p.matrix.format == Format::int4) return all(std::integral_constant<Format, Format::int4>{});
+  all(std::integral_constant<Format, Format::int8>{});
+}
+
+INLINE void store_outputs(const Product& p, int row, int panel, Floats v) {
+  const int first = panel * kPanel, n = p.matrix.outputs - first;
+  if (p.matrix.bias) v = v + load(p.matrix.bias + first, n);
+  store(p.y + row * p.y_stride + first, v, n);
+}
+
+INLINE Floats scaled(const QuantizedHeader& header, Ints sums, Floats scales) {
+  return to_floats(sums - splat(header.excess)) * splat(header.scale) * scales;
+}
+
+__attribute__((noinline)) inline void store_unusual_sums(const Product& p, int row, int panel,
+                                                         int rows, int panels, const Ints* sums) {
+  for (int r = row; r < row + rows; r++)
+    for (int c = panel, first = c * kPanel; c < panel + panels; c++, first += kPanel) {
+      Floats v = scaled(read<QuantizedHeader>(p.x + r * p.x_stride), *sums++,
+                        load(p.matrix.scales + first));
+      if (p.adds_to_y) v = v + load(p.y + r * p.y_stride + first, p.matrix.outputs - first);
+      store_outputs(p, r, c, v);
+    }
+}
+
+template <int Rows, int Panels>
+INLINE void store_sums(const Product& p, int row, int panel, const Ints (&sums)[Rows][Panels]) {
+  if (p.adds_to_y || p.matrix.bias || (panel + Panels) * kPanel > p.matrix.outputs) {
+    Ints copies[Rows * Panels];  // so that `sums` can stay in registers
+    UNROLL for (int i = 0; i < Rows * Panels; i++) copies[i] = sums[i / Panels][i % Panels];
+    return store_unusual_sums(p, row, panel, Rows, Panels, copies);
+  }
+  const Product own = p;  // which no store can alias
+  UNROLL for (int r = 0; r < Rows; r++) {
+    const auto header = read<QuantizedHeader>(own.x + (row + r) * own.x_stride);
+    UNROLL for (int c = 0; c < Panels; c++) {
+      const int first = (panel + c) * kPanel;
+      store(own.y + (row + r) * own.y_stride + first,
+            scaled(header, sums[r][c], load(own.matrix.scales + first)));
+    }
+  }
+}
+
+inline Kernels with_product(Kernels kernels, const char* name, decltype(Kernels::arrange) arrange,
+                            decltype(Kernels::quantized_linear) product) {
+  kernels.name = name, kernels.arrange = arrange, kernels.quantized_linear = product;
+  return kernels;
+}
+
+}  // namespace
+}  // namespace warmline

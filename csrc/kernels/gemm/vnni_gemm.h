@@ -1,0 +1,49 @@
+// The quantised product for instructions that add four byte products to each 32-bit sum.
+#pragma once
+
+#include "kernels/gemm/quantize.h"
+
+namespace warmline {
+namespace {
+
+template <Format F, int Rows, int Panels>
+void quad_tile(const Product& p, int row, int panel) {
+  const size_t panel_bytes = p.matrix.panel_bytes(), x_stride = p.x_stride;
+  const uint8_t* w = p.matrix.panels + panel * panel_bytes;
+  const uint8_t* x = p.x + row * x_stride + kHeaderBytes;
+  const uint8_t* ahead = share_of_next<Rows, Panels>(p, w, row);
+  const size_t pace = ceil_div(64 * Rows, p.rows);
+  constexpr int kQuads = 64 / kQuadBytes<F>;  // in a cache line
+
+  UNROLL for (int r = 0; r < Rows; r++) {
+    UNROLL for (int c = 0; c < Panels; c++)
+        __builtin_prefetch(p.y + (row + r) * p.y_stride + (panel + c) * kPanel, 1);
+  }
+  Ints sums[Rows][Panels] = {};
+  for (const uint8_t* end = w + panel_bytes; w < end; w += 64, x += 4 * kQuads, ahead += pace) {
+    UNROLL for (int quad = 0; quad < kQuads; quad++) {
+      Ints weights[Panels];
+      UNROLL for (int c = 0; c < Panels; c++) {
+        weights[c] = load_quad<F>(w + c * panel_bytes, quad);
+        if (!quad) __builtin_prefetch(ahead + c * panel_bytes, 0, 2);
+      }
+      UNROLL for (int r = 0; r < Rows; r++) {
+        const Ints inputs = splat(read<int32_t>(x + r * x_stride + 4 * quad));
+        UNROLL for (int c = 0; c < Panels; c++) sums[r][c] =
+            add_quad_products(sums[r][c], weights[c], inputs);
+      }
+    }
+  }
+  store_sums(p, row, panel, sums);
+}
+
+template <int MostRows, int MostPanels>
+void quad_product(const Product& p) {
+  for_quantized_tiles<MostRows, MostPanels>(
+      p, [&](auto format, auto rows, auto panels, int row, int panel) {
+        quad_tile<format, rows, panels>(p, row, panel);
+      });
+}
+
+}  // namespace
+}  // namespace warmline

@@ -1,0 +1,27 @@
+#include "kernels/isa/avx512_vectors.h"
+
+namespace warmline {
+namespace {
+
+INLINE Ints add_quad_products(Ints sum, Ints weights, Ints inputs) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum.all) : "v"(weights.all), "v"(inputs.all));
+  return sum;
+}
+
+}  // namespace
+}  // namespace warmline
+
+#include "kernels/attention/paged_attention.h"
+#include "kernels/gemm/vnni_gemm.h"
+
+namespace warmline {
+
+Kernels avx512_vnni_kernels() {
+  Kernels kernels = avx512_kernels();
+  kernels.attention[int(CacheFormat::int8)] = attention_kernels<Int8Cache>();
+  kernels.attention[int(CacheFormat::int16)] = attention_kernels<Int16Cache>();
+  kernels.rows_worth_unpacking = INT32_MAX;  // idle ports expand them for free
+  return with_product(kernels, "avx512_vnni", arrange_in_order<128>, quad_product<6, 4>);
+}
+
+}  // namespace warmline

@@ -1,0 +1,24 @@
+#include "kernels/isa/avx2_vectors.h"
+
+namespace warmline {
+namespace {
+
+// Assembly, because GCC copies the accumulator around the intrinsic.
+INLINE Ints add_quad_products(Ints sum, Ints weights, Ints inputs) {
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum.low) : "x"(weights.low), "x"(inputs.low));
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum.high) : "x"(weights.high), "x"(inputs.high));
+  return sum;
+}
+
+}  // namespace
+}  // namespace warmline
+
+#include "kernels/gemm/vnni_gemm.h"
+
+namespace warmline {
+
+Kernels avx_vnni_kernels() {
+  return with_product(avx2_kernels(), "avx_vnni", arrange_in_order<128>, quad_product<6, 1>);
+}
+
+}  // namespace warmline

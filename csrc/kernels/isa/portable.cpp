@@ -1,0 +1,113 @@
+// Plain C++: the definition of every vector operation, and the twin that the others must equal.
+#include "kernels/isa/prelude.h"
+
+namespace warmline {
+namespace {
+
+// The tile of vectors that float products and attention keep in registers.
+constexpr int kTileRows = 2, kTileColumns = 1;
+
+struct Floats {
+  float lane[kLanes];
+};
+struct Ints {
+  int32_t lane[kLanes];
+};
+
+#define LANEWISE(Type, expression)                                  \
+  {                                                                 \
+    Type result;                                                    \
+    for (int i = 0; i < kLanes; i++) result.lane[i] = (expression); \
+    return result;                                                  \
+  }
+
+inline float float16_to_float(uint16_t bits) {
+  const uint32_t exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const float magnitude =
+      exponent == 0
+          ? fraction * 0x1p-24f
+          : std::bit_cast<float>((exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13);
+  return bits >> 15 ? -magnitude : magnitude;
+}
+
+// The two signed halves of a, times those of b, wrapping as the hardware does.
+inline uint32_t pair_product(int32_t a, int32_t b) {
+  return uint32_t(int16_t(a) * int16_t(b)) + uint32_t((a >> 16) * (b >> 16));
+}
+
+// To nearest, ties to even: floats this large have no fraction.
+inline int32_t round_to_int(float v) {
+  return std::fabs(v) < 0x1p22f ? int32_t((v + 0x1.8p23f) - 0x1.8p23f) : INT32_MIN;
+}
+
+// clang-format off
+inline Floats splat(float v) LANEWISE(Floats, v)
+inline Ints splat(int32_t v) LANEWISE(Ints, v)
+inline Floats load(const float* x) { return read<Floats>(x); }
+inline Floats load_first(const float* x, int n) LANEWISE(Floats, i < n ? x[i] : 0)
+inline Ints load_ints(const void* x) { return read<Ints>(x); }
+inline Floats load_bfloat16(const uint8_t* x) LANEWISE(Floats, std::bit_cast<float>(uint32_t(read<uint16_t>(x + 2 * i)) << 16))
+inline Floats load_float16(const uint8_t* x) LANEWISE(Floats, float16_to_float(read<uint16_t>(x + 2 * i)))
+inline void store(float* y, Floats v) { std::memcpy(y, &v, sizeof v); }
+inline void store_first(float* y, Floats v, int n) { std::copy_n(v.lane, n, y); }
+inline void store(int16_t* y, Ints v) { for (int i = 0; i < kLanes; i++) y[i] = std::clamp(v.lane[i], -32768, 32767); }
+inline void store(int8_t* y, Ints v) { for (int i = 0; i < kLanes; i++) y[i] = std::clamp(v.lane[i], -128, 127); }
+inline float first_lane(Floats v) { return v.lane[0]; }
+
+inline Floats operator+(Floats a, Floats b) LANEWISE(Floats, a.lane[i] + b.lane[i])
+inline Floats operator-(Floats a, Floats b) LANEWISE(Floats, a.lane[i] - b.lane[i])
+inline Floats operator*(Floats a, Floats b) LANEWISE(Floats, a.lane[i] * b.lane[i])
+inline Floats operator/(Floats a, Floats b) LANEWISE(Floats, a.lane[i] / b.lane[i])
+inline Floats fma(Floats a, Floats b, Floats c) LANEWISE(Floats, std::fma(a.lane[i], b.lane[i], c.lane[i]))
+// Both give b where either is NaN.
+inline Floats max(Floats a, Floats b) LANEWISE(Floats, a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i])
+inline Floats min(Floats a, Floats b) LANEWISE(Floats, a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i])
+inline Floats if_less(Floats a, Floats b, Floats yes, Floats no) LANEWISE(Floats, a.lane[i] < b.lane[i] ? yes.lane[i] : no.lane[i])
+template <int Distance> inline Floats partner(Floats v) LANEWISE(Floats, v.lane[i ^ Distance])
+
+inline Ints operator-(Ints a, Ints b) LANEWISE(Ints, uint32_t(a.lane[i]) - uint32_t(b.lane[i]))
+inline Ints add_pair_products(Ints sum, Ints a, Ints b) LANEWISE(Ints, sum.lane[i] + pair_product(a.lane[i], b.lane[i]))
+inline Ints round_to_ints(Floats v) LANEWISE(Ints, round_to_int(v.lane[i]))
+inline Floats to_floats(Ints v) LANEWISE(Floats, float(v.lane[i]))
+inline Floats power_of_two(Ints n) LANEWISE(Floats, std::bit_cast<float>((n.lane[i] + 127u) << 23))
+inline Ints widen_bytes(const int8_t* x) LANEWISE(Ints, uint16_t(x[2 * i]) | uint32_t(x[2 * i + 1]) << 16)
+inline void store(uint8_t* y, Ints v) { std::memcpy(y, &v, sizeof v); }
+// clang-format on
+
+// Each byte's low or high half picks a level.
+inline Ints level_bytes(Ints v, bool high) {
+  auto bytes = std::bit_cast<std::array<uint8_t, sizeof v>>(v);
+  for (uint8_t& byte : bytes) byte = kLevelBytes[high ? byte >> 4 : byte & 15];
+  return std::bit_cast<Ints>(bytes);
+}
+
+}  // namespace
+}  // namespace warmline
+
+#include "kernels/isa/shared.h"
+
+namespace warmline {
+namespace {
+
+void plain_product(const Product& p) {
+  for_quantized_tiles<1, 1>(p, [&](auto format, auto, auto, int row, int panel) {
+    const uint8_t* w = p.matrix.panels + panel * p.matrix.panel_bytes();
+    const auto* x = reinterpret_cast<const int8_t*>(p.x + row * p.x_stride + kHeaderBytes);
+    uint32_t sums[kPanel] = {};
+    for (int i = 0; i < padded_width(p.matrix.inputs); i += 4) {
+      uint8_t weights[4 * kPanel];
+      store(weights, load_quad<format>(w, i / 4));
+      for (int output = 0; output < kPanel; output++)
+        for (int j = 0; j < 4; j++) sums[output] += weights[4 * output + j] * x[i + j];
+    }
+    store_sums<1, 1>(p, row, panel, {{load_ints(sums)}});
+  });
+}
+
+}  // namespace
+
+Kernels portable_kernels() {
+  return kernels_with("portable", 2, arrange_in_order<128>, plain_product);
+}
+
+}  // namespace warmline

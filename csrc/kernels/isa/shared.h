@@ -1,0 +1,42 @@
+// The kernels that all instruction sets share, compiled over the including file's vectors.
+#pragma once
+
+#include "kernels/attention/paged_attention.h"
+#include "kernels/delta_rule.h"
+#include "kernels/gemm/float_gemm.h"
+#include "kernels/gemm/quantize.h"
+#include "kernels/rowwise.h"
+
+namespace warmline {
+namespace {
+
+constexpr Kernels kernels_with(const char* name, int task_panels,
+                               decltype(Kernels::arrange) arrange,
+                               decltype(Kernels::quantized_linear) product) {
+  return {
+      .name = name,
+      .task_panels = task_panels,
+      .lookup = lookup,
+      .add = add,
+      .add_scaled = add_scaled,
+      .norm = norm,
+      .activate = activate,
+      .rope = rope,
+      .convolve = convolve,
+      .delta_rule = delta_rule,
+      .rotate = rotate,
+      .round_to_int8 = round_to_int8,
+      .round_to_int4 = round_to_int4,
+      .arrange = arrange,
+      .quantized_linear = product,
+      .unpack = unpack,
+      .float_linear = float_linear,
+      .attention = {attention_kernels<Int8Cache>(), attention_kernels<Int16Cache>(),
+                    attention_kernels<Float32Cache>()},
+      .peak = peak,
+      .exponentiate = exponentiate,
+  };
+}
+
+}  // namespace
+}  // namespace warmline

@@ -1,0 +1,249 @@
+// The Python module. Its types are declared in _native.pyi.
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "runtime/link.h"
+#include "runtime/replay.h"
+#include "runtime/view_caster.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace warmline;
+
+namespace {
+
+// Copies a field of an engine.step.Step into the sequences, which it must match in number.
+template <class T, class Owner>
+void read_column(nb::handle column, std::vector<Sequence>& sequences, T Owner::*field) {
+  const auto values = nb::cast<std::vector<T>>(column.attr("tolist")());
+  require(values.size() == sequences.size(), "a step's arrays differ in length");
+  for (size_t i = 0; i < values.size(); i++) {
+    if constexpr (std::is_same_v<Owner, Sampling>)
+      sequences[i].sampling.*field = values[i];
+    else
+      sequences[i].*field = values[i];
+  }
+}
+
+template <class T>
+std::vector<std::vector<T>> read_ragged(nb::handle ragged, size_t count) {
+  const auto values =
+      nb::cast<nb::ndarray<const T, nb::ndim<1>, nb::c_contig>>(ragged.attr("values"));
+  const auto lengths = nb::cast<std::vector<size_t>>(ragged.attr("lengths").attr("tolist")());
+  require(lengths.size() == count, "a step's arrays differ in length");
+  std::vector<std::vector<T>> lists;
+  size_t at = 0;
+  for (const size_t length : lengths) {
+    require(length <= values.size() - at, "a step's lists overrun their values");
+    lists.emplace_back(values.data() + at, values.data() + at + length);
+    at += length;
+  }
+  return lists;
+}
+
+std::vector<Sequence> read_step(nb::handle step) {
+  const size_t count = nb::len(nb::object(step.attr("starts")));
+  std::vector<Sequence> sequences(count);
+  read_column(step.attr("starts"), sequences, &Sequence::start);
+  read_column(step.attr("ends"), sequences, &Sequence::end);
+  read_column(step.attr("drafts"), sequences, &Sequence::drafts);
+  read_column(step.attr("limits"), sequences, &Sequence::limit);
+  read_column(step.attr("scored_from"), sequences, &Sequence::scored_from);
+
+  const nb::object settings = step.attr("settings");
+  read_column(settings["logprobs"], sequences, &Sequence::logprobs);
+  read_column(settings["prompt_logprobs"], sequences, &Sequence::prompt_logprobs);
+  read_column(settings["temperature"], sequences, &Sampling::temperature);
+  read_column(settings["top_p"], sequences, &Sampling::top_p);
+  read_column(settings["min_p"], sequences, &Sampling::min_p);
+  read_column(settings["top_k"], sequences, &Sampling::top_k);
+  read_column(settings["seed"], sequences, &Sampling::seed);
+  read_column(settings["repetition_penalty"], sequences, &Sampling::repetition_penalty);
+  read_column(settings["presence_penalty"], sequences, &Sampling::presence_penalty);
+  read_column(settings["frequency_penalty"], sequences, &Sampling::frequency_penalty);
+  read_column(settings["prompt_length"], sequences, &Sampling::prompt_length);
+  read_column(settings["min_length"], sequences, &Sampling::min_length);
+
+  auto tokens = read_ragged<int32_t>(step.attr("tokens"), count);
+  auto blocks = read_ragged<int32_t>(step.attr("blocks"), count);
+  auto passing_blocks = read_ragged<int32_t>(step.attr("passing_blocks"), count);
+  auto stop_tokens = read_ragged<int32_t>(step.attr("stop_tokens"), count);
+  auto bias_tokens = read_ragged<int32_t>(step.attr("bias_tokens"), count);
+  auto biases = read_ragged<float>(step.attr("biases"), count);
+  auto masks = read_ragged<uint8_t>(step.attr("masks"), count);
+  for (size_t i = 0; i < count; i++) {
+    sequences[i].masks = std::move(masks[i]);
+    sequences[i].tokens = std::move(tokens[i]);
+    sequences[i].blocks = std::move(blocks[i]);
+    sequences[i].passing_blocks = std::move(passing_blocks[i]);
+    sequences[i].sampling.stop_tokens = std::move(stop_tokens[i]);
+    sequences[i].sampling.bias_tokens = std::move(bias_tokens[i]);
+    sequences[i].sampling.biases = std::move(biases[i]);
+  }
+  return sequences;
+}
+
+template <class T>
+nb::object to_numpy(std::vector<T>& values) {
+  return nb::ndarray<nb::numpy, T, nb::ndim<1>>(values.data(), {values.size()})
+      .cast(nb::rv_policy::copy);
+}
+
+nb::list to_python(std::vector<Score>& scores) {
+  nb::list list;
+  for (Score& score : scores)
+    list.append(nb::make_tuple(score.rank, to_numpy(score.tokens), to_numpy(score.logprobs)));
+  return list;
+}
+
+// Python's other threads go on meanwhile, but wait their turn to use this replay.
+template <class Work>
+void alone_in(Replay& replay, const Work& work) {
+  nb::gil_scoped_release unlocked;
+  std::lock_guard lock(replay.in_use);
+  work();
+}
+
+nb::list run(Replay& replay, const Graph& graph, nb::handle step, nb::tuple adapters) {
+  std::vector<Sequence> sequences = read_step(step);
+  require(adapters.size() == sequences.size(), "a step's arrays differ in length");
+  for (size_t i = 0; i < sequences.size(); i++)
+    if (!adapters[i].is_none()) sequences[i].adapter = nb::cast<const Adapter*>(adapters[i]);
+  const int rounds = nb::cast<int>(step.attr("rounds"));
+  const double seconds = nb::cast<double>(step.attr("seconds"));
+  alone_in(replay, [&] {
+    std::lock_guard lock(graph.in_use);
+    replay.run(graph, sequences, rounds, seconds);
+  });
+  nb::list outcomes;
+  for (Sequence& s : sequences) {
+    const std::vector<int32_t> sampled(s.tokens.end() - s.sampled, s.tokens.end());
+    outcomes.append(
+        nb::make_tuple(sampled, to_python(s.prompt_scores), to_python(s.scores), s.failed));
+  }
+  return outcomes;
+}
+
+Kernels kernels_named(const std::string& name) {
+  for (const Kernels& kernels : usable_kernels())
+    if (name == kernels.name) return kernels;
+  throw std::invalid_argument("this processor can't run " + name);
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // an engine may well be alive when the interpreter exits
+  m.attr("PANEL") = kPanel;
+  m.attr("BLOCK_TOKENS") = kBlockTokens;
+  m.attr("LINK_COUNT_BYTES") = Link::kCountBytes;
+  m.def("padded_width", padded_width);
+  m.def("quantized_row_bytes", quantized_row_bytes);
+  m.def("head_cache_bytes", head_cache_bytes);
+  m.def("delta_block_floats", delta_block_floats);
+  m.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels& kernels : usable_kernels()) names.push_back(kernels.name);
+    return names;
+  });
+
+  nb::enum_<Format>(m, "Format")
+      .value("int4", Format::int4)
+      .value("int8", Format::int8)
+      .value("bfloat16", Format::bfloat16)
+      .value("float16", Format::float16)
+      .value("float32", Format::float32);
+  nb::enum_<CacheFormat>(m, "CacheFormat")
+      .value("int8", CacheFormat::int8)
+      .value("int16", CacheFormat::int16)
+      .value("float32", CacheFormat::float32);
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::none)
+      .value("sigmoid", Activation::sigmoid)
+      .value("tanh", Activation::tanh)
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu", Activation::relu);
+
+  nb::class_<Weights>(m, "Weights")
+      .def(nb::init<Format, int, int, View<const uint8_t>, Input, Input>(), "format"_a, "inputs"_a,
+           "outputs"_a, "panels"_a, "scales"_a.none(), "bias"_a.none());
+  nb::class_<Linear>(m, "Linear")
+      .def(nb::init<int, Weights, Input, View<const uint8_t>, Output>(), "module"_a, "weights"_a,
+           "x"_a, "quantized"_a.none(), "y"_a);
+  nb::class_<Experts>(m, "Experts")
+      .def(nb::init<std::vector<Weights>, Input, View<const uint8_t>, Output>(), "weights"_a, "x"_a,
+           "quantized"_a.none(), "y"_a);
+  nb::class_<State>(m, "State").def(nb::init<View<uint8_t>, bool>());
+
+  nb::enum_<Site::Kind>(m, "Kind")
+      .value("linear", Site::Kind::linear)
+      .value("embed", Site::Kind::embed)
+      .value("norm", Site::Kind::norm);
+  using Part = std::optional<Weights>;
+  nb::class_<Site>(m, "Site").def(nb::init<int, Site::Kind, int, int>());
+  nb::class_<Patch>(m, "Patch")
+      .def(nb::init<Site, Part, Part, Part, Input, Input>(), "site"_a, "replaced"_a.none(),
+           "down"_a.none(), "up"_a.none(), "scale"_a.none(), "shift"_a.none());
+  nb::class_<Adapter>(m, "Adapter").def(nb::init<std::vector<Patch>>());
+
+  nb::class_<RowOp>(m, "RowOp")
+      .def_static("embed", row_ops::embed, "module"_a, "table"_a, "balance"_a.none(),
+                  "by_position"_a, "y"_a)
+      .def_static("angles", row_ops::angles)
+      .def_static("rope", row_ops::rope)
+      .def_static("add", row_ops::add)
+      .def_static("norm", row_ops::norm, "module"_a, "x"_a, "weight"_a, "bias"_a.none(), "centre"_a,
+                  "epsilon"_a, "y"_a)
+      .def_static("activate", row_ops::activate, "kind"_a, "x"_a, "times"_a.none(), "limit"_a,
+                  "y"_a)
+      .def_static("quantize", row_ops::quantize, "x"_a, "factors"_a, "route"_a.none(), "y"_a)
+      .def_static("pick", row_ops::pick)
+      .def_static("route", row_ops::route, "logits"_a, "gains"_a.none(), "sums_to_one"_a, "y"_a)
+      .def_static("mix", row_ops::mix)
+      .def_static("select", row_ops::select)
+      .def_static("join", row_ops::join)
+      .def_static("spread", row_ops::spread)
+      .def_static("keep", row_ops::keep)
+      .def_static("recall", row_ops::recall);
+  nb::class_<Stage>(m, "Stage")
+      .def_static("rows", stages::rows)
+      .def_static("linears", stages::linears)
+      .def_static("experts", stages::experts)
+      .def_static("attention", stages::attention, "queries"_a, "keys"_a.none(), "values"_a.none(),
+                  "head_size"_a, "scale"_a, "window"_a, "lag"_a, "cache"_a, "format"_a, "y"_a)
+      .def_static("convolve", stages::convolve)
+      .def_static("delta_rule", stages::delta_rule)
+      .def_static("gather", stages::gather);
+  nb::class_<Graph>(m, "Graph")
+      .def(nb::init<std::vector<Stage>, std::vector<Stage>, Input>())
+      .def_ro("seconds", &Graph::seconds);
+
+  nb::class_<Replay>(m, "Replay")
+      .def("__init__",
+           [](Replay* self, const std::string& instruction_set, int threads) {
+             new (self) Replay(kernels_named(instruction_set), threads);
+           })
+      .def("run", run)
+      .def("apply",
+           [](Replay& replay, Stage stage, nb::handle step) {  // a copy, for its working lists
+             std::vector<Sequence> sequences = read_step(step);
+             alone_in(replay, [&] { replay.apply(stage, sequences); });
+           })
+      .def("pack",
+           [](Replay& replay, Format format, Input rows, Input factors, View<uint8_t> panels,
+              Output scales) {
+             alone_in(replay, [&] { pack(replay.context, format, rows, factors, panels, scales); });
+           })
+      .def(
+          "join",
+          [](Replay& replay, int rank, View<uint8_t> memory, std::optional<Link::Carrier> carrier) {
+            auto link = std::make_shared<Link>(rank, memory, carrier.value_or(nullptr));
+            alone_in(replay, [&] { replay.context.link.swap(link); });
+          },
+          "rank"_a, "memory"_a, "carrier"_a.none())
+      .def("interrupt", &Replay::interrupt);
+}

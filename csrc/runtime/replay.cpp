@@ -1,0 +1,203 @@
+#include "runtime/replay.h"
+
+#include <utility>
+
+#include "runtime/link.h"
+
+namespace warmline {
+namespace {
+
+Limits limits_of(const std::vector<Stage>& stages) {
+  Limits limits;
+  for (const Stage& stage : stages) limits = combine(limits, stage.limits);
+  return limits;
+}
+
+bool all_below(const std::vector<int32_t>& ids, int end) {
+  return std::all_of(ids.begin(), ids.end(), [=](int32_t id) { return id >= 0 && id < end; });
+}
+
+// Kernels trust their arguments, so all that reaches them is checked here.
+void check(const std::vector<Sequence>& sequences, const Limits& limits) {
+  int64_t rows = 0;
+  for (const Sequence& s : sequences) {
+    require(0 <= s.start && s.start < s.end && size_t(s.end) <= s.tokens.size() && s.limit >= 0,
+            "a sequence's pending positions are not among its tokens");
+    require(
+        s.drafts == 0 || (s.drafts > 0 && s.start < s.known() && size_t(s.end) == s.tokens.size()),
+        "a draft must follow a pending token, and be computed whole");
+    const int64_t positions = int64_t(s.end) + std::max(s.limit - 1 - s.drafts, 0);
+    require(s.start >= limits.first_position && positions <= limits.positions,
+            "a sequence is outside the model's positions");
+    require(positions <= int64_t(s.blocks.size()) * kBlockTokens, "a sequence has too few blocks");
+    require(limits.passing_blocks == INT_MAX ||
+                positions <= int64_t(s.passing_blocks.size()) * kBlockTokens,
+            "a sequence has too few passing blocks");
+    require(
+        all_below(s.blocks, limits.blocks) && all_below(s.passing_blocks, limits.passing_blocks),
+        "a block is outside the cache");
+    require(all_below(s.tokens, limits.tokens) &&
+                all_below(s.sampling.stop_tokens, limits.tokens) &&
+                all_below(s.sampling.bias_tokens, limits.tokens),
+            "a token is outside the vocabulary");
+    require(s.sampling.biases.size() == s.sampling.bias_tokens.size(), "a bias has no token");
+    require(s.masks.empty() || s.mask_bytes() * 8 >= size_t(limits.tokens),
+            "a mask is shorter than the vocabulary");
+    rows += s.end - s.start;
+  }
+  require(rows <= limits.rows, "a step has more rows than the buffers");
+}
+
+}  // namespace
+
+Graph::Graph(std::vector<Stage> body, std::vector<Stage> tail, Input logits)
+    : body(body),
+      tail(tail),
+      logits(logits),
+      body_limits(limits_of(body)),
+      tail_limits(limits_of(tail)),
+      seconds(body.size() + tail.size() + 1) {
+  tail_limits.fit_rows(logits);
+  require(logits.rows > 0 && logits.width > 0 && tail_limits.rows > 0, "there are no logits");
+  require(logits.width < kMaxOutputs, "the vocabulary is too large");
+  const int rows = body_limits.rows;
+  body_limits = combine(body_limits, tail_limits);
+  require(logits.width <= body_limits.tokens, "a sampled token would have no embedding");
+  body_limits.tokens = logits.width;
+  body_limits.rows = std::min(rows, body_limits.sources);
+  body_limits.need_scratch(Sampler::scratch_floats(logits.width));
+}
+
+void Replay::run(const Graph& graph, std::vector<Sequence>& sequences, int rounds, double seconds) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
+  check(sequences, graph.body_limits);
+  context.reserve_scratch(graph.body_limits.scratch_floats);
+  for (Sequence& s : sequences) s.tokens.reserve(s.tokens.size() + std::clamp(rounds, 0, s.limit));
+
+  for (int round = 0; round < rounds; round++) {
+    gather_rows(sequences);
+    if (batch_.rows.empty()) break;
+    gather_wanted(sequences, graph.logits.width);
+    lap();
+    run_stages(graph.body, batch_, graph.seconds.data());
+    for (size_t done = 0, most = graph.tail_limits.rows; done < wanted_.size(); done += most)
+      read_logits(graph, std::span(wanted_).subspan(done, std::min(most, wanted_.size() - done)));
+    advance(sequences);
+    if (round + 1 == rounds) break;  // leaving an interrupt for a step that it can shorten
+    const bool is_time =
+        interrupted_.exchange(false) || std::chrono::steady_clock::now() >= deadline;
+    if (context.link ? context.link->any(is_time) : is_time) break;
+  }
+}
+
+void Replay::run_stages(const std::vector<Stage>& stages, const Batch& batch, double* seconds) {
+  for (const Stage& stage : stages) {
+    stage.run(context, batch);
+    *seconds++ += lap();
+  }
+}
+
+double Replay::lap() {
+  const auto now = std::chrono::steady_clock::now();
+  return std::chrono::duration<double>(now - std::exchange(lap_started_, now)).count();
+}
+
+void Replay::apply(const Stage& stage, std::vector<Sequence>& sequences) {
+  Limits limits = stage.limits;
+  limits.rows = std::min(limits.rows, limits.sources);
+  check(sequences, limits);
+  context.reserve_scratch(limits.scratch_floats);
+  gather_rows(sequences);
+  if (!batch_.rows.empty()) stage.run(context, batch_);
+}
+
+void Replay::gather_rows(std::vector<Sequence>& sequences) {
+  batch_.rows.clear();
+  batch_.spans.clear();
+  for (const Sequence& s : sequences) {
+    if (s.start == s.end) continue;
+    batch_.spans.push_back({int(batch_.rows.size()), s.end - s.start});
+    for (int position = s.start; position < s.end; position++)
+      batch_.rows.push_back({s.tokens[position], position, int(batch_.rows.size()), s.adapter,
+                             s.blocks.data(), s.passing_blocks.data()});
+  }
+}
+
+void Replay::gather_wanted(std::vector<Sequence>& sequences, int vocabulary) {
+  wanted_.clear();
+  int row = 0;
+  for (Sequence& s : sequences)
+    for (int position = s.start; position < s.end; position++, row++) {
+      const bool samples = position + 1 >= s.known();
+      const bool scored = s.prompt_logprobs >= 0 && position >= s.scored_from &&
+                          position + 1 < s.sampling.prompt_length;
+      if (samples ? position + 1 - s.known() >= s.limit : !scored) continue;
+      const int count = std::min(samples ? s.logprobs : s.prompt_logprobs, vocabulary);
+      std::vector<Score>& scores = samples ? s.scores : s.prompt_scores;
+      wanted_.push_back({&s, row, count < 0 ? -1 : int(scores.size()), samples});
+      if (count >= 0)
+        scores.push_back({0, std::vector<int32_t>(count + 1), std::vector<float>(count + 1)});
+    }
+}
+
+void Replay::read_logits(const Graph& graph, std::span<Wanted> wanted) {
+  selected_.rows.clear();
+  selected_.spans.clear();
+  for (const Wanted& w : wanted) {
+    selected_.spans.push_back({int(selected_.rows.size()), 1});
+    selected_.rows.push_back(batch_.rows[w.row]);
+  }
+  run_stages(graph.tail, selected_, &graph.seconds[graph.body.size()]);
+
+  context.pool.run(int(wanted.size()), [&](int i, int thread) {
+    Wanted& w = wanted[i];
+    Sequence& s = *w.sequence;
+    Sampler sampler(context.kernels, graph.logits[i], graph.logits.width, context.scratch(thread));
+    if (!sampler.is_finite()) return;
+    const int next = selected_.rows[i].position + 1;
+    if (w.samples) {
+      const uint8_t* mask =
+          s.masks.empty() ? nullptr : &s.masks[(next - s.known()) * s.mask_bytes()];
+      w.token = sampler.sample(s.sampling, std::span(s.tokens).first(next), mask);
+    } else {
+      w.token = s.tokens[next];
+    }
+    if (w.score >= 0) sampler.score(w.token, (w.samples ? s.scores : s.prompt_scores)[w.score]);
+  });
+  graph.seconds.back() += lap();
+}
+
+void Replay::advance(std::vector<Sequence>& sequences) {
+  for (Sequence& s : sequences) s.start = s.end;
+  for (auto first = wanted_.begin(), end = first; first != wanted_.end(); first = end) {
+    while (end != wanted_.end() && end->sequence == first->sequence) end++;
+    for (; first != end && !first->samples; first++) first->sequence->failed |= first->token < 0;
+    if (first != end && !first->sequence->failed) verify({first, end});
+  }
+}
+
+// Keeps a sequence's samples up to the first that differs from its draft, and makes the last of
+// them its next row. Plain decoding is an empty draft.
+void Replay::verify(std::span<const Wanted> samples) {
+  Sequence& s = *samples[0].sequence;
+  const std::vector<int32_t>& stops = s.sampling.stop_tokens;
+  size_t length = s.known();
+  bool goes_on = false;
+  for (const Wanted& w : samples) {
+    if ((s.failed = w.token < 0)) break;
+    const bool was_guessed = length < s.tokens.size() && s.tokens[length] == w.token;
+    if (length == s.tokens.size()) s.tokens.push_back(w.token);
+    s.tokens[length++] = w.token;
+    s.sampled++;
+    goes_on = --s.limit > 0 && std::find(stops.begin(), stops.end(), w.token) == stops.end();
+    if (!goes_on || !was_guessed) break;
+  }
+  s.tokens.resize(length);
+  s.scores.resize(std::min<size_t>(s.scores.size(), s.sampled));
+  s.drafts = 0;
+  s.masks.clear();
+  s.end = length;
+  s.start = length - (goes_on && !s.failed);
+}
+
+}  // namespace warmline

@@ -1,0 +1,83 @@
+// Runs a lowered program over a step's sequences, for one round or many.
+#pragma once
+
+#include <chrono>
+
+#include "runtime/sampler.h"
+#include "stages/stages.h"
+
+namespace warmline {
+
+struct Graph {
+  // `body` runs on every row. `tail` runs on those whose logits are wanted, and writes `logits`.
+  Graph(std::vector<Stage> body, std::vector<Stage> tail, Input logits);
+
+  std::vector<Stage> body, tail;
+  Input logits;
+  Limits body_limits, tail_limits;
+  // Spent so far in each stage of the body, then of the tail, then in the sampler.
+  mutable std::vector<double> seconds;
+  mutable std::mutex in_use;  // stages keep working lists
+};
+
+// One sequence's part in a step. See engine/step.py.
+struct Sequence {
+  std::vector<int32_t> tokens;  // all of them; samples are appended
+  std::vector<int32_t> blocks, passing_blocks;
+  int start, end;                 // positions to compute in the next round
+  int drafts;                     // the last of `tokens`, which are only guesses
+  int limit;                      // tokens that may still be sampled
+  int scored_from;                // the first position whose known next token is scored
+  int logprobs, prompt_logprobs;  // likeliest tokens to report; -1 for no scores
+  Sampling sampling;
+  std::vector<uint8_t> masks;  // one for each sample of the first round, or none
+  const Adapter* adapter = nullptr;
+
+  int sampled = 0;
+  std::vector<Score> prompt_scores, scores;
+  bool failed = false;  // its logits were not finite
+
+  int known() const { return int(tokens.size()) - drafts; }
+  size_t mask_bytes() const { return masks.size() / (drafts + 1); }
+};
+
+class Replay {
+ public:
+  Replay(const Kernels& kernels, int threads) : context(kernels, threads) {}
+
+  // Ends early, between rounds, once `seconds` have passed or `interrupt` was called, on any
+  // rank. Ranks sample from the same logits with the same noise, so they agree on the rest.
+  void run(const Graph&, std::vector<Sequence>&, int rounds, double seconds);
+  // Runs one stage on every pending row, and samples nothing.
+  void apply(const Stage&, std::vector<Sequence>&);
+  // Safe from any thread.
+  void interrupt() { interrupted_ = true; }
+
+  Context context;
+  std::mutex in_use;
+
+ private:
+  // A row whose logits are wanted.
+  struct Wanted {
+    Sequence* sequence;
+    int row;
+    int score;  // an index into the sequence's scores of that kind, or -1
+    bool samples;
+    int32_t token = -1;  // that comes next; stays -1 if the logits are not finite
+  };
+
+  void run_stages(const std::vector<Stage>&, const Batch&, double* seconds);
+  double lap();
+  void gather_rows(std::vector<Sequence>&);
+  void gather_wanted(std::vector<Sequence>&, int vocabulary);
+  void read_logits(const Graph&, std::span<Wanted>);
+  void advance(std::vector<Sequence>&);
+  static void verify(std::span<const Wanted> samples);
+
+  Batch batch_, selected_;
+  std::vector<Wanted> wanted_;
+  std::chrono::steady_clock::time_point lap_started_;
+  std::atomic<bool> interrupted_{false};
+};
+
+}  // namespace warmline

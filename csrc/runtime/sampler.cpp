@@ -1,0 +1,157 @@
+#include "runtime/sampler.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+namespace warmline {
+namespace {
+
+constexpr float kLargestLogit = 1e30f;  // keeps adjusted logits finite
+
+// SplitMix64's output function.
+uint64_t mix(uint64_t x) {
+  x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
+  x = (x ^ x >> 27) * 0x94D049BB133111EB;
+  return x ^ x >> 31;
+}
+
+// Uniform in (0, 1), and a pure function of seed, position and token.
+class Noise {
+ public:
+  Noise(uint64_t seed, size_t position) : key_(mix(mix(seed + kGolden) + position * kGolden)) {}
+  double operator()(int32_t token) const {
+    return (int64_t(mix(key_ + token * kGolden) >> 12) + 0.5) * 0x1p-52;
+  }
+
+ private:
+  static constexpr uint64_t kGolden = 0x9E3779B97F4A7C15;
+  uint64_t key_;
+};
+
+// Each token runs for an exponentially distributed time, divided by its weight, and the first home
+// wins. That samples in proportion to weight, in any order of tokens.
+int32_t race(std::span<const int32_t> tokens, const float* weights, Noise noise) {
+  int32_t winner = tokens[0];
+  double record = INFINITY;
+  for (const int32_t token : tokens) {
+    const double uniform = noise(token);
+    if (!(uniform < record * weights[token])) continue;  // -log(1 - u) is at least u
+    const double time = -std::log1p(-uniform) / weights[token];
+    if (time < record) record = time, winner = token;
+  }
+  return winner;
+}
+
+}  // namespace
+
+Sampler::Sampler(const Kernels& kernels, const float* logits, int vocabulary, float* scratch)
+    : kernels_(kernels),
+      logits_(logits),
+      vocabulary_(vocabulary),
+      peak_(kernels.peak(logits, vocabulary)),
+      adjusted_(scratch),
+      weights_(scratch + vocabulary),
+      tokens_(reinterpret_cast<int32_t*>(scratch + 2 * vocabulary)) {}
+
+int32_t Sampler::sample(const Sampling& sampling, std::span<const int32_t> history,
+                        const uint8_t* mask) {
+  const float* logits = adjust(sampling, history, mask);
+  const float peak = logits == logits_ ? peak_ : kernels_.peak(logits, vocabulary_);
+  if (sampling.temperature == 0) return std::find(logits, logits + vocabulary_ - 1, peak) - logits;
+  const float total =
+      kernels_.exponentiate(logits, peak, 1 / sampling.temperature, vocabulary_, weights_);
+  return race(shortlist(sampling, logits, total), weights_, Noise(sampling.seed, history.size()));
+}
+
+// The logits after biases, penalties and bans.
+const float* Sampler::adjust(const Sampling& s, std::span<const int32_t> history,
+                             const uint8_t* mask) {
+  const bool penalised = s.repetition_penalty != 1 || s.presence_penalty || s.frequency_penalty;
+  const bool too_short = int(history.size()) < s.min_length;
+  if (!penalised && !too_short && s.bias_tokens.empty() && !mask) return logits_;
+
+  std::copy_n(logits_, vocabulary_, adjusted_);
+  const auto set = [&](int32_t token, float logit) {
+    adjusted_[token] = std::clamp(logit, -kLargestLogit, kLargestLogit);
+  };
+  for (size_t i = 0; i < s.bias_tokens.size(); i++)
+    set(s.bias_tokens[i], adjusted_[s.bias_tokens[i]] + s.biases[i]);
+
+  if (penalised) {
+    int32_t* counts = tokens_;  // of generated tokens; -1 once a token has been penalised
+    for (const int32_t token : history) counts[token] = 0;
+    for (size_t i = s.prompt_length; i < history.size(); i++) counts[history[i]]++;
+    for (const int32_t token : history) {
+      const int count = std::exchange(counts[token], -1);
+      if (count < 0) continue;
+      float logit = adjusted_[token];
+      logit = logit > 0 ? logit / s.repetition_penalty : logit * s.repetition_penalty;
+      set(token, count ? logit - count * s.frequency_penalty - s.presence_penalty : logit);
+    }
+  }
+  if (too_short)
+    for (const int32_t token : s.stop_tokens) adjusted_[token] = -2 * kLargestLogit;
+  // Below the ban on stopping, so that a grammar that allows nothing else can still end.
+  if (mask)
+    for (int32_t token = 0; token < vocabulary_; token++)
+      if (!(mask[token / 8] >> token % 8 & 1)) adjusted_[token] = -3 * kLargestLogit;
+  return adjusted_;
+}
+
+// The tokens that pass min_p, then top_k, then top_p. The likeliest has weight 1.
+std::span<int32_t> Sampler::shortlist(const Sampling& s, const float* logits, float total) {
+  const bool has_top_k = s.top_k > 0 && s.top_k < vocabulary_;
+  const bool only_top_p = s.top_p < 1 && !has_top_k && s.min_p == 0;
+  // Tokens below this floor weigh less together than top_p leaves out, so need not be sorted.
+  const float floor = only_top_p ? (1 - s.top_p) * total / vocabulary_ / 2 : s.min_p;
+  size_t count = 0;
+  for (int32_t token = 0; token < vocabulary_; token++) {
+    tokens_[count] = token;
+    count += weights_[token] >= floor;
+  }
+  std::span tokens(tokens_, std::max<size_t>(count, 1));
+  if (!has_top_k && s.top_p >= 1) return tokens;
+
+  count = has_top_k ? std::min<size_t>(tokens.size(), s.top_k) : tokens.size();
+  sort_first(tokens, count, logits);
+  if (s.top_p >= 1) return tokens.first(count);
+  double mass = only_top_p ? total : 0;
+  if (!only_top_p)
+    for (const int32_t token : tokens.first(count)) mass += weights_[token];
+  size_t kept = 1;
+  for (double sum = weights_[tokens[0]]; kept < count && sum < s.top_p * mass; kept++)
+    sum += weights_[tokens[kept]];
+  return tokens.first(kept);
+}
+
+// Brings the `count` likeliest tokens to the front, in order. Ties go to the lower id.
+void Sampler::sort_first(std::span<int32_t> tokens, size_t count, const float* logits) const {
+  const auto likelier = [=](int32_t a, int32_t b) {
+    return logits[a] > logits[b] || (logits[a] == logits[b] && a < b);
+  };
+  if (count < tokens.size())
+    std::partial_sort(tokens.begin(), tokens.begin() + count, tokens.end(), likelier);
+  else
+    std::sort(tokens.begin(), tokens.end(), likelier);
+}
+
+void Sampler::score(int32_t token, Score& score) {
+  const float log_total =
+      std::log(double(kernels_.exponentiate(logits_, peak_, 1, vocabulary_, weights_)));
+  const float logit = logits_[token];
+  score.rank =
+      1 + std::count_if(logits_, logits_ + token, [=](float x) { return x >= logit; }) +
+      std::count_if(logits_ + token, logits_ + vocabulary_, [=](float x) { return x > logit; });
+  score.tokens[0] = token;
+  if (const size_t count = score.tokens.size() - 1) {
+    std::iota(tokens_, tokens_ + vocabulary_, 0);
+    sort_first({tokens_, size_t(vocabulary_)}, count, logits_);
+    std::copy_n(tokens_, count, score.tokens.begin() + 1);
+  }
+  for (size_t i = 0; i < score.tokens.size(); i++)
+    score.logprobs[i] = logits_[score.tokens[i]] - peak_ - log_total;
+}
+
+}  // namespace warmline

@@ -1,0 +1,239 @@
+#include "stages/row_ops.h"
+
+#include <bit>
+#include <cmath>
+#include <numeric>
+
+namespace warmline::row_ops {
+namespace {
+
+using Row = Batch::Row;
+
+template <class... Views>
+Limits rows_of(const Views&... views) {
+  Limits limits;
+  limits.fit_rows(views...);
+  return limits;
+}
+
+template <class... Views>
+void require_width(int64_t width, const Views&... views) {
+  require(width > 0 && ((views.width == width) && ...), "an op's arrays differ in width");
+}
+
+template <class Byte>
+Byte* kept_at(const View<Byte>& store, const Row& row, int lag) {
+  const int position = row.position - lag;
+  return store[row.blocks[position / kBlockTokens]] +
+         position % kBlockTokens * (store.width / kBlockTokens);
+}
+
+bool holds_float32(int store_width, int64_t width) {
+  require(store_width == 2 * kBlockTokens * width || store_width == 4 * kBlockTokens * width,
+          "a store doesn't match its vectors");
+  return store_width == 4 * kBlockTokens * width;
+}
+
+}  // namespace
+
+RowOp embed(int module, Weights table, Input balance, bool by_position, Output y) {
+  require_width(table.matrix.inputs, y);
+  require(
+      table.matrix.format != Format::int4 && balance.width == table.matrix.is_quantized() * y.width,
+      "an embedding is stored as floats, or as int8 with its balance");
+  Limits limits = rows_of(y);
+  (by_position ? limits.positions : limits.tokens) = table.matrix.outputs;
+  limits.need_scratch(std::max(kMaxRank, padded_width(y.width)));
+  const Site site{module, Site::Kind::embed, table.matrix.outputs, y.width};
+  return {limits, [=](const Kernels& kernels, const Row& row, int i, float* low) {
+            const int id = by_position ? row.position : row.token;
+            const Patch* patch = patch_of(row, site);
+            const Matrix& matrix = (patch && patch->replaced ? *patch->replaced : table).matrix;
+            kernels.lookup(matrix, id, matrix.is_quantized() ? low : y[i]);
+            if (matrix.is_quantized())
+              std::transform(low, low + y.width, balance.data, y[i], std::multiplies());
+            if (patch && patch->down) kernels.lookup(patch->down->matrix, id, low);
+            if (patch) patch->finish(kernels, low, 1, y[i], y.stride);
+          }};
+}
+
+RowOp angles(Input frequencies, float factor, Output y) {
+  const int half = frequencies.width;
+  require_width(int64_t(2) * half, y);
+  return {rows_of(y), [=](const Kernels&, const Row& row, int i, float*) {
+            for (int j = 0; j < half; j++) {
+              // Rounded to a float, as it was in training.
+              const double angle = float(row.position) * frequencies.data[j];
+              y[i][j] = float(std::cos(angle)) * factor;
+              y[i][half + j] = float(std::sin(angle)) * factor;
+            }
+          }};
+}
+
+RowOp rope(Input x, Input angles, int head_size, Output y) {
+  const int turned = angles.width;
+  require_width(x.width, y);
+  require(turned > 0 && turned % 2 == 0 && turned <= head_size && x.width % head_size == 0,
+          "angles don't fit heads");
+  return {rows_of(x, angles, y), [=](const Kernels& kernels, const Row&, int i, float*) {
+            for (int head = 0; head < x.width; head += head_size) {
+              kernels.rope(x[i] + head, angles[i], turned / 2, y[i] + head);
+              if (y.data != x.data)
+                std::copy_n(x[i] + head + turned, head_size - turned, y[i] + head + turned);
+            }
+          }};
+}
+
+RowOp add(Input a, Input b, Output y) {
+  require_width(a.width, b, y);
+  return {rows_of(a, b, y), [=](const Kernels& kernels, const Row&, int i, float*) {
+            kernels.add(a[i], b[i], y.width, y[i]);
+          }};
+}
+
+RowOp norm(int module, Input x, Input weight, Input bias, bool centre, float epsilon, Output y) {
+  const int size = weight.width;
+  require_width(x.width, y);
+  require_width(size, bias.data ? bias : weight);
+  require(x.width % size == 0, "a norm's weight doesn't fit its input");
+  const Site site{module, Site::Kind::norm, size, size};
+  return {rows_of(x, y), [=](const Kernels& kernels, const Row& row, int i, float*) {
+            const Patch* patch = patch_of(row, site);
+            const float* scale = patch && patch->scale.data ? patch->scale.data : weight.data;
+            const float* shift = patch && patch->shift.data ? patch->shift.data : bias.data;
+            for (int at = 0; at < x.width; at += size)
+              kernels.norm(x[i] + at, scale, shift, centre, epsilon, size, y[i] + at);
+          }};
+}
+
+RowOp activate(Activation kind, Input x, Input times, float limit, Output y) {
+  const bool is_scalar = times.width == 1;
+  require_width(x.width, times.data && !is_scalar ? times : x, y);
+  return {rows_of(x, times, y), [=](const Kernels& kernels, const Row&, int i, float*) {
+            kernels.activate(kind, x[i], 1 / limit, is_scalar ? limit * *times[i] : limit,
+                             is_scalar ? nullptr : times[i], y.width, y[i]);
+          }};
+}
+
+RowOp quantize(Input x, Input factors, Input route, View<uint8_t> y) {
+  const int n = factors.width, slots = std::max(1, route.width / 2);
+  require(n <= kMaxQuantizedWidth, "a row is too wide to quantise");
+  require_width(int64_t(n) * slots, x);
+  require_width(int64_t(quantized_row_bytes(n)) * slots, y);
+  const int padded = padded_width(n);
+  Limits limits = rows_of(x, route, y);
+  limits.need_scratch(padded + padded / 4);
+  return {limits, [=](const Kernels& kernels, const Row&, int i, float* rotated) {
+            auto* integers = reinterpret_cast<int8_t*>(rotated + padded);
+            for (int slot = 0; slot < slots; slot++) {
+              const int expert = route.data ? chosen_expert(route[i], slot, factors.rows) : 0;
+              const bool is_spiky = kernels.rotate(x[i] + slot * n, factors[expert], n, rotated);
+              uint8_t* row = y[i] + slot * quantized_row_bytes(n);
+              for (int part = 0; part <= is_spiky; part++) {
+                const float scale = kernels.round_to_int8(rotated, padded, integers);
+                kernels.arrange(integers, padded, scale, row + part * layout_bytes(n));
+              }
+              reinterpret_cast<QuantizedHeader*>(row)->has_remainder = is_spiky;
+            }
+          }};
+}
+
+RowOp pick(Input x, int period, int offset, Output y) {
+  const int parts = period > 0 ? x.width / period : 0, size = parts ? y.width / parts : 0;
+  require(size > 0 && offset >= 0 && offset <= period - size, "the columns to pick are not there");
+  return {rows_of(x, y), [=](const Kernels&, const Row&, int i, float*) {
+            for (int part = 0; part < parts; part++)
+              std::copy_n(x[i] + part * period + offset, size, y[i] + part * size);
+          }};
+}
+
+RowOp route(Input logits, Input gains, bool sums_to_one, Output y) {
+  const int experts = logits.width, slots = y.width / 2;
+  require_width(experts, gains.data ? gains : logits);
+  require(slots > 0 && slots <= experts, "a route has too many experts");
+  Limits limits = rows_of(logits, y);
+  limits.need_scratch(experts);
+  return {limits, [=](const Kernels& kernels, const Row&, int i, float* odds) {
+            const float peak = kernels.peak(logits[i], experts);
+            const float total = kernels.exponentiate(logits[i], peak, 1, experts, odds);
+            float *numbers = y[i], *weights = y[i] + slots;
+            for (int slot = 0; slot < slots; slot++) {
+              float* best = std::max_element(odds, odds + experts);
+              numbers[slot] = best - odds, weights[slot] = *best, *best = -1;
+            }
+            const float mass = sums_to_one ? std::accumulate(weights, weights + slots, 0.f) : total;
+            for (int slot = 0; slot < slots; slot++)
+              weights[slot] *=
+                  (gains.data ? gains.data[chosen_expert(numbers, slot, experts)] : 1) / mass;
+          }};
+}
+
+RowOp mix(Input x, Input route, Output y) {
+  const int slots = route.width / 2;
+  require_width(int64_t(y.width) * slots, x);
+  return {rows_of(x, route, y), [=](const Kernels& kernels, const Row&, int i, float*) {
+            std::fill_n(y[i], y.width, 0.f);
+            for (int slot = 0; slot < slots; slot++)
+              kernels.add_scaled(x[i] + slot * y.width, route[i][slots + slot], y.width, y[i]);
+          }};
+}
+
+RowOp select(Input x, Output y) {
+  require_width(x.width, y);
+  Limits limits = rows_of(y);
+  limits.sources = x.rows;
+  return {limits, [=](const Kernels&, const Row& row, int i, float*) {
+            std::copy_n(x[row.source], y.width, y[i]);
+          }};
+}
+
+RowOp join(std::vector<Input> parts, float factor, Output y) {
+  Limits limits = rows_of(y);
+  int64_t width = 0;
+  for (const Input& part : parts) limits.fit_rows(part), width += part.width;
+  require_width(width, y);
+  return {limits, [=](const Kernels&, const Row&, int i, float*) {
+            float* to = y[i];
+            for (const Input& x : parts)
+              to = std::transform(x[i], x[i] + x.width, to, [=](float v) { return v * factor; });
+          }};
+}
+
+RowOp spread(Input x, std::vector<int32_t> ids, Output y) {
+  require_width(ids.size(), x);
+  for (const int32_t id : ids) require(id >= 0 && id < y.width, "an id is outside the vocabulary");
+  return {rows_of(x, y), [=](const Kernels&, const Row&, int i, float*) {
+            std::fill_n(y[i], y.width, -1e30f);
+            for (int j = 0; j < x.width; j++) y[i][ids[j]] = x[i][j];
+          }};
+}
+
+RowOp keep(Input x, View<uint8_t> store) {
+  const bool float32 = holds_float32(store.width, x.width);
+  Limits limits = rows_of(x);
+  limits.blocks = store.rows;
+  return {limits, [=](const Kernels&, const Row& row, int i, float*) {
+            uint8_t* to = kept_at(store, row, 0);
+            if (float32) return void(std::copy_n(x[i], x.width, reinterpret_cast<float*>(to)));
+            std::transform(x[i], x[i] + x.width, reinterpret_cast<uint16_t*>(to),
+                           [](float v) { return (std::bit_cast<uint32_t>(v) + 0x8000) >> 16; });
+          }};
+}
+
+RowOp recall(View<const uint8_t> store, int lag, Output y) {
+  const bool float32 = holds_float32(store.width, y.width);
+  require(lag >= 0, "only the past can be recalled");
+  Limits limits = rows_of(y);
+  limits.blocks = store.rows;
+  limits.first_position = lag;
+  return {limits, [=](const Kernels&, const Row& row, int i, float*) {
+            const uint8_t* from = kept_at(store, row, lag);
+            if (float32)
+              return void(std::copy_n(reinterpret_cast<const float*>(from), y.width, y[i]));
+            const auto* halves = reinterpret_cast<const uint16_t*>(from);
+            std::transform(halves, halves + y.width, y[i],
+                           [](uint32_t half) { return std::bit_cast<float>(half << 16); });
+          }};
+}
+
+}  // namespace warmline::row_ops

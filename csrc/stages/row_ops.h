@@ -1,0 +1,58 @@
+// Ops in which a row depends on that row alone, so that a run of them needs no barrier.
+#pragma once
+
+#include <functional>
+
+#include "stages/lora.h"
+
+namespace warmline {
+
+struct RowOp {
+  Limits limits;
+  std::function<void(const Kernels&, const Batch::Row&, int index, float* scratch)> run;
+};
+
+using Input = View<const float>;
+using Output = View<float>;
+
+inline int chosen_expert(const float* route, int slot, int experts) {
+  return route[slot] >= 0 && route[slot] < experts ? int(route[slot]) : 0;
+}
+
+// `module` is the index that adapters know it by. Rope, add and activate may write over their first
+// input.
+namespace row_ops {
+
+// An int8 table is a linear's matrix, and `balance` is what that linear's input is multiplied by.
+RowOp embed(int module, Weights table, Input balance, bool by_position, Output y);
+// The cosines, then the sines, of the position times each frequency, all times `factor`.
+RowOp angles(Input frequencies, float factor, Output y);
+// Turns the start of each head, as far as there are angles.
+RowOp rope(Input x, Input angles, int head_size, Output y);
+RowOp add(Input a, Input b, Output y);
+// Of each part of x that is as wide as the weight.
+RowOp norm(int module, Input x, Input weight, Input bias, bool centre, float epsilon, Output y);
+// activation(x / limit) * limit * times. `times` may be absent, or one number for the row.
+RowOp activate(Activation, Input x, Input times, float limit, Output y);
+// With a route, x has a part for each chosen expert, and `factors` a row for each expert.
+RowOp quantize(Input x, Input factors, Input route, View<uint8_t> y);
+// The same columns of each `period`, from `offset` on.
+RowOp pick(Input x, int period, int offset, Output y);
+// The likeliest experts' numbers, then their probabilities times their `gains`, if there are any.
+RowOp route(Input logits, Input gains, bool sums_to_one, Output y);
+// The sum of the chosen experts' parts of x, by the route's weights.
+RowOp mix(Input x, Input route, Output y);
+// Copies each row's source.
+RowOp select(Input x, Output y);
+// The inputs side by side, times `factor`.
+RowOp join(std::vector<Input> parts, float factor, Output y);
+// y[ids[j]] = x[j], and a logit that is never sampled elsewhere.
+RowOp spread(Input x, std::vector<int32_t> ids, Output y);
+
+// A store has a row a block, and in it a vector for each position, as float32 or bfloat16.
+RowOp keep(Input x, View<uint8_t> store);
+// What was kept `lag` positions before.
+RowOp recall(View<const uint8_t> store, int lag, Output y);
+
+}  // namespace row_ops
+}  // namespace warmline

@@ -1,0 +1,69 @@
+#include "stages/weights.h"
+
+#include <cstring>
+
+namespace warmline {
+
+Weights::Weights(Format format, int inputs, int outputs, View<const uint8_t> panels,
+                 View<const float> scales, View<const float> bias)
+    : matrix{format, inputs, outputs, panels.data, scales.data, bias.data},
+      owners{panels.owner, scales.owner, bias.owner} {
+  require(inputs > 0 && outputs > 0 && std::max(inputs, outputs) < kMaxOutputs, "odd matrix size");
+  require(panels.rows == ceil_div(outputs, kPanel) &&
+              size_t(panels.width) == matrix.panel_bytes() && panels.stride == size_t(panels.width),
+          "panels don't match the matrix");
+  require(!bias.data || bias.width == outputs, "the bias doesn't match the matrix");
+  if (!matrix.is_quantized()) return;
+  require(scales.width == panels.rows * kPanel, "scales don't match the matrix");
+  require(inputs <= kMaxQuantizedWidth, "a row is too wide to quantise");
+}
+
+void compute(const Kernels& kernels, Product p, float* scratch) {
+  if (!p.matrix.is_quantized()) return kernels.float_linear(p);
+  if (p.matrix.format == Format::int4 && p.rows >= kernels.rows_worth_unpacking) {
+    kernels.unpack(p.matrix, reinterpret_cast<uint8_t*>(scratch));
+    p.origin = p.matrix.panels;
+    p.matrix.format = Format::int8, p.matrix.panels = reinterpret_cast<uint8_t*>(scratch);
+  }
+  kernels.quantized_linear(p);
+
+  p.matrix.bias = nullptr;
+  for (int row = 0; row < p.rows; row++, p.x += p.x_stride, p.y += p.y_stride)
+    if (reinterpret_cast<const QuantizedHeader*>(p.x)->has_remainder)
+      kernels.quantized_linear(
+          {p.matrix, 1, p.x + layout_bytes(p.matrix.inputs), 0, p.y, 0, /*adds_to_y=*/true});
+}
+
+void pack(Context& context, Format format, View<const float> rows, View<const float> factors,
+          View<uint8_t> panels, View<float> scales) {
+  require(rows.width <= kMaxQuantizedWidth, "a row is too wide to quantise");
+  const Matrix matrix{format, rows.width};
+  const int padded = padded_width(rows.width);
+  require(matrix.is_quantized() && factors.width == rows.width &&
+              rows.rows == int64_t(panels.rows) * kPanel &&
+              size_t(panels.width) == matrix.panel_bytes() && scales.width == rows.rows,
+          "the arrays to pack don't match");
+  context.reserve_scratch(padded + padded / 4);
+  context.pool.run(panels.rows, [&](int panel, int thread) {
+    const Kernels& kernels = context.kernels;
+    float* rotated = context.scratch(thread);
+    auto* integers = reinterpret_cast<int8_t*>(rotated + padded);
+    const auto* quads = reinterpret_cast<const uint32_t*>(integers);
+    const bool is_int4 = format == Format::int4;
+    for (int lane = 0; lane < kPanel; lane++) {
+      const int row = panel * kPanel + lane;
+      kernels.rotate(rows[row], factors.data, rows.width, rotated);
+      const float scale = is_int4 ? kernels.round_to_int4(rotated, padded, integers)
+                                  : kernels.round_to_int8(rotated, padded, integers);
+      // The two rotations, of weights and of activations, together multiply by their width.
+      scales.data[row] = scale / rotation_width(padded);
+      for (int line = 0; line < panels.width / 64; line++) {
+        const uint32_t bytes =
+            is_int4 ? quads[2 * line] | quads[2 * line + 1] << 4 : quads[line] ^ 0x80808080;
+        std::memcpy(panels[panel] + 64 * line + 4 * lane, &bytes, 4);
+      }
+    }
+  });
+}
+
+}  // namespace warmline

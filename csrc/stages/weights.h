@@ -1,0 +1,35 @@
+// A packed matrix with the memory that it points to, its products, and the packing of quantised
+// ones.
+#pragma once
+
+#include "runtime/context.h"
+
+namespace warmline {
+
+struct Weights {
+  // `panels` has one row a panel, and `scales` one entry for each of their outputs.
+  Weights(Format format, int inputs, int outputs, View<const uint8_t> panels,
+          View<const float> scales, View<const float> bias);
+
+  Matrix matrix;
+  std::shared_ptr<void> owners[3];
+};
+
+inline Product whole_product(const Matrix& floats, int rows, const float* x, size_t x_stride,
+                             float* y, size_t y_stride, bool adds_to_y = false) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(x);
+  return {floats, rows, bytes, x_stride * sizeof(float), y, y_stride, adds_to_y};
+}
+
+// A product of any format, over at most kMostTaskPanels panels.
+void compute(const Kernels&, Product, float* scratch);
+
+constexpr int product_scratch_floats(const Matrix& matrix) {
+  return matrix.format == Format::int4 ? kMostTaskPanels * matrix.panel_bytes() / 2 : 0;
+}
+
+// Quantises rows * factors into panels and scales. The rows fill whole panels.
+void pack(Context&, Format, View<const float> rows, View<const float> factors, View<uint8_t> panels,
+          View<float> scales);
+
+}  // namespace warmline
