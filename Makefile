@@ -21,7 +21,7 @@ compare: $(VENV)/installed-dev
 
 # With whichever Python has Warmline, its test tools and a CUDA build of PyTorch.
 gpu:
-	$(PYTHON) -m pytest tests/test_triton.py tests/test_torch_backend.py -k 'not every_feature or qwen3_5'
+	$(PYTHON) -m pytest tests/backends/torch/test_triton.py tests/backends/torch/test_torch_backend.py -k 'not every_feature or qwen3_5'
 	$(PYTHON) benchmarks/gpu.py
 
 $(VENV)/bin/pip:

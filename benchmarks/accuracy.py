@@ -8,9 +8,9 @@ from peer_llamacpp import LlamaCpp
 from report import print_row
 from texts import standard_texts
 from warmline.runtime.loader import Blueprint
+from warmline.runtime.options import Options
 from warmline.system.machine import usable_cores
 from warmline.tools.quality import STEP_ROWS, compare, cut_into_chunks
-from warmline.runtime.options import Options
 from workspace import WORKSPACE
 
 OURS = {

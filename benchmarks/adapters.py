@@ -18,9 +18,9 @@ from peer_llamacpp import LlamaCpp
 from report import print_row, spread
 from warmline import LLM, SamplingParams
 from warmline.runtime.loader import Blueprint
+from warmline.runtime.options import Options
 from warmline.system.machine import usable_cores
 from warmline.tools.bench.speed import Load, tokens_a_second
-from warmline.runtime.options import Options
 from workspace import WORKSPACE
 
 LOAD = Load(streams=16, prompt_tokens=16, new_tokens=24)

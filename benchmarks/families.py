@@ -10,8 +10,8 @@ import numpy as np
 
 from report import print_row, spread
 from warmline import LLM
-from warmline.tools.bench.speed import Load, tokens_a_second
 from warmline.program.ops import Experts, Linear
+from warmline.tools.bench.speed import Load, tokens_a_second
 
 NAMES = (
     "model_type",

@@ -13,8 +13,8 @@ import numpy as np
 from models import MEDIUM
 from report import print_row, spread
 from warmline import LLM
-from warmline.tools.bench.speed import STANDARD_LOADS, Load, tokens_a_second
 from warmline.program.ops import Attention, Linear
+from warmline.tools.bench.speed import STANDARD_LOADS, Load, tokens_a_second
 
 TENFOLD = {
     "A prompt of 5,120 tokens over one of 512": (Load(1, 512, 0), Load(1, 5120, 0)),

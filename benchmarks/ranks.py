@@ -9,11 +9,11 @@ import psutil
 from models import LARGE, MEDIUM
 from report import print_row, spread
 from warmline import LLM, SamplingParams
-from warmline.runtime.loader import Blueprint
-from warmline.tools.bench.speed import Load, tokens_a_second
-from warmline.runtime.options import Options
 from warmline.program.ops import Gather
 from warmline.program.sharding import shard
+from warmline.runtime.loader import Blueprint
+from warmline.runtime.options import Options
+from warmline.tools.bench.speed import Load, tokens_a_second
 
 PLAIN = {"dtype": "int8", "enable_prefix_caching": False, "speculative_model": "none"}
 TWO = {"tensor_parallel_size": 2, "threads": 1}

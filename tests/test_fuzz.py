@@ -14,9 +14,9 @@ from warmline.backends.packed_file import Store
 from warmline.chat.formats import gemma4, hermes, llama3, mistral, phi4, qwen_xml
 from warmline.chat.reasoning import Reasoning
 from warmline.chat.reply import MAX_HEAD, Reply
-from warmline.storage.block_files import KEY_BYTES, BlockFiles
 from warmline.inputs.chat_template import normalize_messages
 from warmline.inputs.detokenizer import Detokenizer
+from warmline.storage.block_files import KEY_BYTES, BlockFiles
 
 SCHEMA = {"properties": {"a": {"type": "string"}, "b": {"$ref": "#/x/y"}, "c": {"anyOf": 1}}}
 FUNCTIONS = {"f": {"name": "f", "parameters": SCHEMA}, "g": {"name": "g"}}

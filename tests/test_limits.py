@@ -18,14 +18,14 @@ from serving import serving
 from tuning import save_adapter
 from warmline import LLM, InputError, SamplingParams
 from warmline.chat.conversation import MAX_TOOLS
+from warmline.lora.peft_config import MAX_RANK
 from warmline.models.family import MAX_LAYERS
+from warmline.runtime.loaded_model import MAX_CHARACTERS_A_TOKEN
 from warmline.sampling_params import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOP_STRINGS, MAX_STOP_TOKENS
 from warmline.server import guard
 from warmline.server.guard import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_NESTING, MAX_VALUES
 from warmline.server.served import MAX_LOGPROBS, MAX_SEQUENCES
-from warmline.runtime.loaded_model import MAX_CHARACTERS_A_TOKEN
 from warmline.storage.transcripts import MAX_ID_LENGTH
-from warmline.lora.peft_config import MAX_RANK
 
 SECONDS, MEMORY_BYTES = 1, 2**29
 CONTEXT = 2**15

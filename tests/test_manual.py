@@ -22,24 +22,24 @@ import tiny
 from checks import wait_until
 from tuning import save_adapter
 from warmline import InputError, SamplingParams, sampling_params
-from warmline.runtime import loaded_model
 from warmline.backends.distributed import backend as group
 from warmline.backends.distributed import ray_executor
 from warmline.chat.conversation import MAX_TOOLS
 from warmline.cli.flags import repeat_map_flags
 from warmline.cli.main import app
-from warmline.spec_decode.draft_state import RINGS
-from warmline.spec_decode.speculator import MAX_GUESSES
-from warmline.runtime.loader import Blueprint
-from warmline.models import FAMILIES
-from warmline.models.family import MAX_LAYERS
-from warmline.runtime.options import Options
-from warmline.server import guard, served
-from warmline.storage import block_files, transcripts
 from warmline.inputs import chat_template, grammar, model_json
-from warmline.system import sandbox
 from warmline.inputs.calibration_text import DOCUMENT
 from warmline.lora.peft_config import MAX_RANK
+from warmline.models import FAMILIES
+from warmline.models.family import MAX_LAYERS
+from warmline.runtime import loaded_model
+from warmline.runtime.loader import Blueprint
+from warmline.runtime.options import Options
+from warmline.server import guard, served
+from warmline.spec_decode.draft_state import RINGS
+from warmline.spec_decode.speculator import MAX_GUESSES
+from warmline.storage import block_files, transcripts
+from warmline.system import sandbox
 
 ROOT = Path(__file__).parent.parent
 PAGES = {file.name: file for file in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}

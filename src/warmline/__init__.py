@@ -1,6 +1,7 @@
 """Warmline: a fast, exact LLM inference engine. What is listed here is the public interface."""
 
 from warmline.api.llm import LLM, AsyncLLM
+from warmline.api.session import AsyncSession, Session
 from warmline.errors import (
     ConflictError,
     ContextLengthError,
@@ -13,7 +14,6 @@ from warmline.errors import (
 from warmline.lora.request import LoRARequest
 from warmline.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 from warmline.sampling_params import SamplingParams, StructuredOutputsParams
-from warmline.api.session import AsyncSession, Session
 
 __all__ = [
     "LLM",

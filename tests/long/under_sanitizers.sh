@@ -26,4 +26,4 @@ PYTHONPATH=$build:$packages ASAN_OPTIONS=detect_leaks=0 \
   TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1 \
   LD_PRELOAD="$(g++ -print-file-name=$runtime) $(g++ -print-file-name=libstdc++.so)" \
   WARMLINE_BOUNDS_SEEDS=${WARMLINE_BOUNDS_SEEDS:-100} setarch -R python -S -c "$pytest" \
-  --capture=sys tests/test_native_bounds.py tests/test_kernels.py tests/test_stress.py "$@"
+  --capture=sys tests/backends/native/test_native_bounds.py tests/backends/native/test_kernels.py tests/engine/test_stress.py "$@"

@@ -6,19 +6,19 @@ from contextlib import aclosing, closing
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
-from warmline.runtime.prompt_lists import Names, Params, for_each, gathering, in_order
+from warmline.api.session import AsyncSession, Session
 from warmline.chat.conversation import Chat
 from warmline.chat.turn import Turn
 from warmline.engine.request import Delivery, Request
 from warmline.errors import InputError
-from warmline.lora.request import LoRARequest
-from warmline.runtime.options import Options
-from warmline.outputs import RequestOutput
-from warmline.system.progress import track
-from warmline.sampling_params import SamplingParams
-from warmline.runtime.loaded_model import Prompt, Service
-from warmline.api.session import AsyncSession, Session
 from warmline.inputs.chat_template import Message
+from warmline.lora.request import LoRARequest
+from warmline.outputs import RequestOutput
+from warmline.runtime.loaded_model import Prompt, Service
+from warmline.runtime.options import Options
+from warmline.runtime.prompt_lists import Names, Params, for_each, gathering, in_order
+from warmline.sampling_params import SamplingParams
+from warmline.system.progress import track
 
 Conversation = Sequence[Message]
 LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None

@@ -10,8 +10,8 @@ from warmline.chat.conversation import Chat
 from warmline.chat.turn import Turn
 from warmline.errors import InputError
 from warmline.outputs import RequestOutput
-from warmline.sampling_params import SamplingParams
 from warmline.runtime.loaded_model import Service
+from warmline.sampling_params import SamplingParams
 
 
 class _StoredSession:

@@ -8,8 +8,8 @@ from typing import Protocol
 from warmline.backends.blocks import BlockLayout
 from warmline.backends.memory import MemoryPlan
 from warmline.engine.step import Backend
-from warmline.lora.reader import AdapterReader
 from warmline.lora.patch import Patch
+from warmline.lora.reader import AdapterReader
 
 
 @dataclass(frozen=True)

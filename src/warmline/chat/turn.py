@@ -13,13 +13,13 @@ from warmline.chat.tool_choice import reply_grammar
 from warmline.chat.truncation import drop_oldest_turns
 from warmline.engine.request import Delivery
 from warmline.errors import ContextLengthError, InputError
-from warmline.outputs import CompletionOutput
-from warmline.sampling_params import SamplingParams
-from warmline.runtime.loaded_model import Service
-from warmline.storage.sessions import storable
-from warmline.storage.transcripts import Mark, TokenHistory, Transcript
 from warmline.inputs.chat_template import normalize_messages
 from warmline.inputs.grammar import Grammar
+from warmline.outputs import CompletionOutput
+from warmline.runtime.loaded_model import Service
+from warmline.sampling_params import SamplingParams
+from warmline.storage.sessions import storable
+from warmline.storage.transcripts import Mark, TokenHistory, Transcript
 
 
 class Turn:

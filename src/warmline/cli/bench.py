@@ -11,11 +11,11 @@ import typer
 
 from warmline.api.llm import LLM
 from warmline.cli.flags import AsJson, Model, with_options
+from warmline.runtime.options import Options
+from warmline.system.progress import track
 from warmline.tools.bench.profile import Ceilings, Share, measure_ceilings, profile
 from warmline.tools.bench.speculation import PROMPTS, decode
 from warmline.tools.bench.speed import Load, tokens_a_second
-from warmline.runtime.options import Options
-from warmline.system.progress import track
 
 
 @with_options

@@ -8,13 +8,13 @@ from typing import Annotated
 
 import typer
 
+from warmline.api.session import Session
 from warmline.cli.flags import Adapter, Model, with_options, with_sampling
 from warmline.errors import InputError
-from warmline.runtime.options import Options
 from warmline.outputs import RequestOutput
-from warmline.sampling_params import SamplingParams
 from warmline.runtime.loaded_model import Service
-from warmline.api.session import Session
+from warmline.runtime.options import Options
+from warmline.sampling_params import SamplingParams
 from warmline.storage.transcripts import Transcripts
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

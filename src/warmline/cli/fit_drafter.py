@@ -8,18 +8,18 @@ from typing import Annotated
 
 import typer
 
-from warmline.runtime.prompt_lists import in_order
 from warmline.cli.flags import Model, with_options
 from warmline.cli.generate import request_for
 from warmline.cli.input_files import Job, read_jobs
-from warmline.spec_decode.loading import HEADS
 from warmline.errors import InputError, check_choice, require_extra
-from warmline.tools.drafter_training.prompts import default_prompts
-from warmline.runtime.options import Options
 from warmline.outputs import RequestOutput
-from warmline.system.progress import track
-from warmline.sampling_params import SamplingParams
 from warmline.runtime.loaded_model import Service
+from warmline.runtime.options import Options
+from warmline.runtime.prompt_lists import in_order
+from warmline.sampling_params import SamplingParams
+from warmline.spec_decode.loading import HEADS
+from warmline.system.progress import track
+from warmline.tools.drafter_training.prompts import default_prompts
 
 KINDS = tuple(kind for kind in HEADS if kind != "mtp")  # which only its makers train
 

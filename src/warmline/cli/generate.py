@@ -16,11 +16,11 @@ from warmline.cli.flags import Adapter, AsJson, Model, with_options, with_sampli
 from warmline.cli.input_files import Job, read_jobs
 from warmline.engine.request import Delivery, Request
 from warmline.errors import EngineError, InputError
-from warmline.runtime.options import Options
 from warmline.outputs import RequestOutput
-from warmline.system.progress import track
-from warmline.sampling_params import SamplingParams
 from warmline.runtime.loaded_model import Service
+from warmline.runtime.options import Options
+from warmline.sampling_params import SamplingParams
+from warmline.system.progress import track
 
 
 @with_options

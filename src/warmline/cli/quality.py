@@ -12,8 +12,8 @@ from warmline.cli.flags import AsJson, Model, with_options
 from warmline.cli.input_files import read_text
 from warmline.errors import InputError
 from warmline.runtime.loader import Blueprint
-from warmline.tools.quality import STEP_ROWS, compare, cut_into_chunks
 from warmline.runtime.options import Options
+from warmline.tools.quality import STEP_ROWS, compare, cut_into_chunks
 
 
 @with_options

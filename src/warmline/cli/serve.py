@@ -10,8 +10,8 @@ import typer
 
 from warmline.cli.flags import Model, with_options
 from warmline.errors import InputError, require_extra
-from warmline.runtime.options import Options
 from warmline.runtime.loaded_model import Service
+from warmline.runtime.options import Options
 
 
 @with_options

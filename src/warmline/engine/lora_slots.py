@@ -9,8 +9,8 @@ from itertools import count
 from weakref import WeakSet
 
 from warmline.engine.step import Backend
-from warmline.runtime.options import Options
 from warmline.lora.reader import Adapter
+from warmline.runtime.options import Options
 from warmline.system.job_thread import Worker
 
 

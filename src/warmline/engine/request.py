@@ -12,12 +12,12 @@ from hashlib import sha256
 from warmline.engine.sequence import Sequence
 from warmline.engine.step import Outcome, Score, Settings
 from warmline.errors import ContextLengthError, InputError
-from warmline.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
-from warmline.sampling_params import SamplingParams
 from warmline.inputs.detokenizer import Detokenizer
 from warmline.inputs.grammar import Constraint, Grammar, GrammarCompiler
 from warmline.inputs.tokenizer import Tokenizer
 from warmline.lora.reader import Adapter
+from warmline.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+from warmline.sampling_params import SamplingParams
 
 # Called on the engine's thread. An exception is the request's last word.
 Listener = Callable[[RequestOutput | Exception], None]

@@ -10,12 +10,12 @@ from collections import deque
 from dataclasses import dataclass
 from itertools import islice
 
-from warmline.engine.lora_slots import AdapterPool
 from warmline.engine.kv_cache.manager import Cache
+from warmline.engine.lora_slots import AdapterPool
 from warmline.engine.sequence import Sequence
-from warmline.spec_decode.speculator import Speculator
 from warmline.engine.step import BLOCK_TOKENS, Entry, Outcome, Step
 from warmline.runtime.options import Options
+from warmline.spec_decode.speculator import Speculator
 
 # Adaptive steps run rounds for this long: soon enough to look like a stream, and long enough that
 # the time between steps is lost in it.

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from warmline.errors import InputError, LoadError
-from warmline.system.sandbox import Confined, OverLimit, WorkerError
 from warmline.inputs.model_json import read_model_json
+from warmline.system.sandbox import Confined, OverLimit, WorkerError
 
 # Of processor time. Some real templates go through all the messages for each of them.
 SECONDS, SECONDS_A_MESSAGE, MOST_SECONDS = 0.5, 0.001, 5.0

@@ -12,10 +12,10 @@ from typing import Any
 import llguidance
 
 from warmline.errors import InputError
-from warmline.sampling_params import StructuredOutputsParams
-from warmline.system.sandbox import Confined, OverLimit, WorkerError
 from warmline.inputs.grammar_child import LIMITS
 from warmline.inputs.tokenizer import Tokenizer
+from warmline.sampling_params import StructuredOutputsParams
+from warmline.system.sandbox import Confined, OverLimit, WorkerError
 
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
 GBNF_SECONDS, COMPILE_SECONDS = 0.2, 0.7

@@ -13,12 +13,12 @@ from safetensors import SafetensorError, deserialize
 from xxhash import xxh3_128_digest
 
 from warmline.errors import LoadError
+from warmline.lora.patch import Array, Patch, row_runs
+from warmline.lora.peft_config import PeftConfig
 from warmline.program.ops import Embed, Linear, Module, Norm
 from warmline.program.program import Program
 from warmline.weights.checkpoint import Checkpoint
 from warmline.weights.sources.hub import read_json
-from warmline.lora.patch import Array, Patch, row_runs
-from warmline.lora.peft_config import PeftConfig
 
 logger = logging.getLogger("warmline")
 

@@ -4,8 +4,8 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
-from warmline.models.layers.decoder import FULL, SLIDING, Decoder
 from warmline.models.family import Family
+from warmline.models.layers.decoder import FULL, SLIDING, Decoder
 from warmline.models.layers.rope import Rope, read_rope
 from warmline.program.ops import Value
 

@@ -4,8 +4,8 @@ later layers that reuse keys and values, keys that are values too, and experts b
 from typing import Any
 
 from warmline.models import gemma3
-from warmline.models.layers.decoder import FULL, SLIDING
 from warmline.models.family import Config, Family
+from warmline.models.layers.decoder import FULL, SLIDING
 from warmline.program.ops import Value
 from warmline.program.tracer import Tracer
 

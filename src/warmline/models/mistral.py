@@ -1,7 +1,7 @@
 """Mistral: Llama with a sliding window."""
 
-from warmline.models.layers.decoder import Decoder
 from warmline.models.family import Family
+from warmline.models.layers.decoder import Decoder
 
 
 class Mistral(Decoder):

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from warmline.models.family import Family
-from warmline.models.mistral import Mistral
 from warmline.models.layers.rope import Rope, read_rope
+from warmline.models.mistral import Mistral
 from warmline.program.ops import Value
 
 

@@ -1,7 +1,7 @@
 """Qwen2 and Qwen2.5: biases on queries, keys and values, and perhaps a window on later layers."""
 
-from warmline.models.layers.decoder import Decoder
 from warmline.models.family import Family
+from warmline.models.layers.decoder import Decoder
 from warmline.program.ops import Value
 
 

@@ -1,7 +1,7 @@
 """Qwen3.5: mostly recurrent layers, by the gated delta rule, and gated attention in the rest."""
 
-from warmline.models.layers.decoder import FULL, Decoder
 from warmline.models.family import Family
+from warmline.models.layers.decoder import FULL, Decoder
 from warmline.program.ops import Value
 
 RECURRENT = "linear_attention"

@@ -1,7 +1,7 @@
 """SmolLM3: Llama, with no rotary embedding on some layers."""
 
-from warmline.models.layers.decoder import Decoder
 from warmline.models.family import Family
+from warmline.models.layers.decoder import Decoder
 from warmline.program.ops import Value
 
 

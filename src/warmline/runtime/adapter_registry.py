@@ -7,8 +7,8 @@ from pathlib import Path
 
 from warmline.engine.loop import Engine
 from warmline.errors import InputError, NotFoundError
-from warmline.runtime.loader import Blueprint
 from warmline.lora.reader import Adapter
+from warmline.runtime.loader import Blueprint
 
 
 class AdapterRegistry:

@@ -17,20 +17,20 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from warmline.runtime.prompt_lists import Names, Params, as_batch, for_each
 from warmline.engine.loop import Engine
 from warmline.engine.request import Delivery, Listener, Request
 from warmline.errors import ContextLengthError, InputError
-from warmline.runtime.loader import Blueprint
-from warmline.runtime.options import Options
+from warmline.inputs.grammar import Grammar
 from warmline.outputs import RequestOutput
 from warmline.runtime.adapter_registry import AdapterRegistry
-from warmline.sampling_params import SamplingParams
+from warmline.runtime.loader import Blueprint
+from warmline.runtime.options import Options
+from warmline.runtime.prompt_lists import Names, Params, as_batch, for_each
 from warmline.runtime.startup import load_backend, make_scheduler
+from warmline.sampling_params import SamplingParams
 from warmline.storage.disk_cache import DiskCache
 from warmline.storage.sessions import Sessions
 from warmline.storage.transcripts import Transcripts
-from warmline.inputs.grammar import Grammar
 
 # Text, token ids, or vLLM's {"prompt": ...} or {"prompt_token_ids": ...}.
 Prompt = str | Sequence[int] | Mapping[str, Any]

@@ -13,33 +13,33 @@ from typing import Any
 from warmline.backends.memory import MemoryPlan, plan_cache, side_by_side
 from warmline.backends.native.plan import NativePlan
 from warmline.backends.plan import Plan
-from warmline.spec_decode.loading import read_drafter
-from warmline.spec_decode.draft_state import RINGS
 from warmline.engine.kv_cache.groups import Reach
 from warmline.engine.request import ModelFacts
-from warmline.spec_decode.speculator import MAX_GUESSES
 from warmline.engine.step import BLOCK_TOKENS
 from warmline.errors import InputError, LoadError, check_choice, require_extra
-from warmline.models import read_family
-from warmline.models.family import Config
-from warmline.runtime.options import Options
-from warmline.program.ops import Value
-from warmline.program.program import Program
-from warmline.system.progress import track
-from warmline.sampling_params import SamplingParams
 from warmline.inputs.chat_template import ChatTemplate, read_templates
 from warmline.inputs.grammar import GrammarCompiler
 from warmline.inputs.tokenizer import Tokenizer, special_tokens
 from warmline.lora.reader import CONFIG, WEIGHTS, Adapter, AdapterReader, about_adapter
+from warmline.models import read_family
+from warmline.models.family import Config
+from warmline.program.ops import Value
+from warmline.program.program import Program
+from warmline.runtime.options import Options
+from warmline.sampling_params import SamplingParams
+from warmline.spec_decode.draft_state import RINGS
+from warmline.spec_decode.loading import read_drafter
+from warmline.spec_decode.speculator import MAX_GUESSES
+from warmline.system.progress import track
 from warmline.weights.checkpoint import (
     QUANTIZED_ADVICE,
     Checkpoint,
     RandomCheckpoint,
     stored_tensors,
 )
-from warmline.weights.sources.hub import find_folder, find_model, read_json
 from warmline.weights.network import Network
 from warmline.weights.precision import plan_precision
+from warmline.weights.sources.hub import find_folder, find_model, read_json
 from warmline.weights.text_model import open_checkpoint, stored_naming
 
 logger = logging.getLogger("warmline")

@@ -12,23 +12,23 @@ from warmline.backends.distributed.backend import GroupBackend
 from warmline.backends.distributed.rank import Handle
 from warmline.backends.memory import MemoryPlan
 from warmline.backends.plan import LocalBackend, Place, Supplies
-from warmline.spec_decode.ngram import LookupDrafter
-from warmline.spec_decode.model_drafter import NetworkDrafter
-from warmline.spec_decode.draft_state import RINGS, Rings
-from warmline.engine.lora_slots import AdapterPool
-from warmline.engine.kv_cache.manager import Cache
-from warmline.spec_decode.drafter import Drafter
-from warmline.engine.kv_cache.groups import PassingBlocks
-from warmline.engine.scheduler import Scheduler
-from warmline.spec_decode.speculator import Speculator
-from warmline.engine.step import Backend, Entry, Settings, Step
 from warmline.engine.kv_cache.block_store import Tier
+from warmline.engine.kv_cache.groups import PassingBlocks
+from warmline.engine.kv_cache.manager import Cache
+from warmline.engine.lora_slots import AdapterPool
+from warmline.engine.scheduler import Scheduler
+from warmline.engine.step import Backend, Entry, Settings, Step
 from warmline.errors import require_extra
-from warmline.runtime.loader import Blueprint
-from warmline.system.machine import usable_cores
-from warmline.runtime.options import Options
-from warmline.storage.disk_cache import DiskCache
 from warmline.inputs.calibration_text import calibration_samples
+from warmline.runtime.loader import Blueprint
+from warmline.runtime.options import Options
+from warmline.spec_decode.draft_state import RINGS, Rings
+from warmline.spec_decode.drafter import Drafter
+from warmline.spec_decode.model_drafter import NetworkDrafter
+from warmline.spec_decode.ngram import LookupDrafter
+from warmline.spec_decode.speculator import Speculator
+from warmline.storage.disk_cache import DiskCache
+from warmline.system.machine import usable_cores
 
 logger = logging.getLogger("warmline")
 

@@ -7,8 +7,8 @@ from hashlib import sha256
 from typing import Any
 
 from warmline.errors import InputError
-from warmline.storage.transcripts import Transcripts
 from warmline.inputs.chat_template import content_text
+from warmline.storage.transcripts import Transcripts
 
 OPENING = 512  # characters or tokens, of a plain prompt that later ones add to
 

@@ -17,9 +17,9 @@ from starlette.types import ASGIApp
 from warmline.errors import EngineError, InputError, StorageError
 from warmline.server import adapters, information, sessions
 from warmline.server.anthropic import messages
-from warmline.server.openai import chat_completions, completions, responses
 from warmline.server.failures import Failure
 from warmline.server.guard import Access, guarded
+from warmline.server.openai import chat_completions, completions, responses
 from warmline.server.served import Served
 from warmline.server.wire import failure_response, refuse_odd_numbers
 

@@ -8,8 +8,8 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import StrictInt
 
 from warmline.chat.turn import prompt_tokens
-from warmline.server.openai.chat_completions import ChatFields
 from warmline.server.failures import Failure
+from warmline.server.openai.chat_completions import ChatFields
 from warmline.server.served import Served, Server
 from warmline.server.wire import Body, Json, json_response
 

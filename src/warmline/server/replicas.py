@@ -22,6 +22,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from warmline.backends.distributed.ray_executor import connect, fit_threads
 from warmline.errors import EngineError, InputError
+from warmline.runtime.loaded_model import Service
 from warmline.runtime.loader import Blueprint
 from warmline.runtime.options import Options
 from warmline.server.affinity import conversation_of
@@ -29,7 +30,6 @@ from warmline.server.app import make_app
 from warmline.server.failures import Failure
 from warmline.server.served import Served
 from warmline.server.wire import event, failure_response
-from warmline.runtime.loaded_model import Service
 from warmline.storage.transcripts import Transcripts
 
 logger = logging.getLogger("warmline")

@@ -16,9 +16,9 @@ from warmline.chat.turn import Turn
 from warmline.engine.request import Request
 from warmline.errors import InputError
 from warmline.outputs import CompletionOutput, RequestOutput
+from warmline.runtime.loaded_model import Service
 from warmline.server.failures import Failure
 from warmline.server.metrics import Metrics
-from warmline.runtime.loaded_model import Service
 
 MAX_SEQUENCES = 256  # in one HTTP request: prompts times n
 MAX_LOGPROBS = 20

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from warmline.spec_decode.estimates import Grade, Odds
 from warmline.engine.sequence import Sequence
+from warmline.spec_decode.estimates import Grade, Odds
 
 
 @dataclass(eq=False, slots=True)

@@ -11,15 +11,15 @@ from types import MappingProxyType
 import numpy as np
 from numpy.typing import NDArray
 
-from warmline.spec_decode.heads import eagle, eagle3, medusa, mlp_speculator, mtp
-from warmline.spec_decode.heads.head import HeadSource
 from warmline.errors import InputError, LoadError, require_extra
+from warmline.inputs.tokenizer import Tokenizer
 from warmline.models import read_family
 from warmline.models.family import Config
-from warmline.runtime.options import Options
 from warmline.program.ops import Tensor, Value
 from warmline.program.program import Program
-from warmline.inputs.tokenizer import Tokenizer
+from warmline.runtime.options import Options
+from warmline.spec_decode.heads import eagle, eagle3, medusa, mlp_speculator, mtp
+from warmline.spec_decode.heads.head import HeadSource
 from warmline.weights.checkpoint import (
     Checkpoint,
     SafetensorsCheckpoint,
@@ -27,9 +27,9 @@ from warmline.weights.checkpoint import (
     list_tensors,
     stored_tensors,
 )
-from warmline.weights.sources.hub import INDEX, find_folder, read_json
 from warmline.weights.network import Network
 from warmline.weights.precision import plan_precision
+from warmline.weights.sources.hub import INDEX, find_folder, read_json
 from warmline.weights.text_model import stored_naming
 
 # EAGLE-3 has all the tensors that EAGLE is known by, so it comes first.

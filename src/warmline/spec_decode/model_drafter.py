@@ -10,12 +10,12 @@ import time
 from array import array
 from weakref import WeakKeyDictionary
 
-from warmline.spec_decode.loading import DraftNetwork
+from warmline.engine.sequence import Sequence
+from warmline.engine.step import BLOCK_TOKENS, NO_ADAPTER, Backend, Entry, Outcome, Settings, Step
 from warmline.spec_decode.draft_state import Rings
 from warmline.spec_decode.drafter import Draft
 from warmline.spec_decode.estimates import CostCurve, Grade
-from warmline.engine.sequence import Sequence
-from warmline.engine.step import BLOCK_TOKENS, NO_ADAPTER, Backend, Entry, Outcome, Settings, Step
+from warmline.spec_decode.loading import DraftNetwork
 
 GRADES = 8  # of the drafter's own probability for its guess
 READING_ROWS = 256  # between two of the target's steps, so that catching up holds no stream long

@@ -5,9 +5,9 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
+from warmline.engine.sequence import Sequence
 from warmline.spec_decode.drafter import Draft
 from warmline.spec_decode.estimates import Grade
-from warmline.engine.sequence import Sequence
 
 # A guess is graded by how many tokens before it have matched.
 _LENGTHS = (1, 2, 3, 4, 6, 9, 14, 24)

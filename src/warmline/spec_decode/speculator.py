@@ -7,9 +7,9 @@ import time
 from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
+from warmline.engine.sequence import Sequence
 from warmline.spec_decode.drafter import Draft, Drafter
 from warmline.spec_decode.estimates import CostCurve, Odds
-from warmline.engine.sequence import Sequence
 
 MAX_GUESSES = 15
 MARGIN = 1.1  # on costs, so that noise in the estimates does not turn into a loss

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from warmline.errors import ConflictError, InputError, NotFoundError, check_integer, check_number
+from warmline.inputs.chat_template import Message, normalize_messages
 from warmline.storage.disk_cache import DiskCache
 from warmline.storage.transcripts import FORMAT_VERSION, Kind, TokenHistory, Transcript, Transcripts
-from warmline.inputs.chat_template import Message, normalize_messages
 
 EXPORT_FORMAT = "warmline-session"
 

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from warmline.engine.step import Backend, Entry, Settings, Step
 from warmline.errors import EngineError
 from warmline.runtime.loader import Blueprint
-from warmline.system.progress import track
 from warmline.runtime.startup import load_backend
+from warmline.system.progress import track
 
 STEP_ROWS = 64  # each row's scores are as long as the vocabulary
 

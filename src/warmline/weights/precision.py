@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 from types import MappingProxyType
 
 from warmline.errors import LoadError
-from warmline.runtime.options import Options
 from warmline.program.ops import Embed, Experts, Linear, Module
+from warmline.runtime.options import Options
 from warmline.weights.checkpoint import Checkpoint
 
 PrecisionPlan = Mapping[str, str]

@@ -15,8 +15,8 @@ from typing import Any
 
 from warmline.backends.distributed.rank import Handle
 from warmline.backends.plan import Place
-from warmline.system.machine import divide_processors, usable_cores
 from warmline.system.job_thread import Worker
+from warmline.system.machine import divide_processors, usable_cores
 
 _MEMORY_FOLDER = Path("/dev/shm")
 

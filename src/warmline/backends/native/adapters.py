@@ -9,9 +9,9 @@ from warmline.backends.native import _native
 from warmline.backends.native._native import PANEL, Kind
 from warmline.backends.native.formats import WeightLayout
 from warmline.backends.native.packing import fill_panels
+from warmline.lora.patch import Patch, own_rows
 from warmline.program.ops import Embed, Linear, Module
 from warmline.weights.checkpoint import Checkpoint
-from warmline.lora.patch import Patch, own_rows
 
 
 class AdapterLayout:

@@ -15,8 +15,8 @@ from warmline.backends.native.packer import Packer
 from warmline.backends.packed_file import Store
 from warmline.backends.plan import Supplies
 from warmline.engine.step import BLOCK_TOKENS, NO_ADAPTER, Backend, Outcome, Score, Step
-from warmline.program.ops import Op
 from warmline.lora.reader import Adapter
+from warmline.program.ops import Op
 
 
 class NativeBackend(Backend):

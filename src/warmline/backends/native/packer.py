@@ -8,10 +8,10 @@ from pathlib import Path
 
 from warmline.backends.arena import Array, Layout, allocate
 from warmline.backends.native import _native
-from warmline.backends.native.smoothing import find_balances
 from warmline.backends.native.calibration import calibrate
 from warmline.backends.native.formats import WeightLayout, balance_shape
 from warmline.backends.native.packing import pack
+from warmline.backends.native.smoothing import find_balances
 from warmline.backends.packed_file import Store
 from warmline.program.ops import Keep
 from warmline.system.progress import track

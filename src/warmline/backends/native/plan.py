@@ -11,10 +11,10 @@ from warmline.backends.native.link import link_bytes
 from warmline.backends.native.loaded import NetworkPlan
 from warmline.backends.plan import Supplies
 from warmline.errors import LoadError
-from warmline.system.machine import free_memory, usable_cores
-from warmline.runtime.options import Options
-from warmline.weights.network import Network
 from warmline.lora.patch import Patch
+from warmline.runtime.options import Options
+from warmline.system.machine import free_memory, usable_cores
+from warmline.weights.network import Network
 
 
 class NativePlan:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from warmline.engine.step import NO_ADAPTER
+from warmline.lora.patch import Patch, own_rows
 from warmline.program.ops import Linear
 from warmline.weights.network import Network
-from warmline.lora.patch import Patch, own_rows
 
 # What a step's adapters change. Graphs hold the first two, whichever adapters those are.
 Kind = Literal["nothing", "linears", "more"]

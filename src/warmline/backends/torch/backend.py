@@ -22,8 +22,8 @@ from warmline.backends.torch.state import Caches
 from warmline.backends.torch.weights import Weight, load_weights
 from warmline.engine.step import BLOCK_TOKENS, Backend, Outcome, Step
 from warmline.errors import LoadError
-from warmline.runtime.options import Options
 from warmline.lora.reader import Adapter
+from warmline.runtime.options import Options
 from warmline.weights.network import Network
 
 LAYOUT_VERSION = 1  # raise it with any change to what a block holds

@@ -12,8 +12,8 @@ from warmline.backends.torch import triton_sources as sources
 from warmline.backends.torch.adapters import Bank
 from warmline.backends.torch.batch import Rows, spread
 from warmline.backends.torch.weights import Weight
-from warmline.program.ops import Attention, DeltaRule
 from warmline.lora.peft_config import MAX_RANK
+from warmline.program.ops import Attention, DeltaRule
 
 TILE = 64
 

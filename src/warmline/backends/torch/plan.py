@@ -16,11 +16,11 @@ from warmline.backends.torch.rounds import LOGIT_ROWS
 from warmline.backends.torch.state import head_bytes
 from warmline.backends.torch.weights import weight_bytes
 from warmline.errors import LoadError, require_extra
-from warmline.system.machine import free_memory
-from warmline.runtime.options import Options
-from warmline.program.program import Program
-from warmline.weights.network import Network
 from warmline.lora.patch import Patch
+from warmline.program.program import Program
+from warmline.runtime.options import Options
+from warmline.system.machine import free_memory
+from warmline.weights.network import Network
 
 GRAPHS_MARGIN = 10**9  # on a card, for captured graphs, compiled kernels and library workspaces
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from warmline.errors import LoadError
+from warmline.lora.patch import row_runs
 from warmline.program.ops import Module, Norm, Vector
 from warmline.system.progress import track
 from warmline.weights.network import Network
-from warmline.lora.patch import row_runs
 
 
 class Weight(NamedTuple):

@@ -10,9 +10,9 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+from warmline.engine.kv_cache.block_store import Tier
 from warmline.engine.sequence import Sequence
 from warmline.engine.step import BLOCK_TOKENS
-from warmline.engine.kv_cache.block_store import Tier
 from warmline.program.ops import PagedState
 from warmline.program.program import Program
 

@@ -3,10 +3,10 @@
 import math
 import time
 
+from warmline.engine.kv_cache.block_store import Tier
 from warmline.engine.kv_cache.groups import PassingBlocks
 from warmline.engine.sequence import Sequence
 from warmline.engine.step import BLOCK_TOKENS
-from warmline.engine.kv_cache.block_store import Tier
 
 
 class Cache:

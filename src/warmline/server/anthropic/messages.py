@@ -10,11 +10,11 @@ from fastapi import APIRouter, Response
 
 from warmline.chat.reply import Part
 from warmline.chat.turn import Turn, prompt_tokens
+from warmline.inputs.model_json import read_model_json
 from warmline.outputs import CompletionOutput
 from warmline.server.anthropic.messages_input import SIGNATURE_PREFIX, CountBody, MessageBody
 from warmline.server.served import Served, Server, Usage
 from warmline.server.wire import EventStream, Json, json_response
-from warmline.inputs.model_json import read_model_json
 
 router = APIRouter()
 

@@ -10,11 +10,11 @@ from pydantic import Field
 
 from warmline.chat.conversation import Chat
 from warmline.errors import InputError
+from warmline.inputs.chat_template import content_text
 from warmline.sampling_params import SamplingParams
 from warmline.server.failures import refuse
 from warmline.server.openai.fields import OutputFormat, TopP
 from warmline.server.wire import Body, Json
-from warmline.inputs.chat_template import content_text
 
 # Claude Code starts the system prompt with this. It changes each time, and would defeat the cache.
 BILLING_HEADER = "x-anthropic-billing-header"

@@ -14,6 +14,7 @@ from warmline.chat.conversation import Chat
 from warmline.chat.reply import Delta, Reply
 from warmline.chat.turn import Turn
 from warmline.errors import InputError
+from warmline.inputs.chat_template import content_text
 from warmline.outputs import CompletionOutput
 from warmline.server.failures import refuse
 from warmline.server.openai.fields import (
@@ -26,7 +27,6 @@ from warmline.server.openai.fields import (
 )
 from warmline.server.served import MAX_LOGPROBS, Served, Server, Usage
 from warmline.server.wire import Body, EventStream, Json, json_response
-from warmline.inputs.chat_template import content_text
 
 router = APIRouter()
 

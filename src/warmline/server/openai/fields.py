@@ -5,10 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, Field
 
 from warmline.errors import InputError
+from warmline.inputs.chat_template import content_text
 from warmline.sampling_params import SamplingParams, StructuredOutputsParams
 from warmline.server.served import MAX_SEQUENCES, Usage
 from warmline.server.wire import Body, Json
-from warmline.inputs.chat_template import content_text
 
 DONE = "data: [DONE]\n\n"
 

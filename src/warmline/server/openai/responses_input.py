@@ -8,6 +8,7 @@ from pydantic import Field
 
 from warmline.chat.conversation import Chat
 from warmline.errors import InputError
+from warmline.inputs.chat_template import content_text
 from warmline.sampling_params import SamplingParams
 from warmline.server.failures import refuse
 from warmline.server.openai.fields import (
@@ -19,7 +20,6 @@ from warmline.server.openai.fields import (
     spoken_text,
 )
 from warmline.server.wire import Body, Json
-from warmline.inputs.chat_template import content_text
 
 logger = logging.getLogger("warmline")
 

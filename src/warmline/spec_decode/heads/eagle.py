@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from warmline.spec_decode.heads.head import HIDDEN, STATE, Head, HeadSource
-from warmline.models.layers.decoder import Decoder
 from warmline.models.family import Config
+from warmline.models.layers.decoder import Decoder
 from warmline.program.program import Program
 from warmline.program.tracer import Tracer
+from warmline.spec_decode.heads.head import HIDDEN, STATE, Head, HeadSource
 
 
 def is_in(source: HeadSource) -> bool:

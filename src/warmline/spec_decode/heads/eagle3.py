@@ -1,12 +1,12 @@
 """EAGLE-3: a Llama layer over a mix of three of the target's layers, with a head of its own."""
 
-from warmline.spec_decode.heads.eagle import layer_config
-from warmline.spec_decode.heads.head import STATE, Head, HeadSource
-from warmline.models.layers.decoder import Decoder
 from warmline.models.family import Config
+from warmline.models.layers.decoder import Decoder
 from warmline.program.ops import Value
 from warmline.program.program import Program
 from warmline.program.tracer import Tracer
+from warmline.spec_decode.heads.eagle import layer_config
+from warmline.spec_decode.heads.head import STATE, Head, HeadSource
 
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 

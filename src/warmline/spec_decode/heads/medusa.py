@@ -1,9 +1,9 @@
 """Medusa: for each guess, residual layers and a matrix of its own, over one hidden state."""
 
-from warmline.spec_decode.heads.head import HIDDEN, Head, HeadSource
 from warmline.errors import check_integer
 from warmline.program.program import Program
 from warmline.program.tracer import Tracer
+from warmline.spec_decode.heads.head import HIDDEN, Head, HeadSource
 
 
 def is_in(source: HeadSource) -> bool:

@@ -2,9 +2,9 @@
 
 import math
 
-from warmline.spec_decode.heads.head import HIDDEN, STATE, Head, HeadSource
 from warmline.program.program import Program
 from warmline.program.tracer import Tracer
+from warmline.spec_decode.heads.head import HIDDEN, STATE, Head, HeadSource
 
 EPSILON = 1e-6
 

@@ -1,13 +1,13 @@
 """Qwen3.5's own head, stored in its checkpoint: one more of its attention layers."""
 
-from warmline.spec_decode.heads.head import HIDDEN, STATE, Head, HeadSource
 from warmline.models import read_family
-from warmline.models.layers.decoder import FULL
 from warmline.models.family import Config
+from warmline.models.layers.decoder import FULL
 from warmline.models.qwen3_5 import Qwen35
 from warmline.models.qwen3_5_moe import Qwen35Moe
 from warmline.program.program import Program
 from warmline.program.tracer import Tracer
+from warmline.spec_decode.heads.head import HIDDEN, STATE, Head, HeadSource
 
 
 def is_in(source: HeadSource) -> bool:

@@ -15,10 +15,10 @@ from warmline.backends.native import _native
 from warmline.backends.native.backend import NativeBackend
 from warmline.engine.step import Entry, Step
 from warmline.errors import InputError
-from warmline.runtime.loader import Blueprint
-from warmline.tools.bench.speed import Load
 from warmline.program.ops import Attention, Experts, Linear, Op, Stateful
+from warmline.runtime.loader import Blueprint
 from warmline.sampling_params import SamplingParams
+from warmline.tools.bench.speed import Load
 
 WIDTH = 2048
 

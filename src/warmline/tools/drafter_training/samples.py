@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from warmline.backends.native.backend import NativeBackend
-from warmline.spec_decode.heads.eagle3 import layers_read
-from warmline.spec_decode.heads.head import HIDDEN
 from warmline.engine.step import Entry, Step
 from warmline.errors import InputError
-from warmline.runtime.loader import Blueprint
 from warmline.models.family import Config
-from warmline.runtime.options import Options
 from warmline.outputs import RequestOutput
 from warmline.program.ops import Value
 from warmline.program.program import Program
-from warmline.system.progress import track
+from warmline.runtime.loader import Blueprint
+from warmline.runtime.options import Options
 from warmline.runtime.startup import load_backend
+from warmline.spec_decode.heads.eagle3 import layers_read
+from warmline.spec_decode.heads.head import HIDDEN
+from warmline.system.progress import track
 
 _HERE: dict[str, Any] = {
     "speculative_model": "none",

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
+from warmline.program.ops import Embed
+from warmline.runtime.loader import Blueprint
+from warmline.system.progress import track
 from warmline.tools.drafter_training.heads import KINDS, Eagle3, Head, Target
 from warmline.tools.drafter_training.samples import Sample, layer_ids
-from warmline.runtime.loader import Blueprint
-from warmline.program.ops import Embed
-from warmline.system.progress import track
 
 MOST_IDS = 8192
 TEXTS_A_STEP = 2

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs twins.cpp on an emulated processor with AVX-512 VNNI, for machines that lack one.
+# Runs compare_kernels.cpp on an emulated processor with AVX-512 VNNI, for machines that lack one.
 #
 # Usage: [KERNEL=vmlinuz] under_bochs.sh [build folder]
 # Debian packages: g++ bochs bochs-term bochsbios vgabios isolinux syslinux-common xorriso cpio,
@@ -7,7 +7,8 @@
 set -euo pipefail
 
 here=$(dirname "$(realpath "$0")")
-kernels=$here/../../csrc/kernels
+csrc=$here/../../csrc
+kernels=$csrc/kernels/isa
 kernel=$(realpath -e "${KERNEL:-$(printf '%s\n' /boot/vmlinuz-* | sort -V | tail -1)}")
 build=${1:-$(mktemp -d)}
 [[ ${1:-} ]] || trap 'rm -rf "$build"' EXIT
@@ -17,15 +18,15 @@ cd "$build"
 # The flags and the link order are those of a release build by CMakeLists.txt.
 compile() {
   "${CXX:-g++}" -std=gnu++20 -O3 -DNDEBUG -fPIC -fvisibility=hidden -DWARMLINE_X86 -Wall \
-    -ffp-contract=off -fno-math-errno -fno-strict-aliasing -I"$kernels" "$@"
+    -ffp-contract=off -fno-math-errno -fno-strict-aliasing -I"$csrc" "$@"
 }
-compile -c "$here/twins.cpp" "$kernels/usable.cpp" "$kernels/portable.cpp"
+compile -c "$here/compare_kernels.cpp" "$kernels/usable.cpp" "$kernels/portable.cpp"
 compile -c "$kernels/avx2.cpp" -mavx2 -mfma -mf16c
 compile -c "$kernels/avx_vnni.cpp" -mavx2 -mfma -mf16c -mavxvnni
 avx512=(-mavx512f -mavx512bw -mfma -Wno-uninitialized -Wno-maybe-uninitialized)
 compile -c "$kernels/avx512.cpp" "${avx512[@]}"
 compile -c "$kernels/avx512_vnni.cpp" "${avx512[@]}" -mavx512vnni
-compile -static -s twins.o usable.o portable.o avx2.o avx_vnni.o avx512.o avx512_vnni.o -o twins
+compile -static -s compare_kernels.o usable.o portable.o avx2.o avx_vnni.o avx512.o avx512_vnni.o -o compare_kernels
 
 # Linux panics when init exits, which would cut the output short: this one drains it first.
 compile -static -s -x c++ - -o init <<'END'
@@ -34,13 +35,13 @@ compile -static -s -x c++ - -o init <<'END'
 #include <termios.h>
 #include <unistd.h>
 int main() {
-  if (fork() == 0) return execl("/twins", "twins", nullptr);
+  if (fork() == 0) return execl("/compare_kernels", "compare_kernels", nullptr);
   wait(nullptr);
   tcdrain(1);
   reboot(RB_POWER_OFF);
 }
 END
-printf '%s\n' init twins | cpio --quiet -o -H newc >iso/initrd
+printf '%s\n' init compare_kernels | cpio --quiet -o -H newc >iso/initrd
 cp "$kernel" iso/linux
 cp /usr/lib/ISOLINUX/isolinux.bin /usr/lib/syslinux/modules/bios/ldlinux.c32 iso
 cat >iso/isolinux.cfg <<'END'

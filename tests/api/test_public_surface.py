@@ -16,9 +16,10 @@ from warmline.cli.main import app
 from warmline.runtime.options import Options
 from warmline.server.app import make_app
 
-TESTS = Path(__file__).parent
-LISTING = TESTS.parent / "docs" / "interface.txt"
-TITLE = "Warmline's public interface. `python tests/test_public_surface.py` writes this file."
+ROOT = Path(__file__).parents[2]
+RELEASED = ROOT / "tests" / "released"
+LISTING = ROOT / "docs" / "interface.txt"
+TITLE = "Warmline's public interface. `python tests/api/test_public_surface.py` writes this file."
 
 
 def entry(head, items=()):
@@ -131,7 +132,7 @@ def test_sessions_are_still_written_in_format_1(llm, tmp_path):
         closing(sqlite3.connect(":memory:")) as pinned,
         closing(sqlite3.connect(tmp_path / "state" / "sessions.sqlite")) as written,
     ):
-        pinned.executescript((TESTS / "sessions_v1.sql").read_text())
+        pinned.executescript((RELEASED / "sessions_v1.sql").read_text())
         assert stored_shape(written) == stored_shape(pinned)
 
 

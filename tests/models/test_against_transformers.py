@@ -24,7 +24,7 @@ from warmline.runtime.loader import Blueprint
 from warmline.runtime.options import Options
 
 TOLERANCE = 2e-3
-LICENCE = (Path(__file__).parents[1] / "LICENSE").read_text()
+LICENCE = (Path(__file__).parents[2] / "LICENSE").read_text()
 ORIGINAL = {"original_max_position_embeddings": 64}
 LONGROPE = {
     "rope_type": "longrope",

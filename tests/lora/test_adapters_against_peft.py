@@ -16,42 +16,13 @@ from checks import (
     reference_model,
     table,
 )
-from tuning import ATTENTION, reference_adapter, save_adapter
+from tuning import KINDS, reference_adapter, save_adapter
 from warmline import LLM
 from warmline.inputs.calibration_text import DOCUMENT
 
 TOLERANCE = 2e-3
 PROMPT = tiny.random_tokens(random.Random(0), 45)
 SCORED = greedy(4, logprobs=-1, prompt_logprobs=-1)
-ENDS = ["embed_tokens", "lm_head", "q_proj"]
-KINDS = {
-    "plain": ("llama", {}),
-    "all linears": ("llama", {"target_modules": "all-linear", "r": 37}),
-    "rslora": ("llama", {"use_rslora": True, "r": 3}),
-    "dora": ("llama", {"use_dora": True, "target_modules": "all-linear"}),
-    "patterns": (
-        "llama",
-        {
-            "target_modules": ATTENTION,
-            "rank_pattern": {"k_proj": 2, r"^model\.layers\.1\.self_attn\.o_proj": 17},
-            "alpha_pattern": {"layers.0.self_attn.q_proj": 40, "proj": 1, "o_proj": 3},
-        },
-    ),
-    "some layers": ("llama", {"layers_to_transform": [1]}),
-    "embedding and head": ("llama", {"target_modules": ENDS}),
-    "tied embedding and head": ("tied", {"target_modules": ENDS}),
-    "tied adapters": ("tied", {"target_modules": ENDS, "ensure_weight_tying": True}),
-    "dora on the embedding": ("llama", {"target_modules": ENDS, "use_dora": True}),
-    "saved modules": ("llama", {"modules_to_save": ["embed_tokens", "lm_head", "norm", "mlp"]}),
-    "a saved head, untied": ("tied", {"modules_to_save": ["lm_head"]}),
-    "saved and tied": ("tied", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
-    "lora bias": ("gpt2", {"lora_bias": True}),
-    "gpt2": ("gpt2", {"target_modules": ["c_attn", "c_proj", "c_fc", "wpe"]}),
-    "gpt2 dora and biases": ("gpt2", {"use_dora": True, "bias": "all"}),
-    "gpt2 biases saved twice": ("gpt2", {"modules_to_save": ["ln_f", "c_fc"], "bias": "all"}),
-    "gpt2 saved weights": ("gpt2", {"modules_to_save": ["c_proj"], "use_dora": True}),
-    "gpt2 saved modules": ("gpt2", {"modules_to_save": ["ln_1", "c_fc"], "bias": "lora_only"}),
-}
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """Ways to read and compare results, shared by the tests."""
 
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from warmline.runtime.loader import Blueprint
 from warmline.runtime.options import Options
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RELEASED = Path(__file__).parents[1] / "released"  # what earlier releases wrote
 
 
 def greedy(max_tokens, **settings):

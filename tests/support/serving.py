@@ -14,11 +14,11 @@ import openai
 from checks import wait_until
 from warmline.chat.conversation import Chat
 from warmline.chat.turn import Turn
+from warmline.runtime.loaded_model import Service
 from warmline.runtime.options import Options
 from warmline.server.app import DrainingServer, make_app
 from warmline.server.guard import Access
 from warmline.server.served import Served
-from warmline.runtime.loaded_model import Service
 
 MODEL = "base"
 

@@ -4,7 +4,6 @@ import json
 import re
 import sqlite3
 from contextlib import closing
-from pathlib import Path
 
 import anthropic
 import openai
@@ -12,7 +11,7 @@ import pydantic
 import pytest
 
 import tiny
-from checks import greedy
+from checks import RELEASED, greedy
 from serving import MODEL, saying, serving
 from warmline import LLM
 
@@ -235,7 +234,7 @@ def test_responses_continue_without_instructions_and_branch(server):
 def test_a_response_stored_in_format_1_is_read_and_continued(llama, state):
     with closing(sqlite3.connect(state / "sessions.sqlite")) as database:
         for name in ("sessions_v1.sql", "responses_v1.sql"):
-            database.executescript(Path(__file__).with_name(name).read_text("utf-8"))
+            database.executescript((RELEASED / name).read_text("utf-8"))
     said = [{"role": "user", "content": "Héllo"}, {"role": "assistant", "content": "Hi."}]
     fields = {"model": MODEL, "max_output_tokens": 16, "temperature": 0}
     with serving(llama, state_dir=state) as server:

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <random>
 
-#include "kernels.h"
+#include "kernels/kernels.h"
 
 using namespace warmline;
 using Floats = std::vector<float>;

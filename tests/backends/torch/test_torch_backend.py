@@ -17,8 +17,7 @@ from checks import (
     reference_model,
 )
 from drafting import save_head
-from test_adapters_against_peft import KINDS
-from tuning import reference_adapter, save_adapter
+from tuning import KINDS, reference_adapter, save_adapter
 from warmline import LLM, SamplingParams, StructuredOutputsParams
 from warmline.backends.torch import batch as batches
 from warmline.engine.step import Entry, Step

@@ -8,12 +8,11 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 import tiny
-from checks import bits, greedy, record_steps, rows_in
+from checks import RELEASED, bits, greedy, record_steps, rows_in
 from serving import saying
 from warmline import (
     LLM,
@@ -283,7 +282,7 @@ def test_kills_lose_no_acknowledged_turn(llama, state, pytestconfig):
 
 def test_format_version_1_opens_and_a_later_one_is_refused(llama, state):
     with sqlite3.connect(state / "sessions.sqlite") as database:
-        database.executescript((Path(__file__).parent / "sessions_v1.sql").read_text())
+        database.executescript((RELEASED / "sessions_v1.sql").read_text())
     with LLM(llama, state_dir=state) as llm:
         assert [m["content"] for m in llm.session("kept").messages] == ["Be brief.", "Héllo", "Hi."]
         assert "Hi." in llm.session("kept").send("More", REPLY).prompt

@@ -13,11 +13,11 @@ from drafting import save_head
 from serving import MODEL, serving
 from tuning import save_adapter
 from warmline import LLM, SamplingParams
-from warmline.spec_decode.ngram import LookupDrafter
-from warmline.spec_decode.estimates import CostCurve
 from warmline.engine.sequence import Sequence
-from warmline.spec_decode.speculator import Speculator
 from warmline.engine.step import Settings
+from warmline.spec_decode.estimates import CostCurve
+from warmline.spec_decode.ngram import LookupDrafter
+from warmline.spec_decode.speculator import Speculator
 from warmline.tools.drafter_training.heads import KINDS
 from workloads import ALONE, random_requests
 

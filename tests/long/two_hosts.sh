@@ -3,7 +3,7 @@
 # the bytes on the link between them. Needs root, and the test tools on the path.
 # With arguments, it runs that command on the first node instead.
 set -euo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../.."
 
 files=$(mktemp -d)
 finish() {
@@ -31,6 +31,6 @@ each=(--num-cpus 1 --object-store-memory 100000000 --disable-usage-stats)
 on 1 ray start --head --node-ip-address 10.77.0.1 --include-dashboard false --temp-dir "$files" "${each[@]}" >/dev/null
 on 2 ray start --address "$RAY_ADDRESS" --node-ip-address 10.77.0.2 "${each[@]}" >/dev/null
 
-(($#)) || set -- pytest tests/test_ray.py
+(($#)) || set -- pytest tests/backends/distributed/test_ray.py
 on 1 "$@"
 echo "The second node sent $(on 2 cat /sys/class/net/link2/statistics/tx_bytes) bytes over the link."
