@@ -7,7 +7,7 @@ from models import LARGE, MEDIUM
 from peer_llamacpp import LlamaCpp
 from report import print_row
 from texts import standard_texts
-from warmline.runtime.loader import Blueprint
+from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
 from warmline.system.machine import usable_cores
 from warmline.tools.quality import STEP_ROWS, compare, cut_into_chunks
@@ -22,10 +22,10 @@ THEIRS = ("Q8_0", "Q4_K_M", "Q4_0")
 
 
 def measure(model: str, extra_texts: list[Path], chunks: int) -> None:
-    def blueprint(**options: str) -> Blueprint:
-        return Blueprint(model, Options(max_num_batched_tokens=STEP_ROWS, **options))
+    def plan(**options: str) -> ModelPlan:
+        return ModelPlan(model, Options(max_num_batched_tokens=STEP_ROWS, **options))
 
-    exact, ours = blueprint(dtype="float32"), [blueprint(**each) for each in OURS.values()]
+    exact, ours = plan(dtype="float32"), [plan(**each) for each in OURS.values()]
     setup = (WORKSPACE, exact.folder, Path(model).name, usable_cores())
     peers = [LlamaCpp(*setup, weights) for weights in THEIRS]
     # Equal perplexities show that both engines scored the same tokens.

@@ -17,7 +17,7 @@ from models import MEDIUM
 from peer_llamacpp import LlamaCpp
 from report import print_row, spread
 from warmline import LLM, SamplingParams
-from warmline.runtime.loader import Blueprint
+from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
 from warmline.system.machine import usable_cores
 from warmline.tools.bench.speed import Load, tokens_a_second
@@ -30,7 +30,7 @@ PLAIN = {"enable_prefix_caching": False, "speculative_model": "none"}
 RANDOM = np.random.default_rng(0)
 
 
-def write_adapters(root: Path, model: Blueprint, count: int, rank: int, targets: list[str]) -> dict:
+def write_adapters(root: Path, model: ModelPlan, count: int, rank: int, targets: list[str]) -> dict:
     """Random float32 ones, each with contents of its own."""
     tensors = {
         f"base_model.model.{m.name}.lora_{part}.weight": RANDOM.normal(0, 0.01, shape).astype("f")
@@ -114,7 +114,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=["paging", "mixed"], help="paging, mixed")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    model = Blueprint(MEDIUM, Options())
+    model = ModelPlan(MEDIUM, Options())
     with tempfile.TemporaryDirectory() as scratch:
         if "paging" in arguments.parts:
             small = write_adapters(Path(scratch, "small"), model, 2000, 8, ["q_proj", "v_proj"])

@@ -59,7 +59,7 @@ def rates(llm: LLM, random: np.random.Generator) -> tuple[float, float]:
     """Billions a second: weights read by one stream, and multiply-adds of a prompt's linears."""
     *body, head = (
         math.prod(op.weight.shape) * (op.slots if isinstance(op, Experts) else 1)
-        for op in llm._service.blueprint.program.ops
+        for op in llm._loaded.plan.program.ops
         if isinstance(op, Linear | Experts)
     )
     reading = (sum(body) + head) * tokens_a_second(llm, STREAM, random)

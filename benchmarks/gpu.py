@@ -102,8 +102,7 @@ def main() -> None:
         }
         with LLM(folder, device="cuda", dtype="bfloat16", load_format="dummy", **options) as llm:
             read = (
-                llm._service.blueprint.memory.weights
-                - 2 * CONFIG["vocab_size"] * CONFIG["hidden_size"]
+                llm._loaded.plan.memory.weights - 2 * CONFIG["vocab_size"] * CONFIG["hidden_size"]
             )
             one, many, theirs = np.array(
                 [

@@ -24,7 +24,7 @@ TENFOLD = {
 
 def arithmetic(llm: LLM, load: Load) -> float:
     """Multiply-adds a token. Attention's count twice, as they are of 16 bits and the rest of 8."""
-    program = llm._service.blueprint.program
+    program = llm._loaded.plan.program
     seen = load.prompt_tokens + load.new_tokens / 2 if load.new_tokens else load.prompt_tokens / 2
     linears = [op for op in program.ops if isinstance(op, Linear)]
     weights = sum(np.prod(op.weight.shape) for op in linears[: None if load.new_tokens else -1])

@@ -29,7 +29,7 @@ class TimedReplay:
 def python_share() -> None:
     print_row("Streams", "Percent of the time outside the native call, 135M", is_header=True)
     with tempfile.TemporaryDirectory() as state, LLM(SMALL, dtype="int8", state_dir=state) as llm:
-        backend = llm._service.engine.backend
+        backend = llm._loaded.engine.backend
         replay = backend.replay = TimedReplay(backend.replay)
         for streams in (1, 16):
             shares = []

@@ -11,7 +11,7 @@ from report import print_row, spread
 from warmline import LLM, SamplingParams
 from warmline.program.ops import Gather
 from warmline.program.sharding import shard
-from warmline.runtime.loader import Blueprint
+from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
 from warmline.tools.bench.speed import Load, tokens_a_second
 
@@ -39,7 +39,7 @@ def speed(rounds: int) -> None:
 
 
 def shares() -> None:
-    whole = Blueprint(LARGE, Options(**PLAIN))
+    whole = ModelPlan(LARGE, Options(**PLAIN))
     with LLM(LARGE, **PLAIN, **TWO) as llm:
         llm.generate("Hello", use_tqdm=False, sampling_params=SamplingParams(max_tokens=4))
         resident = [

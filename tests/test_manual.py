@@ -33,11 +33,11 @@ from warmline.lora.peft_config import MAX_RANK
 from warmline.models import FAMILIES
 from warmline.models.family import MAX_LAYERS
 from warmline.runtime import loaded_model
-from warmline.runtime.loader import Blueprint
+from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
 from warmline.server import guard, served
-from warmline.spec_decode.draft_state import RINGS
-from warmline.spec_decode.speculator import MAX_GUESSES
+from warmline.spec_decode.draft_state import DRAFT_STATE_BUFFERS
+from warmline.spec_decode.speculator import MAX_DRAFT_TOKENS
 from warmline.storage import block_files, transcripts
 from warmline.system import sandbox
 
@@ -253,8 +253,8 @@ def test_limits_are_the_codes(llama, adapter, family_folder, tmp_path):
         "Layers": [MAX_LAYERS],
         "An adapter's rank": [MAX_RANK],
         "JSON in a model's tool call": [model_json.MAX_DEPTH],
-        "Guesses in a step, when adaptive": [MAX_GUESSES],
-        "Sequences that a recurrent model drafts for": [RINGS],
+        "Guesses in a step, when adaptive": [MAX_DRAFT_TOKENS],
+        "Sequences that a recurrent model drafts for": [DRAFT_STATE_BUFFERS],
         "Free disk that the cache leaves": [block_files.LEFT_FREE],
         "Waiting for another process's transcript": [transcripts.BUSY_SECONDS],
         "A rank's silence": [group.SILENT_SECONDS, group.LOADING_SILENT_SECONDS],
@@ -267,11 +267,11 @@ def test_limits_are_the_codes(llama, adapter, family_folder, tmp_path):
     def mixture_with(**config):
         folder = shutil.copytree(family_folder("mixtral"), tmp_path / str(*config))
         tiny.edit_json(folder / "config.json", **config)
-        Blueprint(folder, Options())
+        ModelPlan(folder, Options())
 
     # The rest have no constant, so each is passed, and its refusal must name the same value.
     attempts = {
-        "An adapter's name": lambda n: Blueprint(llama, Options(lora_modules={"a" * n: adapter})),
+        "An adapter's name": lambda n: ModelPlan(llama, Options(lora_modules={"a" * n: adapter})),
         "Experts in a layer": lambda n: mixture_with(num_local_experts=n),
         "A head's size": lambda n: mixture_with(head_dim=n),
     } | {

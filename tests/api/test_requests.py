@@ -101,7 +101,7 @@ def test_a_short_prompt_does_not_wait_for_a_long_one(llama):
 
 def test_everything_ends_at_a_stop_inside_a_run_of_rounds(llama):
     with LLM(llama, num_scheduler_steps=32) as llm:
-        letters = dict.fromkeys(llm._service.encode("a b c d e f g the and"), 100)
+        letters = dict.fromkeys(llm._loaded.encode("a b c d e f g the and"), 100)
         params = {"max_tokens": 30, "seed": 0, "logprobs": 0, "logit_bias": letters}
         (whole,) = llm.generate(PROMPT, SamplingParams(**params))[0].outputs
         stop = whole.text[12:18]
@@ -139,7 +139,7 @@ def test_leaving_a_stream_cancels_it(smollm):
 def test_an_exception_in_a_step_fails_its_requests_and_the_engine_recovers(llm, monkeypatch):
     expected = llm.generate(PROMPT, greedy(5))[0].outputs
     with monkeypatch.context() as patch:
-        patch.setattr(llm._service.engine.backend, "submit", lambda step: 1 / 0)
+        patch.setattr(llm._loaded.engine.backend, "submit", lambda step: 1 / 0)
         with pytest.raises(EngineError, match="ZeroDivisionError"):
             llm.generate([PROMPT, "b"], greedy(5))
     assert llm.generate(PROMPT, greedy(5))[0].outputs == expected
@@ -155,10 +155,10 @@ def test_a_row_that_overflows_harms_no_other(gpt2, tmp_path, dtype):
     with LLM(folder, dtype=dtype, enable_prefix_caching=False) as llm:
         params = greedy(40, logprobs=1, logit_bias={402: -100})
         (expected,) = llm.generate([5, 6], params)
-        good, bad = llm._service.requests([[5, 6], [402] * 30], params, None, Delivery())
+        good, bad = llm._loaded.requests([[5, 6], [402] * 30], params, None, Delivery())
         events = []
-        llm._service.engine.submit([bad], events.append)
-        assert [*map(bits, llm._service.run([good]))] == [bits(expected)]
+        llm._loaded.engine.submit([bad], events.append)
+        assert [*map(bits, llm._loaded.run([good]))] == [bits(expected)]
         assert "not finite" in str(events[0])
         assert bits(llm.generate([5, 6], params)[0]) == bits(expected)  # in the blocks that it left
 
@@ -182,7 +182,7 @@ def test_asyncio(llama, llm):
             assert "".join(pieces) == expected.text
 
             task = asyncio.create_task(model.generate(["a"] * 100, greedy(500, n=100)))
-            while not model._service.engine.scheduler.running:
+            while not model._loaded.engine.scheduler.running:
                 await asyncio.sleep(0.001)
             task.cancel()
             await asyncio.wait([task])

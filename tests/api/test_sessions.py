@@ -40,7 +40,7 @@ def test_a_session_keeps_its_ids_and_computes_only_the_new_turn(llm):
     steps = record_steps(llm)
     second = chat.send("More", greedy(1))
     assert second.prompt_token_ids[: len(before)] == before
-    assert second.prompt_token_ids != llm._service.encode(second.prompt)
+    assert second.prompt_token_ids != llm._loaded.encode(second.prompt)
     assert rows_in(steps) <= len(second.prompt_token_ids) - len(before) + 16
     assert [m["role"] for m in chat.messages] == [
         "system",
@@ -108,7 +108,7 @@ def test_the_disk_cache_is_bounded_and_keeps_the_latest(llama, state):
 
 
 def test_deleting_removes_the_blocks_that_only_it_used(llm, state):
-    flush = llm._service.sessions._disk_cache.flush
+    flush = llm._loaded.sessions._disk_cache.flush
     chat = llm.session("a")
     chat.send("Hello " * 20, REPLY)
     fork = chat.fork("b")
@@ -177,7 +177,7 @@ def test_a_session_ends_at_its_stop_string(llm):
     assert chat.messages[-1]["content"] == "the tide. "
     assert chat.token_ids == result.prompt_token_ids + result.outputs[0].token_ids
     later = chat.send("Next", greedy(1))
-    assert llm._service.blueprint.tokenizer.decode(later.prompt_token_ids) == later.prompt
+    assert llm._loaded.plan.tokenizer.decode(later.prompt_token_ids) == later.prompt
 
 
 def test_a_template_that_drops_old_thinking_and_prints_the_date(folder):
@@ -204,7 +204,7 @@ def test_transcripts_outlive_the_model(llm, state):
     with LLM("HuggingFaceTB/SmolLM2-135M-Instruct", state_dir=state, dtype="bfloat16") as other:
         messages = other.session("a").messages
         result = other.session("a").send("More", greedy(2))
-        assert result.prompt_token_ids == other._service.encode(result.prompt)
+        assert result.prompt_token_ids == other._loaded.encode(result.prompt)
     assert llm.session("a").messages[:2] == messages
 
 
@@ -243,7 +243,7 @@ def test_a_full_disk_gives_a_clear_error_and_damages_nothing(llm, state, caplog)
     try:
         with pytest.raises(StorageError, match="nothing was changed"):
             chat.send("More " * 20, REPLY)
-        llm._service.sessions._disk_cache.flush()
+        llm._loaded.sessions._disk_cache.flush()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "disk cache can't be written" in caplog.text

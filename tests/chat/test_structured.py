@@ -55,7 +55,7 @@ def test_a_random_model_follows_each_kind_of_grammar(llm, wanted, pattern):
 
 
 def test_whitespace_is_bounded_and_the_object_closes(smollm):
-    bias = dict.fromkeys([*smollm._service.encode(" "), *smollm._service.encode("\n")], 100)
+    bias = dict.fromkeys([*smollm._loaded.encode(" "), *smollm._loaded.encode("\n")], 100)
     params = SamplingParams(max_tokens=60, logit_bias=bias, structured_outputs={"json": SCHEMA})
     assert set(json.loads(smollm.chat(ASKED, params)[0].outputs[0].text)) == {"city", "ok"}
 
@@ -260,7 +260,7 @@ def test_tool_choice_binds_and_keeps_the_prompt(folder):
         text = reply_to(llm, capped, tools=TOOLS, tool_choice="none").joined("text")
         assert (text[:10], "<tool_call>" in text) == ("<tool_call", False)
         chats = [Chat(messages=ASKED, tools=TOOLS, tool_choice=c) for c in ("auto", "none")]
-        assert len({Turn(llm._service, chat, capped).request.prompt for chat in chats}) == 1
+        assert len({Turn(llm._loaded, chat, capped).request.prompt for chat in chats}) == 1
 
 
 def test_a_history_is_put_as_the_template_needs_it():
@@ -290,7 +290,7 @@ def test_a_begun_reply_is_rendered_as_in_transformers(folder):
     )
     with LLM(folder) as llm:
         chat = Chat(messages=messages, continue_final_message=True)
-        assert Turn(llm._service, chat, None).request.prompt == expected
+        assert Turn(llm._loaded, chat, None).request.prompt == expected
 
 
 def test_a_grammar_that_fails_in_mid_reply_loses_no_other_result(llm):

@@ -214,7 +214,7 @@ def test_a_required_call_keeps_to_its_schema(served, required):
 def test_a_call_cut_off_by_the_cap_says_so(served):
     host, case = served
     begun = case.calls[: case.calls.index("a, b") + 4]
-    cap = len(host._service.encode(begun, add_special_tokens=False))
+    cap = len(host._loaded.encode(begun, add_special_tokens=False))
     with saying(host, case.calls):
         (whole,) = ask(host, max_tokens=cap).choices
         chunks = [chunk.choices[0] for chunk in ask(host, max_tokens=cap, stream=True)]

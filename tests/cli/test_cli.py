@@ -107,7 +107,7 @@ def test_quality_equals_torch(llama, llm, tmp_path):
         warmline("quality", llama, tmp_path / "text", *flags, "--max-chunks", "1", "--json")
     )
 
-    tokens, model = torch.tensor(llm._service.encode(DOCUMENT)[:200]), reference_model(llama)
+    tokens, model = torch.tensor(llm._loaded.encode(DOCUMENT)[:200]), reference_model(llama)
     with torch.no_grad():
         exact = model(tokens[None]).logits[0, 100:-1].log_softmax(-1)
         for matrix in (parameter for parameter in model.parameters() if parameter.ndim == 2):

@@ -58,7 +58,7 @@ def test_each_instruction_set_equals_the_portable_twin(
         # Folders of their own, so that calibration and packing are compared too.
         cache = "int8" if dtype == "int4" else "auto"
         with LLM(model, dtype=dtype, kv_cache_dtype=cache, state_dir=tmp_path / name) as llm:
-            assert llm._service.blueprint.plans[0].summary["instruction_set"] == name
+            assert llm._loaded.plan.rank_plans[0].summary["instruction_set"] == name
             return [bits(result) for result in llm.generate(prompts, params)]
 
     for model in (gpt2, *map(family_folder, ("gemma4_large", "qwen3_5"))):

@@ -91,7 +91,7 @@ class Callers:
     def __init__(self, llm, oracle, folders, rng, counts):
         self._llm, self._oracle, self._folders = llm, oracle, folders
         self._rng, self._counts = rng, counts
-        self._engine = llm._service.engine
+        self._engine = llm._loaded.engine
         self._take_step, self._engine._step = self._engine._step, lambda: False
         self._flights, self._cancelled, self._arrivals = [], [], 0
         self._sessions = llm.sessions()
@@ -117,17 +117,17 @@ class Callers:
         self._counts["adapter page-ins"] += self._engine.scheduler.adapters.page_ins
 
     def arrive(self):
-        rng, service, question = self._rng, self._llm._service, self._oracle.question()
+        rng, loaded, question = self._rng, self._llm._loaded, self._oracle.question()
         name = rng.choice([None, None, *self._loaded])
         expected = self._oracle.answer(question, self._loaded.get(name))
         _, replies = expected
         params = replace(question.params, prediction=rng.choice([None, replies[0].text]))
         delivery = Delivery(
             is_streamed=rng.random() < 0.5,
-            adapter=service.adapters.get(name),
+            adapter=loaded.adapters.get(name),
             cache_salt=rng.choice([None, None, None, "salt"]),
         )
-        self._submit(Flight(service.request(question.prompt, params, delivery), expected))
+        self._submit(Flight(loaded.request(question.prompt, params, delivery), expected))
 
     def take_turn(self):
         if not (session := self._idle_session()):

@@ -52,7 +52,7 @@ def copied(folders, tmp_path):
 
 
 def pool_of(llm):
-    return llm._service.engine.scheduler.adapters
+    return llm._loaded.engine.scheduler.adapters
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -104,7 +104,7 @@ def test_a_rare_adapter_does_not_starve(llama, folders):
 
 def test_others_go_on_while_an_adapter_is_read(llama, folders, replies):
     with LLM(llama, lora_modules=folders, max_cpu_loras=1) as llm:
-        backend, may_read, results = llm._service.engine.backend, threading.Event(), []
+        backend, may_read, results = llm._loaded.engine.backend, threading.Event(), []
         load = backend.load_adapter
         backend.load_adapter = lambda *arguments: (may_read.wait(), load(*arguments))
         waiter = threading.Thread(target=lambda: results.extend(llm.generate(PROMPT, REPLY, "b")))
@@ -166,10 +166,10 @@ def test_vllms_names(llama, folders, replies):
 
 def test_the_memory_plan_counts_the_largest_that_can_be_resident(llama, folders, monkeypatch):
     with LLM(llama, lora_modules=folders, max_cpu_loras=2) as llm:
-        sizes = sorted(adapter.size for adapter in llm._service.blueprint.adapters)
-        assert llm._service.blueprint.memory.adapters == sum(sizes[-2:])
+        sizes = sorted(adapter.size for adapter in llm._loaded.plan.adapters)
+        assert llm._loaded.plan.memory.adapters == sum(sizes[-2:])
     with LLM(llama, kv_cache_memory_bytes=10**6) as llm:
-        needed = llm._service.blueprint.memory.total
+        needed = llm._loaded.plan.memory.total
     monkeypatch.setattr("warmline.backends.native.plan.free_memory", lambda: needed + 1000)
     with LLM(llama, kv_cache_memory_bytes=10**6) as llm, pytest.raises(LoadError, match="memory"):
         llm.load_adapter("b", folders["b"])

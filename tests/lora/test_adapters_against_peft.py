@@ -48,7 +48,7 @@ def test_each_kind_over_each_precision(kind, request, tmp_path):
 def test_int8_loses_little_more_than_on_the_base_model(smollm, tmp_path):
     folder = save_adapter(SMOLLM, tmp_path, size=0.01, r=16, target_modules="all-linear")
     smollm.load_adapter("tuned", folder)
-    tokens = smollm._service.encode(" ".join(DOCUMENT.split()[::-1][:50]))
+    tokens = smollm._loaded.encode(" ".join(DOCUMENT.split()[::-1][:50]))
     tuned, base = (prompt_table(smollm, tokens, name) for name in ("tuned", None))
     smollm.unload_adapter("tuned")
     losses = [

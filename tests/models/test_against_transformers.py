@@ -20,7 +20,7 @@ from checks import (
     table,
 )
 from warmline import LLM
-from warmline.runtime.loader import Blueprint
+from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
 
 TOLERANCE = 2e-3
@@ -76,7 +76,7 @@ def test_real_weights(model):
 
 
 def test_quantised_weights_on_real_text(smollm):
-    tokens = smollm._service.encode(" ".join(LICENCE.split()[:60]))
+    tokens = smollm._loaded.encode(" ".join(LICENCE.split()[:60]))
     exact, q8_0 = (
         exact_table(wrap(reference_model(SMOLLM)), tokens) for wrap in (lambda m: m, as_q8_0)
     )
@@ -84,8 +84,8 @@ def test_quantised_weights_on_real_text(smollm):
     with LLM(SMOLLM, dtype="int4", kv_cache_dtype="int8") as llm:
         q4_0 = exact_table(as_q8_0(reference_model(SMOLLM), weight_bits=4), tokens)
         assert divergence(exact, prompt_table(llm, tokens)) < divergence(exact, q4_0)
-        assert llm._service.blueprint.memory.weights < 0.66 * 135e6  # three tenths are int8
-    unspared = Blueprint(SMOLLM, Options(dtype="int4", precision={"layers.*": "int4"}))
+        assert llm._loaded.plan.memory.weights < 0.66 * 135e6  # three tenths are int8
+    unspared = ModelPlan(SMOLLM, Options(dtype="int4", precision={"layers.*": "int4"}))
     assert unspared.memory.weights < 0.61 * 135e6 * 1.05
 
 

@@ -31,7 +31,7 @@ from families import config_of, save_family
 from tuning import reference_adapter, save_adapter
 from warmline import LLM
 from warmline.errors import InputError, LoadError
-from warmline.runtime.loader import Blueprint
+from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
 from workloads import ALONE, random_requests
 
@@ -116,7 +116,7 @@ def test_every_feature_gives_the_bits_of_a_request_alone(family, precision, tmp_
 
 
 def test_a_fused_projection_is_not_spared_at_4_bits(family_folder):
-    plan = Blueprint(family_folder("phi3"), Options(dtype="int4")).precision
+    plan = ModelPlan(family_folder("phi3"), Options(dtype="int4")).precision
     assert plan["model.layers.0.self_attn.qkv_proj"] == "int4"
 
 
@@ -166,7 +166,7 @@ def test_a_rewound_session_is_warm_and_exact(name, family_folder, tmp_path):
 def test_a_damaged_snapshot_is_a_miss(name, family_folder, tmp_path):
     with LLM(family_folder(name), state_dir=tmp_path) as llm:
         (cold,) = llm.generate(PROMPT, greedy(4, logprobs=1))
-        size = llm._service.engine.backend.block_bytes(True)
+        size = llm._loaded.engine.backend.block_bytes(True)
     damaged = [f for f in (tmp_path / "blocks").glob("*.block") if f.stat().st_size == size + 16]
     assert damaged
     for file in damaged:
@@ -181,7 +181,7 @@ def test_passing_state_needs_no_more_blocks_than_its_reach(name, family_folder):
     with LLM(family_folder(name), **ALONE) as llm:
         alone = llm.generate([PROMPT, PROMPT[50:]], greedy(100, logprobs=1))
     with LLM(family_folder(name)) as llm:
-        passing = llm._service.engine.scheduler.cache.passing
+        passing = llm._loaded.engine.scheduler.cache.passing
         passing.tier.pool.size = passing.reach.share(400)
         assert passing.tier.pool.size <= 5
         results = llm.generate([PROMPT, PROMPT[50:]], greedy(100, logprobs=1))
@@ -247,7 +247,7 @@ def test_a_composite_loads_its_text_model_and_adapters_of_either_form(
 def test_a_composite_and_a_plain_model_keep_their_own_plans(order, family_folder, tmp_path):
     loads = [(save_composite("qwen3_5", tmp_path), ["out_proj"]), (family_folder("qwen3_5"), [])]
     for model, extra in loads[::order]:
-        plan = Blueprint(model, Options(keep_in_fp32=extra)).precision
+        plan = ModelPlan(model, Options(keep_in_fp32=extra)).precision
         wide = {
             n.rpartition(".")[2] for n, dtype in plan.items() if "proj" in n and dtype == "float32"
         }

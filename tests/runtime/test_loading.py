@@ -11,7 +11,7 @@ import tiny
 from checks import SMOLLM, bits, greedy
 from warmline import LLM, InputError, LoadError, machine, models
 from warmline.backends.native import packer
-from warmline.runtime.loader import Blueprint
+from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
 
 DOWN = "model.layers.0.mlp.down_proj"
@@ -145,7 +145,7 @@ def test_precision_rules(llama):
 
 
 def test_int4_spares_the_outer_layers_of_a_deep_model():
-    plan = Blueprint(SMOLLM, Options(dtype="int4")).precision
+    plan = ModelPlan(SMOLLM, Options(dtype="int4")).precision
     downs = [plan[f"model.layers.{layer}.mlp.down_proj"] for layer in range(30)]
     assert downs == ["int8", *["int4"] * 28, "int8"]
 

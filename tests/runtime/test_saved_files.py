@@ -9,7 +9,7 @@ from checks import bits, greedy
 from tuning import save_adapter
 from warmline import LLM, InputError, LoadError
 from warmline.cli.input_files import read_jobs, read_text
-from warmline.runtime.loader import Blueprint
+from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
 
 ASKED = [{"role": "user", "content": "Hi"}]
@@ -88,7 +88,7 @@ def test_tokens_that_only_the_tokenizers_config_declares(folder):
         pad_token="h",
     )
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
-    ours = Blueprint(folder, Options()).tokenizer
+    ours = ModelPlan(folder, Options()).tokenizer
     text = "the <call><image> a<|end|>  b"
     assert ours.encode(text) == theirs.encode(text)
     assert ours.special == theirs.special_tokens_map
@@ -96,4 +96,4 @@ def test_tokens_that_only_the_tokenizers_config_declares(folder):
 
     tiny.edit_json(folder / "tokenizer_config.json", added_tokens_decoder={"0": "text"})
     with pytest.raises(LoadError, match=r"tokenizer_config\.json"):
-        Blueprint(folder, Options())
+        ModelPlan(folder, Options())

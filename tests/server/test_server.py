@@ -126,7 +126,7 @@ def test_chat_tool_choice(server):
             .choices[0]
             .message.tool_calls
         )
-        cap = len(server._service.encode(CALL[:42]))
+        cap = len(server._loaded.encode(CALL[:42]))
         (cut,) = chat(server, tools=TOOLS, max_tokens=cap).choices
     assert (cut.finish_reason, cut.message.tool_calls[0].function.name) == ("length", "f")
 
@@ -403,7 +403,7 @@ def test_errors_as_the_sdks_read_them(server):
 
 
 def test_a_failure_in_mid_stream_reaches_each_client(server, monkeypatch):
-    monkeypatch.setattr(server._service.engine.backend, "submit", lambda step: 1 / 0)
+    monkeypatch.setattr(server._loaded.engine.backend, "submit", lambda step: 1 / 0)
     with pytest.raises(openai.APIError, match="step failed"):
         list(chat(server, stream=True))
     with pytest.raises(anthropic.APIError, match="step failed"):
@@ -417,7 +417,7 @@ def test_a_failure_in_mid_stream_reaches_each_client(server, monkeypatch):
 @pytest.fixture
 def prompts(server, monkeypatch):
     """Each prompt's text, then the thoughts and variables that the tiny template leaves out."""
-    template, texts = server._service.blueprint.template, []
+    template, texts = server._loaded.plan.template, []
     render = template.render
 
     def recorded(messages, **options):
@@ -506,7 +506,7 @@ def test_anthropic_omitted_thinking_comes_back_in_its_signature(server, prompts)
 
 
 def test_anthropic_lists_models_in_pages(server, monkeypatch):
-    monkeypatch.setattr(server._service.adapters, "by_name", {"a": None, "b": None})
+    monkeypatch.setattr(server._loaded.adapters, "by_name", {"a": None, "b": None})
     models = server.anthropic.models
     assert len(models.list(limit=2).data) == 2
     assert [model.id for model in models.list(limit=2)] == [MODEL, "a", "b"]

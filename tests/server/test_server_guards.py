@@ -191,7 +191,7 @@ def left_hanging(server, **body):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_and_hanging_up_while_running_or_queued(server, stream):
     scheduler, body = (
-        server._service.engine.scheduler,
+        server._loaded.engine.scheduler,
         {"prompt": "a", "max_tokens": 8000, "stream": stream},
     )
     with left_hanging(server, **body):
@@ -212,7 +212,7 @@ def test_keep_alives_in_a_long_prompt_and_a_retry_that_resumes(server, monkeypat
     prompt = [rng.randrange(1000) for _ in range(8000)]
     with left_hanging(server, prompt=prompt, stream=True) as connection:
         assert connection.getresponse().readline() == b": keep-alive\n"
-        wait_until(lambda: any(s.computed for s in server._service.engine.scheduler.running))
+        wait_until(lambda: any(s.computed for s in server._loaded.engine.scheduler.running))
     assert_idle(server)
     usage = server.openai.completions.create(model="base", prompt=prompt[:520], max_tokens=1).usage
     assert usage.prompt_tokens_details.cached_tokens == 512

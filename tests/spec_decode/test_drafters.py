@@ -26,7 +26,7 @@ def guesses_of(model, drafter, **options):
     drafts = []
     fixed = {"speculative_model": drafter, "num_speculative_tokens": 3, "dtype": "float32"}
     with LLM(model, **fixed | options) as llm:
-        backend = llm._service.engine.backend
+        backend = llm._loaded.engine.backend
         result = backend.result
 
         def recording():

@@ -16,7 +16,7 @@ from warmline import LLM, SamplingParams
 from warmline.engine.sequence import Sequence
 from warmline.engine.step import Settings
 from warmline.spec_decode.estimates import CostCurve
-from warmline.spec_decode.ngram import LookupDrafter
+from warmline.spec_decode.ngram import NgramDrafter
 from warmline.spec_decode.speculator import Speculator
 from warmline.tools.drafter_training.heads import KINDS
 from workloads import ALONE, random_requests
@@ -107,7 +107,7 @@ def test_a_draft_model_does_not_read_a_shared_prefix_again(llama):
 
 
 def test_a_prediction_over_http(llama, smollm):
-    with serving(smollm._service.blueprint.name, num_speculative_tokens=8) as server:
+    with serving(smollm._loaded.plan.name, num_speculative_tokens=8) as server:
         ask = {"model": MODEL, "temperature": 0, "max_tokens": 28}
         ask["messages"] = [{"role": "user", "content": "Why is the sky blue?"}]
 
@@ -154,7 +154,7 @@ def draft_lengths(drafter, streams, next_tokens):
 
 def test_the_length_follows_acceptance_and_cost():
     assert draft_lengths(Scripted(), 1, [7] * 16)[-1] > 8
-    assert draft_lengths(LookupDrafter(), 1, [7] * 16)[-1] > 8
+    assert draft_lengths(NgramDrafter(), 1, [7] * 16)[-1] > 8
     useless, crowded = Scripted(), Scripted()
     assert not any(draft_lengths(useless, 1, [8])[10:])
     assert not any(draft_lengths(crowded, 32, [7] * 16))
@@ -182,7 +182,7 @@ def test_the_cost_of_a_round_is_known_after_a_prompt_and_two_tokens(equal_at):
 
 
 def test_lookup_goes_on_copying_after_a_changed_token():
-    speculator, source = Speculator([LookupDrafter()], 3), list(range(100, 130))
+    speculator, source = Speculator([NgramDrafter()], 3), list(range(100, 130))
     sequence = Sequence(array("i", source + source[:10]), 999, Settings())
     assert speculator.propose({sequence: 3}, 1, 9) == {sequence: [110, 111, 112]}
     sequence.tokens.extend([110, 7])

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from warmline import SamplingParams
-from warmline.runtime.loader import Blueprint
+from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -91,7 +91,7 @@ def wait_until(condition):
 
 def assert_idle(llm):
     """No sequence is left, and no block has leaked."""
-    scheduler = llm._service.engine.scheduler
+    scheduler = llm._loaded.engine.scheduler
     wait_until(lambda: not scheduler.running and not scheduler.waiting)
     pools = (scheduler.cache.pool, scheduler.cache.passing.tier.pool)
     wait_until(lambda: all(pool.available == pool.size for pool in pools))
@@ -99,7 +99,7 @@ def assert_idle(llm):
 
 def record_steps(llm):
     """A list that gains each step that the backend is given."""
-    backend, steps = llm._service.engine.backend, []
+    backend, steps = llm._loaded.engine.backend, []
     submit = backend.submit
     backend.submit = lambda step: (steps.append(step), submit(step))
     return steps
@@ -110,4 +110,4 @@ def rows_in(steps):
 
 
 def cache_bytes(model, blocks, **options):
-    return blocks * Blueprint(model, Options(**options)).memory.block
+    return blocks * ModelPlan(model, Options(**options)).memory.block

@@ -14,7 +14,7 @@ import openai
 from checks import wait_until
 from warmline.chat.conversation import Chat
 from warmline.chat.turn import Turn
-from warmline.runtime.loaded_model import Service
+from warmline.runtime.loaded_model import LoadedModel
 from warmline.runtime.options import Options
 from warmline.server.app import DrainingServer, make_app
 from warmline.server.guard import Access
@@ -27,11 +27,11 @@ MODEL = "base"
 def serving(model, access=None, lora_dir=None, **options):
     access = access or Access()
     with (
-        closing(Service(model, Options(**options))) as service,
+        closing(LoadedModel(model, Options(**options))) as loaded,
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
         server = DrainingServer(
-            make_app(Served(service, [MODEL], lora_dir)), access, 1, service.engine.fail_all
+            make_app(Served(loaded, [MODEL], lora_dir)), access, 1, loaded.engine.fail_all
         )
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],))
@@ -46,7 +46,7 @@ def serving(model, access=None, lora_dir=None, **options):
         try:
             with httpx.Client(base_url=url, timeout=60) as http:
                 yield SimpleNamespace(
-                    _service=service,
+                    _loaded=loaded,
                     listener=listener,
                     url=url,
                     http=http,
@@ -72,9 +72,9 @@ def serving_process(model, *flags):
 @contextmanager
 def saying(host, text):
     """Makes the model reply with `text`, by biasing one token a step. Grammars still bind it."""
-    service = host._service
-    script = [*service.encode(text, add_special_tokens=False), *service.blueprint.facts.eos_tokens]
-    scheduler = service.engine.scheduler
+    loaded = host._loaded
+    script = [*loaded.encode(text, add_special_tokens=False), *loaded.plan.model_config.eos_tokens]
+    scheduler = loaded.engine.scheduler
     plan = scheduler.plan
 
     def scripted():
@@ -95,7 +95,7 @@ def saying(host, text):
 
 def reply_to(llm, params, **fields):
     """In its parts, as a route would read it."""
-    turn = Turn(llm._service, Chat(messages=[{"role": "user", "content": "Hi"}], **fields), params)
-    (output,) = llm._service.run([turn.request])
+    turn = Turn(llm._loaded, Chat(messages=[{"role": "user", "content": "Hi"}], **fields), params)
+    (output,) = llm._loaded.run([turn.request])
     turn.read(output.outputs[0])
     return turn.replies[0]

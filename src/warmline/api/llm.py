@@ -14,7 +14,7 @@ from warmline.errors import InputError
 from warmline.inputs.chat_template import Message
 from warmline.lora.request import LoRARequest
 from warmline.outputs import RequestOutput
-from warmline.runtime.loaded_model import Prompt, Service
+from warmline.runtime.loaded_model import LoadedModel, Prompt
 from warmline.runtime.options import Options
 from warmline.runtime.prompt_lists import Names, Params, for_each, gathering, in_order
 from warmline.sampling_params import SamplingParams
@@ -25,50 +25,50 @@ LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 S = TypeVar("S", Session, AsyncSession)
 
 
-class _LoadedModel(Generic[S]):
+class _BaseLLM(Generic[S]):
     _session_class: type[S]
 
     def __init__(self, model: str | Path, **options: Any) -> None:
         """Loads a hub id or a folder. docs/python.md lists the options."""
-        self._service = Service(model, Options.from_keywords(options))
+        self._loaded = LoadedModel(model, Options.from_keywords(options))
 
     @property
     def precision_plan(self) -> Mapping[str, str]:
         """A read-only map from each module's name in the checkpoint to its dtype."""
-        return self._service.blueprint.precision
+        return self._loaded.plan.precision
 
     @property
     def adapters(self) -> list[str]:
-        return list(self._service.adapters.by_name)
+        return list(self._loaded.adapters.by_name)
 
     def load_adapter(self, name: str, path: str | Path) -> None:
         """From a PEFT folder or hub id. Requests in flight finish on one that this replaces."""
-        self._service.adapters.load(name, path)
+        self._loaded.adapters.load(name, path)
 
     def unload_adapter(self, name: str) -> None:
         """Requests in flight finish on it."""
-        self._service.adapters.unload(name)
+        self._loaded.adapters.unload(name)
 
     def session(
         self, id: str | None = None, system: str | None = None, adapter: str | None = None
     ) -> S:
         """Opens a stored conversation, or creates it. With no id, one is made up."""
-        self._service.adapters.get(adapter)
-        transcript = self._service.sessions.open(id, system, adapter)
-        return self._session_class(self._service, transcript.id)
+        self._loaded.adapters.get(adapter)
+        transcript = self._loaded.sessions.open(id, system, adapter)
+        return self._session_class(self._loaded, transcript.id)
 
     def sessions(self) -> list[S]:
         """The most recently used first."""
-        summaries = self._service.sessions.transcripts.summaries()
-        return [self._session_class(self._service, summary.id) for summary in summaries]
+        summaries = self._loaded.sessions.transcripts.summaries()
+        return [self._session_class(self._loaded, summary.id) for summary in summaries]
 
     def import_session(self, exported: Mapping[str, Any], id: str | None = None) -> S:
         """Stores what `Session.export` gave, under its own id or another."""
-        return self._session_class(self._service, self._service.sessions.restore(exported, id).id)
+        return self._session_class(self._loaded, self._loaded.sessions.restore(exported, id).id)
 
     def close(self) -> None:
         """Fails unfinished requests, stops the threads and frees the memory."""
-        self._service.close()
+        self._loaded.close()
 
     def __enter__(self) -> Self:
         return self
@@ -77,7 +77,7 @@ class _LoadedModel(Generic[S]):
         self.close()
 
     def _requests(self, prompts: Any, params: Params, adapter: Names) -> list[Request]:
-        return self._service.requests(prompts, params, adapter, Delivery())
+        return self._loaded.requests(prompts, params, adapter, Delivery())
 
     def _chat_requests(
         self, messages: Any, params: Params, adapter: Names, **fields: Any
@@ -88,7 +88,7 @@ class _LoadedModel(Generic[S]):
             messages: Conversation, params: SamplingParams | None, name: str | None
         ) -> Request:
             return Turn(
-                self._service, Chat(messages=messages, adapter=name, **given), params
+                self._loaded, Chat(messages=messages, adapter=name, **given), params
             ).request
 
         batch = messages if _is_list_of(messages, list, tuple) else [messages]
@@ -99,9 +99,9 @@ class _LoadedModel(Generic[S]):
     ) -> list[Request]:
         if _is_list_of(prompt, Mapping):
             chat = Chat(messages=prompt, adapter=name)
-            return [Turn(self._service, chat, params, is_streamed=True).request]
-        delivery = Delivery(is_streamed=True, adapter=self._service.adapters.get(name))
-        return [self._service.request(prompt, params, delivery)]
+            return [Turn(self._loaded, chat, params, is_streamed=True).request]
+        delivery = Delivery(is_streamed=True, adapter=self._loaded.adapters.get(name))
+        return [self._loaded.request(prompt, params, delivery)]
 
     def _names(self, adapter: Names, requests: LoRARequests) -> Names:
         """Translates vLLM's `lora_request`."""
@@ -110,7 +110,7 @@ class _LoadedModel(Generic[S]):
             if not isinstance(request, LoRARequest | None):
                 raise InputError(f"lora_request must be a LoRARequest, not {request!r:.80}")
             if request and request.lora_path:
-                known = self._service.adapters.by_name.get(request.lora_name)
+                known = self._loaded.adapters.by_name.get(request.lora_name)
                 if not known or known.source != str(request.lora_path):
                     self.load_adapter(request.lora_name, request.lora_path)
             return request.lora_name if request else None
@@ -127,7 +127,7 @@ class _LoadedModel(Generic[S]):
         return [name_of(request) for request in requests]
 
 
-class LLM(_LoadedModel[Session]):
+class LLM(_BaseLLM[Session]):
     """A model and its engine. Calls from several threads share one batch."""
 
     _session_class = Session
@@ -177,16 +177,16 @@ class LLM(_LoadedModel[Session]):
         adapter: str | None = None,
     ) -> Generator[RequestOutput, None, None]:
         """Outputs that each hold what is new. Closing the generator cancels the request."""
-        return self._service.run(self._streamed(prompt, sampling_params, adapter))
+        return self._loaded.run(self._streamed(prompt, sampling_params, adapter))
 
     def _finish(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
-        with closing(self._service.run(requests)) as outputs:
+        with closing(self._loaded.run(requests)) as outputs:
             is_shown = use_tqdm and len(requests) > 1
             shown = track(outputs, "Generating", len(requests)) if is_shown else outputs
             return in_order(requests, shown)
 
 
-class AsyncLLM(_LoadedModel[AsyncSession]):
+class AsyncLLM(_BaseLLM[AsyncSession]):
     """As `LLM`. Cancelling a task cancels its requests."""
 
     _session_class = AsyncSession
@@ -230,7 +230,7 @@ class AsyncLLM(_LoadedModel[AsyncSession]):
         adapter: str | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         requests = await asyncio.to_thread(self._streamed, prompt, sampling_params, adapter)
-        async with aclosing(self._service.run_async(requests)) as outputs:
+        async with aclosing(self._loaded.run_async(requests)) as outputs:
             async for output in outputs:
                 yield output
 
@@ -242,7 +242,7 @@ class AsyncLLM(_LoadedModel[AsyncSession]):
 
     async def _finish(self, requests: list[Request]) -> list[RequestOutput]:
         with gathering(requests) as by_id:
-            async for output in self._service.run_async(requests):
+            async for output in self._loaded.run_async(requests):
                 by_id[output.request_id] = output
         return list(by_id.values())
 

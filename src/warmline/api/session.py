@@ -10,65 +10,65 @@ from warmline.chat.conversation import Chat
 from warmline.chat.turn import Turn
 from warmline.errors import InputError
 from warmline.outputs import RequestOutput
-from warmline.runtime.loaded_model import Service
+from warmline.runtime.loaded_model import LoadedModel
 from warmline.sampling_params import SamplingParams
 
 
 class _StoredSession:
     """A handle. The conversation itself is on disk, and is read afresh for each use."""
 
-    def __init__(self, service: Service, id: str) -> None:
+    def __init__(self, loaded: LoadedModel, id: str) -> None:
         self.id = id
-        self._service = service
+        self._loaded = loaded
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id!r}>"
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        return self._service.sessions.transcripts.get(self.id).messages
+        return self._loaded.sessions.transcripts.get(self.id).messages
 
     @property
     def token_ids(self) -> list[int]:
         """The last prompt and its reply. Empty until a turn with this model's tokenizer."""
-        history = self._service.sessions.transcripts.get(self.id).history
-        is_ours = history.tokenizer == self._service.blueprint.tokenizer.digest
+        history = self._loaded.sessions.transcripts.get(self.id).history
+        is_ours = history.tokenizer == self._loaded.plan.tokenizer.digest
         return history.token_ids if is_ours else []
 
     @property
     def adapter(self) -> str | None:
         """That answers the next turn. Setting it keeps the messages."""
-        return self._service.sessions.transcripts.get(self.id).adapter
+        return self._loaded.sessions.transcripts.get(self.id).adapter
 
     @adapter.setter
     def adapter(self, name: str | None) -> None:
-        self._service.adapters.get(name)
-        transcripts = self._service.sessions.transcripts
+        self._loaded.adapters.get(name)
+        transcripts = self._loaded.sessions.transcripts
         transcripts.save(replace(transcripts.get(self.id), adapter=name))
 
     def fork(self, id: str | None = None) -> Self:
         """An independent copy, which shares what has been computed."""
-        return type(self)(self._service, self._service.sessions.fork(self.id, id).id)
+        return type(self)(self._loaded, self._loaded.sessions.fork(self.id, id).id)
 
     def rewind(self, turns: int = 1) -> None:
         """Removes the last `turns` of the user's messages, with their replies."""
-        self._service.sessions.rewind(self.id, turns)
+        self._loaded.sessions.rewind(self.id, turns)
 
     def delete(self) -> None:
         """Removes the transcript, and the blocks on disk that no other session has used."""
-        self._service.sessions.delete(self.id)
+        self._loaded.sessions.delete(self.id)
 
     def export(self) -> dict[str, Any]:
         """JSON that `import_session` takes."""
-        return self._service.sessions.export(self.id)
+        return self._loaded.sessions.export(self.id)
 
     def _turn(self, text: str, params: SamplingParams | None, truncate: bool, stream: bool) -> Turn:
         if not isinstance(text, str):
             raise InputError(f"a message must be text, not {text!r:.80}")
-        transcript = self._service.sessions.transcripts.get(self.id)
+        transcript = self._loaded.sessions.transcripts.get(self.id)
         message = {"role": "user", "content": text}
         chat = Chat(messages=[message], truncate=truncate, adapter=transcript.adapter)
-        return Turn(self._service, chat, params, is_streamed=stream, transcript=transcript)
+        return Turn(self._loaded, chat, params, is_streamed=stream, transcript=transcript)
 
 
 class Session(_StoredSession):
@@ -91,7 +91,7 @@ class Session(_StoredSession):
         return self._run(self._turn(text, sampling_params, truncate, stream=True))
 
     def _run(self, turn: Turn) -> Generator[RequestOutput, None, None]:
-        with closing(self._service.run([turn.request])) as outputs:
+        with closing(self._loaded.run([turn.request])) as outputs:
             for output in outputs:
                 turn.read(output.outputs[0])
                 if output.finished:
@@ -117,7 +117,7 @@ class AsyncSession(_StoredSession):
         self, text: str, params: SamplingParams | None, truncate: bool, stream: bool
     ) -> AsyncGenerator[RequestOutput, None]:
         turn = await asyncio.to_thread(self._turn, text, params, truncate, stream)
-        async with aclosing(self._service.run_async([turn.request])) as outputs:
+        async with aclosing(self._loaded.run_async([turn.request])) as outputs:
             async for output in outputs:
                 turn.read(output.outputs[0])
                 if output.finished:

@@ -9,7 +9,7 @@ from warmline.program.ops import State
 from warmline.program.program import Program
 
 
-class Stretch(NamedTuple):
+class ByteRange(NamedTuple):
     """Bytes of a rank's block, and where they are in the block of a single rank."""
 
     own: slice
@@ -38,9 +38,9 @@ class BlockLayout:
         # Lasting blocks name the prefixes, so there are some even where every layer has a window.
         self.size = layout.size if is_passing else max(layout.size, CACHE_LINE)
 
-    def stretches(self, whole: "BlockLayout") -> list[Stretch]:
+    def stretches(self, whole: "BlockLayout") -> list[ByteRange]:
         starts = {key: span.start + self._skipped.get(key, 0) for key, span in whole.spans.items()}
         return [
-            Stretch(span, slice(starts[key], starts[key] + span.stop - span.start))
+            ByteRange(span, slice(starts[key], starts[key] + span.stop - span.start))
             for key, span in self.spans.items()
         ]

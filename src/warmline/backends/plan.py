@@ -13,7 +13,7 @@ from warmline.lora.reader import AdapterReader
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     """A rank's place in its group."""
 
     rank: int
@@ -24,7 +24,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Supplies:
+class LoadContext:
     """What loading needs, besides the plan."""
 
     memory: MemoryPlan  # for its numbers of blocks
@@ -32,7 +32,7 @@ class Supplies:
     samples: Sequence[list[int]]  # to calibrate on
     folder: Path  # for packed weights
     adapter_reader: AdapterReader
-    place: Place | None
+    place: RankInfo | None
 
 
 class LocalBackend(Backend, Protocol):
@@ -56,4 +56,4 @@ class Plan(Protocol):
 
     def adapter_bytes(self, patches: list[Patch]) -> int: ...
 
-    def load(self, supplies: Supplies) -> LocalBackend: ...
+    def load(self, context: LoadContext) -> LocalBackend: ...

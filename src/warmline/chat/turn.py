@@ -16,7 +16,7 @@ from warmline.errors import ContextLengthError, InputError
 from warmline.inputs.chat_template import normalize_messages
 from warmline.inputs.grammar import Grammar
 from warmline.outputs import CompletionOutput
-from warmline.runtime.loaded_model import Service
+from warmline.runtime.loaded_model import LoadedModel
 from warmline.sampling_params import SamplingParams
 from warmline.storage.sessions import storable
 from warmline.storage.transcripts import Mark, TokenHistory, Transcript
@@ -30,7 +30,7 @@ class Turn:
 
     def __init__(
         self,
-        service: Service,
+        loaded: LoadedModel,
         chat: Chat,
         params: SamplingParams | None,
         *,
@@ -39,18 +39,18 @@ class Turn:
         preface: Messages | None = None,
         will_save: bool = True,
     ) -> None:
-        params = service.checked(params)
+        params = loaded.checked(params)
         if transcript and params.n != 1:
             raise InputError("a stored conversation takes one reply a turn, so n must be 1")
-        self._service = service
+        self._loaded = loaded
         self._transcript = replace(transcript, adapter=chat.adapter) if transcript else None
-        blueprint = service.blueprint
-        self._history = TokenHistory(blueprint.tokenizer.digest)
+        plan = loaded.plan
+        self._history = TokenHistory(plan.tokenizer.digest)
         if transcript and transcript.history.tokenizer == self._history.tokenizer:
-            fits = max(transcript.history.token_ids, default=0) < blueprint.facts.vocabulary
+            fits = max(transcript.history.token_ids, default=0) < plan.model_config.vocabulary
             self._history = transcript.history if fits else self._history
         now = datetime.fromtimestamp(transcript.created) if transcript else None
-        renderer = Renderer(blueprint.template, chat, now)
+        renderer = Renderer(plan.template, chat, now)
 
         self._messages = [*(transcript.messages if transcript else ()), *storable(chat.messages)]
         self._is_continued = chat.continue_final_message
@@ -59,19 +59,19 @@ class Turn:
         text = renderer.render(shown)
         tokens, self._marks = self._encode(text)
 
-        reasoning = Reasoning.of(text, blueprint.template.source, self._is_continued)
+        reasoning = Reasoning.of(text, plan.template.source, self._is_continued)
         self._reasoning = reasoning
-        spell, answer = blueprint.facts.grammars.spell, Grammar.of(params.structured_outputs)
+        spell, answer = plan.model_config.grammars.spell, Grammar.of(params.structured_outputs)
         grammar = reply_grammar(chat, renderer.tool_format, answer, spell)
         tools = renderer.tool_format if chat.functions else None
         markers = reasoning.markers
         markers += [tools.opener, tools.closer, *tools.other_markers] if tools else []
-        self.request = service.request(
+        self.request = loaded.request(
             {"prompt": text, "prompt_token_ids": tokens},
             params,
             Delivery(
                 is_streamed=is_streamed,
-                adapter=service.adapters.get(chat.adapter),
+                adapter=loaded.adapters.get(chat.adapter),
                 cache_salt=chat.cache_salt,
                 owner=transcript.owner if transcript and will_save else None,
                 markers=tuple(markers),
@@ -98,7 +98,7 @@ class Turn:
         if not self.replies[0].joined("reasoning"):
             return 0
         thought = "".join(self._texts).partition(self._reasoning.closer)[:2]
-        token_bytes = self._service.blueprint.tokenizer.token_bytes
+        token_bytes = self._loaded.plan.tokenizer.token_bytes
         ends = list(accumulate(len(token_bytes(token)) for token in self._tokens))
         return min(len(ends), 1 + bisect_left(ends, len("".join(thought).encode())))
 
@@ -119,7 +119,7 @@ class Turn:
         if isinstance(self._last.stop_reason, str):
             mark = Mark(len(messages), 0, 0, len(tokens))
         history = TokenHistory(self._history.tokenizer, text, tokens, [*self._marks, mark])
-        self._service.sessions.save_turn(
+        self._loaded.sessions.save_turn(
             replace(self._transcript, messages=messages, history=history, response=response)
         )
 
@@ -129,15 +129,15 @@ class Turn:
         marks = [m for m in history.marks if text.startswith(history.text[: m.characters])]
         last = max(marks, key=lambda mark: mark.tokens, default=Mark(0, 0, 0, 0))
         # The template writes any special tokens itself.
-        new, tokenizer = text[last.characters :], self._service.blueprint.tokenizer
-        rest = self._service.encode(new, add_special_tokens=False)
+        new, tokenizer = text[last.characters :], self._loaded.plan.tokenizer
+        rest = self._loaded.encode(new, add_special_tokens=False)
         has_gained_space = rest and tokenizer.token_bytes(rest[0])[:1] == b" " and new[0] != " "
         if last.characters and has_gained_space:  # which SentencePiece puts before a text
             rest = tokenizer.encode_fragment(new)
         return history.token_ids[: last.tokens] + rest, marks
 
     def _fit(self, messages: Messages, renderer: Renderer, params: SamplingParams) -> Messages:
-        context = self._service.blueprint.facts.context_length
+        context = self._loaded.plan.model_config.context_length
         room = context // 4 if params.max_tokens is None else min(params.max_tokens, context // 2)
 
         def fits(shown: Messages) -> bool:
@@ -150,9 +150,7 @@ class Turn:
         return messages if fits(messages) else drop_oldest_turns(messages, context, fits)
 
 
-def prompt_tokens(service: Service, chat: Chat) -> list[int]:
+def prompt_tokens(loaded: LoadedModel, chat: Chat) -> list[int]:
     """Of a stateless chat, whether or not they fit."""
-    text = Renderer(service.blueprint.template, chat, None).render(
-        normalize_messages(chat.messages)
-    )
-    return service.encode(text, add_special_tokens=False)
+    text = Renderer(loaded.plan.template, chat, None).render(normalize_messages(chat.messages))
+    return loaded.encode(text, add_special_tokens=False)

@@ -12,7 +12,7 @@ from warmline.api.session import Session
 from warmline.cli.flags import Adapter, Model, with_options, with_sampling
 from warmline.errors import InputError
 from warmline.outputs import RequestOutput
-from warmline.runtime.loaded_model import Service
+from warmline.runtime.loaded_model import LoadedModel
 from warmline.runtime.options import Options
 from warmline.sampling_params import SamplingParams
 from warmline.storage.transcripts import Transcripts
@@ -40,11 +40,11 @@ def chat(
     # A chat that is not kept leaves nothing on disk.
     options = options if session is not None else replace(options, disk_cache_bytes=0)
     transcripts = Transcripts(None) if session is None else None
-    with closing(Service(model, options, transcripts)) as service:
-        if not service.blueprint.template.sources:
+    with closing(LoadedModel(model, options, transcripts)) as loaded:
+        if not loaded.plan.template.sources:
             raise InputError(f"{model} has no chat template; try `warmline generate`")
-        service.adapters.get(adapter)
-        conversation = Session(service, service.sessions.open(session, system, None).id)
+        loaded.adapters.get(adapter)
+        conversation = Session(loaded, loaded.sessions.open(session, system, None).id)
         if adapter:
             conversation.adapter = adapter
         _note("Ctrl-C stops a reply, /undo takes a turn back, and Ctrl-D or /exit leaves.")

@@ -13,7 +13,7 @@ from warmline.cli.generate import request_for
 from warmline.cli.input_files import Job, read_jobs
 from warmline.errors import InputError, check_choice, require_extra
 from warmline.outputs import RequestOutput
-from warmline.runtime.loaded_model import Service
+from warmline.runtime.loaded_model import LoadedModel
 from warmline.runtime.options import Options
 from warmline.runtime.prompt_lists import in_order
 from warmline.sampling_params import SamplingParams
@@ -59,10 +59,10 @@ def fit_drafter(
         )
         for i, job in enumerate(jobs)
     ]
-    with closing(Service(model, replace(options, disk_cache_bytes=0))) as service:
-        outputs = _answer(service, jobs)
+    with closing(LoadedModel(model, replace(options, disk_cache_bytes=0))) as loaded:
+        outputs = _answer(loaded, jobs)
     found = samples.with_hidden_states(model, options, outputs)
-    head = training.fit(kind, service.blueprint, found[held_out:], epochs)
+    head = training.fit(kind, loaded.plan, found[held_out:], epochs)
     training.save(head, output)
     print(
         f"First guesses right, on held-out replies: {training.accuracy(head, found[:held_out]):.1%}"
@@ -70,8 +70,8 @@ def fit_drafter(
     print(f"Use it with --speculative-model {output.resolve()}")
 
 
-def _answer(service: Service, jobs: list[Job]) -> list[RequestOutput]:
-    is_chat = bool(service.blueprint.template.sources)
-    requests = [request_for(service, job, is_chat, is_streamed=False) for job in jobs]
-    with closing(service.run(requests)) as outputs:
+def _answer(loaded: LoadedModel, jobs: list[Job]) -> list[RequestOutput]:
+    is_chat = bool(loaded.plan.template.sources)
+    requests = [request_for(loaded, job, is_chat, is_streamed=False) for job in jobs]
+    with closing(loaded.run(requests)) as outputs:
         return in_order(requests, track(outputs, "Generating", len(jobs)))

@@ -17,7 +17,7 @@ from warmline.cli.input_files import Job, read_jobs
 from warmline.engine.request import Delivery, Request
 from warmline.errors import EngineError, InputError
 from warmline.outputs import RequestOutput
-from warmline.runtime.loaded_model import Service
+from warmline.runtime.loaded_model import LoadedModel
 from warmline.runtime.options import Options
 from warmline.sampling_params import SamplingParams
 from warmline.system.progress import track
@@ -49,9 +49,9 @@ def generate(
     jobs = [replace(job, adapter=adapter) if job.adapter is None else job for job in jobs]
     is_streamed = not (as_json or file or len(jobs) > 1)
 
-    with closing(Service(model, options)) as service:
-        requests = [request_for(service, job, chat, is_streamed) for job in jobs]
-        with closing(service.run(requests)) as outputs:
+    with closing(LoadedModel(model, options)) as loaded:
+        requests = [request_for(loaded, job, chat, is_streamed) for job in jobs]
+        with closing(loaded.run(requests)) as outputs:
             if is_streamed:
                 for output in outputs:
                     print(output.outputs[0].text, end="\n" if output.finished else "", flush=True)
@@ -63,16 +63,16 @@ def generate(
                 print(json.dumps(_record(job, result), ensure_ascii=False), flush=True)
 
 
-def request_for(service: Service, job: Job, chat: bool, is_streamed: bool) -> Request:
+def request_for(loaded: LoadedModel, job: Job, chat: bool, is_streamed: bool) -> Request:
     messages = job.messages
     if chat and isinstance(job.prompt, str):
         messages = [{"role": "user", "content": job.prompt}]
     try:
         if messages is None:
-            delivery = Delivery(is_streamed=is_streamed, adapter=service.adapters.get(job.adapter))
-            return service.request(job.prompt, job.params, delivery)
+            delivery = Delivery(is_streamed=is_streamed, adapter=loaded.adapters.get(job.adapter))
+            return loaded.request(job.prompt, job.params, delivery)
         return Turn(
-            service,
+            loaded,
             Chat(messages=messages, adapter=job.adapter),
             job.params,
             is_streamed=is_streamed,

@@ -6,21 +6,21 @@ from collections import Counter
 
 from warmline.backends.memory import size_text
 from warmline.cli.flags import AsJson, Model, with_options
-from warmline.runtime.loader import Blueprint
+from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
 
 
 @with_options
 def inspect(model: Model, as_json: AsJson = False, *, options: Options) -> None:
     """Show the precision plan, the memory plan and the instruction set, without loading."""
-    blueprint = Blueprint(model, options)
-    memory, drafter = blueprint.memory, blueprint.drafter
+    plan = ModelPlan(model, options)
+    memory, drafter = plan.memory, plan.drafter
     summary = {
         "model": model,
-        "architecture": blueprint.config.get("model_type"),
-        **blueprint.plans[0].summary,
-        "ranks": len(blueprint.plans),
-        "max_model_len": blueprint.facts.context_length,
+        "architecture": plan.config.get("model_type"),
+        **plan.rank_plans[0].summary,
+        "ranks": len(plan.rank_plans),
+        "max_model_len": plan.model_config.context_length,
         "passing_blocks": memory.passing_blocks,
         "cache_tokens": memory.cache_tokens,
         "drafter": drafter.kind if drafter else options.speculative_model,
@@ -28,7 +28,7 @@ def inspect(model: Model, as_json: AsJson = False, *, options: Options) -> None:
     }
     sizes = memory.parts | {"total": memory.total, "free": memory.free}
     if as_json:
-        print(json.dumps(summary | {"memory": sizes, "precision": dict(blueprint.precision)}))
+        print(json.dumps(summary | {"memory": sizes, "precision": dict(plan.precision)}))
     else:
         for name, value in summary.items():
             print(f"{name.replace('_', ' '):<17}{value}")
@@ -37,7 +37,7 @@ def inspect(model: Model, as_json: AsJson = False, *, options: Options) -> None:
             print(f"  {name:<9}{size_text(size):>10}")
         print("\nPrecision plan")
         kinds = Counter(
-            (re.sub(r"\.\d+\.", ".*.", name), dtype) for name, dtype in blueprint.precision.items()
+            (re.sub(r"\.\d+\.", ".*.", name), dtype) for name, dtype in plan.precision.items()
         )
         for (pattern, dtype), count in kinds.items():
             print(f"  {dtype:<9}{count:>4}  {pattern}")

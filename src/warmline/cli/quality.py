@@ -11,7 +11,7 @@ import typer
 from warmline.cli.flags import AsJson, Model, with_options
 from warmline.cli.input_files import read_text
 from warmline.errors import InputError
-from warmline.runtime.loader import Blueprint
+from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
 from warmline.tools.quality import STEP_ROWS, compare, cut_into_chunks
 
@@ -33,10 +33,10 @@ def quality(
         raise InputError("quality measures the base model alone; leave out --lora-modules")
     text = read_text(file)
     options = replace(options, max_num_batched_tokens=STEP_ROWS)
-    chosen = Blueprint(model, options)
+    chosen = ModelPlan(model, options)
     tokens = chosen.tokenizer.encode(text)
-    chosen.facts.check_tokens(str(file), tokens)
-    length = min(chunk_tokens, chosen.facts.context_length)
+    chosen.model_config.check_tokens(str(file), tokens)
+    length = min(chunk_tokens, chosen.model_config.context_length)
     chunks = cut_into_chunks(tokens, length)[:max_chunks]
     if not chunks:
         raise InputError(f"{file} is too short to score")
@@ -45,7 +45,7 @@ def quality(
         options, dtype="float32", precision=None, kv_cache_dtype="auto", kv_cache_memory_bytes=None
     )
     with TemporaryDirectory() as scratch:  # float32 weights are too large to leave in the cache
-        (result,) = compare([chosen], Blueprint(model, replace(exact, state_dir=scratch)), chunks)
+        (result,) = compare([chosen], ModelPlan(model, replace(exact, state_dir=scratch)), chunks)
     if as_json:
         print(json.dumps(asdict(result)))
         return

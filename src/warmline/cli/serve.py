@@ -10,7 +10,7 @@ import typer
 
 from warmline.cli.flags import Model, with_options
 from warmline.errors import InputError, require_extra
-from warmline.runtime.loaded_model import Service
+from warmline.runtime.loaded_model import LoadedModel
 from warmline.runtime.options import Options
 
 
@@ -68,9 +68,9 @@ def serve(
             router = stack.enter_context(closing(Router(model, options, names, lora_dir, replicas)))
             server = DrainingServer(router, access, drain_seconds, router.fail_all)
         else:
-            service = stack.enter_context(closing(Service(model, options)))
-            app = make_app(Served(service, names, lora_dir))
-            server = DrainingServer(app, access, drain_seconds, service.engine.fail_all)
+            loaded = stack.enter_context(closing(LoadedModel(model, options)))
+            app = make_app(Served(loaded, names, lora_dir))
+            server = DrainingServer(app, access, drain_seconds, loaded.engine.fail_all)
         listener.listen()
         shown = f"[{host}]" if ":" in host else host
         print(f"Serving {model} at http://{shown}:{port}", file=sys.stderr, flush=True)

@@ -11,7 +11,7 @@ from weakref import WeakSet
 from warmline.engine.step import Backend
 from warmline.lora.reader import Adapter
 from warmline.runtime.options import Options
-from warmline.system.job_thread import Worker
+from warmline.system.job_thread import JobThread
 
 
 @dataclass(eq=False, slots=True)
@@ -27,7 +27,7 @@ class Seat:
         return self.loading.exception() if self.loading.done() else None
 
 
-class AdapterPool:
+class LoRASlots:
     def __init__(self, backend: Backend, options: Options) -> None:
         self.page_ins = 0
         self.on_loaded: Callable[[], None] | None = None  # called on the reading thread
@@ -39,7 +39,7 @@ class AdapterPool:
         self._wanted: Counter[Adapter] = Counter()  # by sequences, seated or not
         self._retired: WeakSet[Adapter] = WeakSet()
         # One thread, so that what is done to a slot happens in order.
-        self._reader = Worker("warmline-adapters")
+        self._reader = JobThread("warmline-adapters")
 
     @property
     def resident(self) -> int:

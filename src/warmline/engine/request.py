@@ -26,7 +26,7 @@ GREEDY_BELOW = 1e-5  # a temperature whose inverse would overflow the logits
 
 
 @dataclass(frozen=True)
-class ModelFacts:
+class ModelConfig:
     """What requests need to know of the model."""
 
     tokenizer: Tokenizer
@@ -76,7 +76,7 @@ class Delivery:
 class Request:
     def __init__(
         self,
-        model: ModelFacts,
+        model: ModelConfig,
         prompt: str | None,
         tokens: list[int],
         params: SamplingParams,

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from warmline.engine.kv_cache.manager import Cache
-from warmline.engine.lora_slots import AdapterPool
+from warmline.engine.lora_slots import LoRASlots
 from warmline.engine.sequence import Sequence
 from warmline.engine.step import BLOCK_TOKENS, Entry, Outcome, Step
 from warmline.runtime.options import Options
@@ -38,7 +38,7 @@ class Scheduler:
     def __init__(
         self,
         cache: Cache,
-        adapters: AdapterPool,
+        adapters: LoRASlots,
         speculator: Speculator,
         options: Options,
     ) -> None:

@@ -7,13 +7,13 @@ from typing import Any
 
 from warmline.errors import InputError, LoadError
 from warmline.inputs.model_json import read_model_json
-from warmline.system.sandbox import Confined, OverLimit, WorkerError
+from warmline.system.sandbox import OverLimit, Sandbox, WorkerError
 
 # Of processor time. Some real templates go through all the messages for each of them.
 SECONDS, SECONDS_A_MESSAGE, MOST_SECONDS = 0.5, 0.001, 5.0
 MAX_CHARACTERS = 2**25
 
-_WORKER = Confined(Path(__file__).with_name("template_child.py"))
+_WORKER = Sandbox(Path(__file__).with_name("template_child.py"))
 
 Message = Mapping[str, Any]
 

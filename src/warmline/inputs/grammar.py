@@ -15,14 +15,14 @@ from warmline.errors import InputError
 from warmline.inputs.grammar_child import LIMITS
 from warmline.inputs.tokenizer import Tokenizer
 from warmline.sampling_params import StructuredOutputsParams
-from warmline.system.sandbox import Confined, OverLimit, WorkerError
+from warmline.system.sandbox import OverLimit, Sandbox, WorkerError
 
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
 GBNF_SECONDS, COMPILE_SECONDS = 0.2, 0.7
 # Masks hold up every request. Ordinary ones take well under a millisecond.
 MASK_SECONDS, MASK_SECONDS_A_TOKEN = 0.25, 0.02
 
-_WORKER = Confined(Path(__file__).with_name("grammar_child.py"))
+_WORKER = Sandbox(Path(__file__).with_name("grammar_child.py"))
 
 # Otherwise a mask spells out all the text that must come next, which may have no end.
 _NO_LOOKING_AHEAD = '%llguidance {"no_forcing": true}\n'

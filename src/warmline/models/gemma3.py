@@ -25,7 +25,7 @@ class Gemma3(Decoder):
         )
 
     def layer(self, x: Value, normed: Value, name: str, index: int) -> Value:
-        mixed = self.mix_positions(normed, name, index)
+        mixed = self.token_mixer(normed, name, index)
         x = self.t.add(x, self.norm(mixed, f"{name}.post_attention_layernorm"))
         fed = self.feed_forward(x, name, index)
         return self.t.add(x, self.norm(fed, f"{name}.post_feedforward_layernorm"))

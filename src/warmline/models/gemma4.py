@@ -45,7 +45,7 @@ class Gemma4(gemma3.Gemma3):
             x = t.add(x, self.norm(added, f"{name}.post_per_layer_input_norm"))
         return t.multiply(x, t.vector(f"{name}.layer_scalar", 1))
 
-    def mix_positions(self, x: Value, layer: str, index: int) -> Value:
+    def token_mixer(self, x: Value, layer: str, index: int) -> Value:
         t, name, size, window = (
             self.t,
             f"{layer}.self_attn",
@@ -61,7 +61,7 @@ class Gemma4(gemma3.Gemma3):
         if index >= self._first_sharing:
             if window not in self._latest:
                 raise self.config.refuse("num_kv_shared_layers", "a layer has none to share with")
-            q = self.turn(self.norm(q, f"{name}.q_norm", size), index)
+            q = self.apply_rope(self.norm(q, f"{name}.q_norm", size), index)
             return self.output(t.attention_as(q, self._latest[window]), name)
         k = project("k", self.key_heads(index))
         v = k if self._keys_are_values(index) else project("v", self.key_heads(index))

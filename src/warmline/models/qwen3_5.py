@@ -10,9 +10,9 @@ RECURRENT = "linear_attention"
 class Qwen35(Decoder):
     norm_plus = 1.0
     norms_heads = True
-    turns_part_of_head = True
+    has_partial_rope = True
 
-    def mix_positions(self, x: Value, layer: str, index: int) -> Value:
+    def token_mixer(self, x: Value, layer: str, index: int) -> Value:
         usual = RECURRENT if (index + 1) % self.config.size("full_attention_interval", 4) else FULL
         if self.layer_type(index, usual, (FULL, RECURRENT)) == RECURRENT:
             return self._recur(x, f"{layer}.linear_attn")

@@ -6,13 +6,13 @@ from warmline.program.ops import Value
 
 
 class SmolLM3(Decoder):
-    def turn(self, x: Value, index: int) -> Value:
-        return super().turn(x, index) if self._turns(index) else x
+    def apply_rope(self, x: Value, index: int) -> Value:
+        return super().apply_rope(x, index) if self._uses_rope(index) else x
 
     def window(self, index: int) -> int | None:
-        return self.window_if(index, self.uses_window and not self._turns(index))
+        return self.window_if(index, self.uses_window and not self._uses_rope(index))
 
-    def _turns(self, index: int) -> bool:
+    def _uses_rope(self, index: int) -> bool:
         """In spite of its name, the list has 1 for a layer that does."""
         usual = (index + 1) % self.config.size("no_rope_layer_interval", 4) > 0
         return self.config.for_layer("no_rope_layers", index, usual, (False, True))

@@ -8,18 +8,18 @@ from pathlib import Path
 from warmline.engine.loop import Engine
 from warmline.errors import InputError, NotFoundError
 from warmline.lora.reader import Adapter
-from warmline.runtime.loader import Blueprint
+from warmline.runtime.loader import ModelPlan
 
 
 class AdapterRegistry:
     """Safe across threads. A request keeps the registration that it found."""
 
-    def __init__(self, blueprint: Blueprint, engine: Engine) -> None:
-        self._blueprint, self._engine = blueprint, engine
+    def __init__(self, plan: ModelPlan, engine: Engine) -> None:
+        self._plan, self._engine = plan, engine
         self._changing = threading.Lock()
         # Replaced whole, so that readers need no lock.
-        self.by_name = {adapter.name: adapter for adapter in blueprint.adapters}
-        self._warm(*blueprint.adapters)
+        self.by_name = {adapter.name: adapter for adapter in plan.adapters}
+        self._warm(*plan.adapters)
 
     def get(self, name: object) -> Adapter | None:
         if name is None:
@@ -33,10 +33,10 @@ class AdapterRegistry:
 
     def load(self, name: str, source: str | Path) -> None:
         """If this fails, what had the name keeps it."""
-        adapter = self._blueprint.read_adapter(name, source)
+        adapter = self._plan.read_adapter(name, source)
         with self._changing:
             by_name, replaced = self.by_name | {name: adapter}, self.by_name.get(name)
-            self._blueprint.check_room_for(by_name.values())
+            self._plan.check_room_for(by_name.values())
             self.by_name = by_name
         if replaced:
             self._engine.call(lambda: self._engine.scheduler.adapters.retire(replaced))

@@ -23,7 +23,7 @@ from warmline.errors import ContextLengthError, InputError
 from warmline.inputs.grammar import Grammar
 from warmline.outputs import RequestOutput
 from warmline.runtime.adapter_registry import AdapterRegistry
-from warmline.runtime.loader import Blueprint
+from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
 from warmline.runtime.prompt_lists import Names, Params, as_batch, for_each
 from warmline.runtime.startup import load_backend, make_scheduler
@@ -42,23 +42,23 @@ MAX_SURPLUS_TOKENS = 2**16
 PIECE_CHARACTERS = 2**15
 
 
-class Service:
+class LoadedModel:
     def __init__(
         self, model: str | Path, options: Options, transcripts: Transcripts | None = None
     ) -> None:
-        self.blueprint = Blueprint(model, options)
+        self.plan = ModelPlan(model, options)
         with ExitStack() as loading:
-            backend = loading.enter_context(closing(load_backend(self.blueprint)))
+            backend = loading.enter_context(closing(load_backend(self.plan)))
             transcripts = transcripts or Transcripts(options.transcripts_file)
             loading.callback(transcripts.close)
             disk = loading.enter_context(closing(DiskCache(options)))
-            engine = Engine(backend, make_scheduler(self.blueprint, backend, disk))
+            engine = Engine(backend, make_scheduler(self.plan, backend, disk))
             loading.callback(engine.close)
             parts = loading.pop_all()
         self.sessions = Sessions(transcripts, disk)
         # Also at exit, when a thread still inside a kernel would crash the interpreter.
         self._close_parts = weakref.finalize(self, parts.close)
-        registry = AdapterRegistry(self.blueprint, engine)
+        registry = AdapterRegistry(self.plan, engine)
         self._running: tuple[Engine, AdapterRegistry] | None = (engine, registry)
 
     @property
@@ -79,7 +79,7 @@ class Service:
         return self._running
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        context_length = self.blueprint.facts.context_length
+        context_length = self.plan.model_config.context_length
         if len(text) > MAX_CHARACTERS_A_TOKEN * context_length or self._has_more_tokens(
             text, context_length + MAX_SURPLUS_TOKENS
         ):
@@ -87,19 +87,19 @@ class Service:
                 f"the prompt has {len(text):,} characters, far more than fit in the context of "
                 f"{context_length:,} tokens"
             )
-        return self.blueprint.tokenizer.encode(text, add_special_tokens)
+        return self.plan.tokenizer.encode(text, add_special_tokens)
 
     def _has_more_tokens(self, text: str, most: int) -> bool:
         """Roughly: a long text is counted in pieces, and each cut may add a token or two."""
         starts = range(0, len(text), PIECE_CHARACTERS) if len(text) > most else ()
-        encode = self.blueprint.tokenizer.encode
+        encode = self.plan.tokenizer.encode
         counts = (len(encode(text[start : start + PIECE_CHARACTERS], False)) for start in starts)
         return any(total > most for total in accumulate(counts))
 
     def checked(self, params: object) -> SamplingParams:
         if not isinstance(params, SamplingParams | None):
             raise InputError(f"sampling_params must be SamplingParams, not {params!r:.80}")
-        return (params or SamplingParams()).filled_from(self.blueprint.facts.defaults)
+        return (params or SamplingParams()).filled_from(self.plan.model_config.defaults)
 
     def request(
         self,
@@ -113,7 +113,7 @@ class Service:
         text, tokens = self._read_prompt(prompt)
         grammar = grammar or Grammar.of(params.structured_outputs)
         fingerprint = self.engine.backend.fingerprint
-        return Request(self.blueprint.facts, text, tokens, params, delivery, grammar, fingerprint)
+        return Request(self.plan.model_config, text, tokens, params, delivery, grammar, fingerprint)
 
     def requests(
         self, prompts: Any, params: Params, adapter: Names, delivery: Delivery

@@ -14,7 +14,7 @@ from warmline.backends.memory import MemoryPlan, plan_cache, side_by_side
 from warmline.backends.native.plan import NativePlan
 from warmline.backends.plan import Plan
 from warmline.engine.kv_cache.groups import Reach
-from warmline.engine.request import ModelFacts
+from warmline.engine.request import ModelConfig
 from warmline.engine.step import BLOCK_TOKENS
 from warmline.errors import InputError, LoadError, check_choice, require_extra
 from warmline.inputs.chat_template import ChatTemplate, read_templates
@@ -27,9 +27,9 @@ from warmline.program.ops import Value
 from warmline.program.program import Program
 from warmline.runtime.options import Options
 from warmline.sampling_params import SamplingParams
-from warmline.spec_decode.draft_state import RINGS
+from warmline.spec_decode.draft_state import DRAFT_STATE_BUFFERS
 from warmline.spec_decode.loading import read_drafter
-from warmline.spec_decode.speculator import MAX_GUESSES
+from warmline.spec_decode.speculator import MAX_DRAFT_TOKENS
 from warmline.system.progress import track
 from warmline.weights.checkpoint import (
     QUANTIZED_ADVICE,
@@ -45,7 +45,7 @@ from warmline.weights.text_model import open_checkpoint, stored_naming
 logger = logging.getLogger("warmline")
 
 
-class Blueprint:
+class ModelPlan:
     """A model's files, read and checked, and its plans. Holds no weights."""
 
     def __init__(
@@ -81,7 +81,7 @@ class Blueprint:
         if options.speculative_model not in ("ngram", "none"):
             self.drafter = read_drafter(options.speculative_model, target, self.tokenizer, options)
             kept = self.drafter.reads
-        self.plans = self._plans(replace(target, programs=(self.program.keeping(kept),)))
+        self.rank_plans = self._plans(replace(target, programs=(self.program.keeping(kept),)))
 
         self.adapter_reader = AdapterReader(self.program, self.checkpoint, family.base_prefix)
         named = [*(options.lora_modules or {}).items()]
@@ -89,14 +89,16 @@ class Blueprint:
 
         self.reach = Reach.of(self.program)
         # A guess may be taken back, so a ring holds the blocks of a draft, and the one before.
-        guesses = options.num_speculative_tokens or MAX_GUESSES
+        guesses = options.num_speculative_tokens or MAX_DRAFT_TOKENS
         self.ring_blocks = (math.ceil(guesses / BLOCK_TOKENS) + 2) * bool(
-            self.plans[0].draft_block_bytes
+            self.rank_plans[0].draft_block_bytes
         )
         self.memory = memory or plan_cache(
             self._needs(), self.program.context_length, self.reach, options
         )
-        self.facts = self._facts(outer, read_json(self.folder / "generation_config.json"))
+        self.model_config = self._model_config(
+            outer, read_json(self.folder / "generation_config.json")
+        )
 
     def _plans(self, target: Network) -> list[Plan]:
         """One for each rank."""
@@ -119,12 +121,18 @@ class Blueprint:
     def _sharing_memory(self) -> list[Plan]:
         """All the ranks; or if each has its own memory, the last, whose share is largest."""
         is_local = self.options.distributed_executor_backend == "mp"
-        return self.plans if is_local and self.plans[0].shares_memory else self.plans[-1:]
+        return (
+            self.rank_plans
+            if is_local and self.rank_plans[0].shares_memory
+            else self.rank_plans[-1:]
+        )
 
     def _needs(self) -> MemoryPlan:
         plans = self._sharing_memory
         needs = side_by_side([plan.needs for plan in plans])
-        rings = RINGS * self.ring_blocks * sum(plan.draft_block_bytes for plan in plans)
+        rings = (
+            DRAFT_STATE_BUFFERS * self.ring_blocks * sum(plan.draft_block_bytes for plan in plans)
+        )
         return replace(
             needs,
             free=plans[0].free_memory(),
@@ -170,7 +178,7 @@ class Blueprint:
     def _resident_bytes(self, adapters: Iterable[Adapter]) -> int:
         return sum(nlargest(self.options.resident_adapters, (a.size for a in adapters)))
 
-    def _facts(self, outer: Config, generation: Mapping[str, Any]) -> ModelFacts:
+    def _model_config(self, outer: Config, generation: Mapping[str, Any]) -> ModelConfig:
         vocabulary = self.program.logits.width
         special = self.tokenizer.special
         ends: list[Any] = [self.tokenizer.id_of(special.get(f"{n}_token")) for n in ("eos", "eot")]
@@ -183,7 +191,7 @@ class Blueprint:
             defaults = SamplingParams.from_generation_config(generation)
         except InputError as error:
             raise LoadError(f"in {self.folder / 'generation_config.json'}, {error}") from error
-        return ModelFacts(
+        return ModelConfig(
             tokenizer=self.tokenizer,
             vocabulary=vocabulary,
             context_length=min(self.program.context_length, self.memory.cache_tokens),

@@ -32,14 +32,14 @@ def load_adapter(body: Load, served: Server) -> Response:
     # One message for both, so that a client can't learn what exists elsewhere.
     if not is_allowed:
         raise InputError("lora_path must be a folder inside the server's --lora-dir")
-    served.service.adapters.load(body.lora_name, folder)
+    served.loaded.adapters.load(body.lora_name, folder)
     return json_response({"id": body.lora_name, "object": "model"})
 
 
 @router.post("/unload_lora_adapter")
 def unload_adapter(body: Unload, served: Server) -> Response:
     _allowed_folder(served)
-    served.service.adapters.unload(body.lora_name)
+    served.loaded.adapters.unload(body.lora_name)
     served.metrics.forget_adapter(body.lora_name)
     return json_response({"id": body.lora_name, "object": "model", "deleted": True})
 

@@ -36,7 +36,7 @@ class Detokenize(Body):
 # The first four run on the event loop, so that they answer even when every thread is busy.
 @router.get("/health")
 async def health(served: Server) -> Response:
-    if not served.service.engine.is_running:
+    if not served.loaded.engine.is_running:
         raise Failure(503, "the engine has stopped")
     return json_response({"status": "ok"})
 
@@ -54,7 +54,7 @@ async def list_models(
     limit: Annotated[int | None, Query(ge=1)] = None,
 ) -> Response:
     """Both SDKs ask here, so the list has the fields of both, and Anthropic's paging."""
-    names = [*served.names, *served.service.adapters.by_name]
+    names = [*served.names, *served.loaded.adapters.by_name]
     start = names.index(served.pick(after_id).name) + 1 if after_id else 0
     names = names[start : names.index(served.pick(before_id).name) if before_id else None]
     page = names[-limit:] if before_id and limit else names[:limit]
@@ -77,13 +77,13 @@ async def read_model(name: str, served: Server) -> Response:
 @router.post("/tokenize")
 def tokenize(body: TokenizeText | TokenizeChat, served: Server) -> Response:
     served.pick(body.model)
-    blueprint = served.service.blueprint
+    plan = served.loaded.plan
     if isinstance(body, TokenizeChat):
-        tokens = prompt_tokens(served.service, body.chat())
+        tokens = prompt_tokens(served.loaded, body.chat())
     else:
-        tokens = served.service.encode(body.prompt, body.add_special_tokens)
-    texts = [*map(blueprint.tokenizer.token_text, tokens)] if body.return_token_strs else None
-    length = blueprint.facts.context_length
+        tokens = served.loaded.encode(body.prompt, body.add_special_tokens)
+    texts = [*map(plan.tokenizer.token_text, tokens)] if body.return_token_strs else None
+    length = plan.model_config.context_length
     return json_response(
         {"count": len(tokens), "max_model_len": length, "tokens": tokens, "token_strs": texts}
     )
@@ -92,25 +92,25 @@ def tokenize(body: TokenizeText | TokenizeChat, served: Server) -> Response:
 @router.post("/detokenize")
 def detokenize(body: Detokenize, served: Server) -> Response:
     served.pick(body.model)
-    served.service.blueprint.facts.check_tokens("tokens", body.tokens)
-    return json_response({"prompt": served.service.blueprint.tokenizer.decode(body.tokens)})
+    served.loaded.plan.model_config.check_tokens("tokens", body.tokens)
+    return json_response({"prompt": served.loaded.plan.tokenizer.decode(body.tokens)})
 
 
 @router.get("/tokenizer_info")
 def tokenizer_info(served: Server) -> Response:
-    blueprint = served.service.blueprint
+    plan = served.loaded.plan
     return json_response(
         {
-            **blueprint.tokenizer.special,
+            **plan.tokenizer.special,
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "chat_template": blueprint.template.sources.get("default"),
-            "model_max_length": blueprint.facts.context_length,
+            "chat_template": plan.template.sources.get("default"),
+            "model_max_length": plan.model_config.context_length,
         }
     )
 
 
 def _card(served: Served, name: str) -> Json:
-    length = served.service.blueprint.facts.context_length
+    length = served.loaded.plan.model_config.context_length
     return {
         "id": name,
         "object": "model",

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from warmline.outputs import RequestOutput
-from warmline.runtime.loaded_model import Service
+from warmline.runtime.loaded_model import LoadedModel
 
 _SECONDS = (0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
 _COUNTERS = {
@@ -27,8 +27,8 @@ _HISTOGRAMS = {
 
 
 class Metrics:
-    def __init__(self, service: Service, model: str) -> None:
-        self._model, scheduler = model, service.engine.scheduler
+    def __init__(self, loaded: LoadedModel, model: str) -> None:
+        self._model, scheduler = model, loaded.engine.scheduler
         self._registry = registry = CollectorRegistry()
         labels, pool = ["model_name"], scheduler.cache.pool
         gauges: dict[str, tuple[str, Callable[[], float]]] = {
@@ -57,13 +57,13 @@ class Metrics:
             [*labels, "finished_reason"],
             registry=registry,
         )
-        self._add_adapter_metrics(service)
+        self._add_adapter_metrics(loaded)
 
-    def _add_adapter_metrics(self, service: Service) -> None:
+    def _add_adapter_metrics(self, loaded: LoadedModel) -> None:
         """Only two series an adapter, since there may be thousands."""
-        registry, pool = self._registry, service.engine.scheduler.adapters
+        registry, pool = self._registry, loaded.engine.scheduler.adapters
         gauges: dict[str, tuple[str, Callable[[], float]]] = {
-            "registered": ("Adapters that can be named.", lambda: len(service.adapters.by_name)),
+            "registered": ("Adapters that can be named.", lambda: len(loaded.adapters.by_name)),
             "resident": ("Adapters in memory.", lambda: pool.resident),
             "paged_in": ("Times that one was read into memory.", lambda: pool.page_ins),
         }

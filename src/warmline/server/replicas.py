@@ -22,8 +22,8 @@ from starlette.types import Message, Receive, Scope, Send
 
 from warmline.backends.distributed.ray_executor import connect, fit_threads
 from warmline.errors import EngineError, InputError
-from warmline.runtime.loaded_model import Service
-from warmline.runtime.loader import Blueprint
+from warmline.runtime.loaded_model import LoadedModel
+from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
 from warmline.server.affinity import conversation_of
 from warmline.server.app import make_app
@@ -58,13 +58,13 @@ class _Replica:
     def __init__(
         self, model: str, options: Options, names: Sequence[str], lora_dir: Path | None, keeper: Any
     ) -> None:
-        self._service = Service(model, options, _RoutersTranscripts(keeper))
-        self._app, self._lora_dir = make_app(Served(self._service, names, lora_dir)), lora_dir
+        self._loaded = LoadedModel(model, options, _RoutersTranscripts(keeper))
+        self._app, self._lora_dir = make_app(Served(self._loaded, names, lora_dir)), lora_dir
         self._changes: Changes = {}
         self._changing = asyncio.Lock()
 
     def check_health(self) -> None:
-        if not self._service.engine.is_running:
+        if not self._loaded.engine.is_running:
             raise EngineError("the engine has stopped")
 
     @serve.multiplexed(max_num_models_per_replica=CONVERSATIONS)  # type: ignore[untyped-decorator]
@@ -96,7 +96,7 @@ class _Replica:
             route.cancel()
 
     def _follow(self, changes: Changes) -> None:
-        adapters = self._service.adapters
+        adapters = self._loaded.adapters
         for name, (path, number) in changes.items():
             if number <= self._changes.get(name, (None, 0))[1]:  # a request may be overtaken
                 continue
@@ -116,7 +116,7 @@ class Router:
     def __init__(
         self, model: str, options: Options, names: Sequence[str], lora_dir: Path | None, count: int
     ) -> None:
-        Blueprint(model, options)  # so that a mistake is reported here, by name
+        ModelPlan(model, options)  # so that a mistake is reported here, by name
         connect()
         # Ranks on Ray reserve their own.
         ranks = options.tensor_parallel_size * (options.distributed_executor_backend == "mp")

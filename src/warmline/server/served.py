@@ -16,7 +16,7 @@ from warmline.chat.turn import Turn
 from warmline.engine.request import Request
 from warmline.errors import InputError
 from warmline.outputs import CompletionOutput, RequestOutput
-from warmline.runtime.loaded_model import Service
+from warmline.runtime.loaded_model import LoadedModel
 from warmline.server.failures import Failure
 from warmline.server.metrics import Metrics
 
@@ -50,13 +50,13 @@ class Model(NamedTuple):
 
 class Served:
     def __init__(
-        self, service: Service, names: Sequence[str], lora_dir: Path | None = None
+        self, loaded: LoadedModel, names: Sequence[str], lora_dir: Path | None = None
     ) -> None:
-        self.service, self.names = service, list(names)
+        self.loaded, self.names = loaded, list(names)
         self.lora_dir = lora_dir.resolve() if lora_dir else None
         self.started = int(time.time())
-        self.metrics = Metrics(service, self.names[0])
-        for name in service.adapters.by_name:
+        self.metrics = Metrics(loaded, self.names[0])
+        for name in loaded.adapters.by_name:
             self.check_adapter_name(name)
 
     def check_adapter_name(self, name: str) -> None:
@@ -66,7 +66,7 @@ class Served:
     def pick(self, asked: str | None) -> Model:
         if not asked or asked in self.names:
             return Model(asked or self.names[0], None)
-        if asked not in self.service.adapters.by_name:
+        if asked not in self.loaded.adapters.by_name:
             raise Failure(
                 404,
                 f"the model {asked!r:.200} does not exist; this server has {self.names[0]!r}",
@@ -78,7 +78,7 @@ class Served:
     async def run(
         self, requests: list[Request], usage: Usage
     ) -> AsyncGenerator[RequestOutput, None]:
-        async with aclosing(self.service.run_async(requests)) as outputs:
+        async with aclosing(self.loaded.run_async(requests)) as outputs:
             async for output in outputs:
                 self.metrics.record(output, usage.generated[output.request_id])
                 usage.add(output)

@@ -28,28 +28,28 @@ class Rewind(Body):
 
 @router.post("")
 def create_session(served: Server, body: NewSession | None = None) -> Response:
-    body, sessions = body or NewSession(), served.service.sessions
+    body, sessions = body or NewSession(), served.loaded.sessions
     if body.messages is None:
-        served.service.adapters.get(body.adapter)
+        served.loaded.adapters.get(body.adapter)
         return _whole(served, sessions.create(body.id, body.system, body.adapter).id)
     return _whole(served, sessions.restore(body.model_dump(), None).id)
 
 
 @router.get("")
 def list_sessions(served: Server) -> Response:
-    summaries = served.service.sessions.transcripts.summaries()
+    summaries = served.loaded.sessions.transcripts.summaries()
     data = [{"object": "session"} | summary._asdict() for summary in summaries]
     return json_response({"object": "list", "data": data})
 
 
 @router.post("/{id:path}/fork")
 def fork_session(id: str, served: Server, body: Fork | None = None) -> Response:
-    return _whole(served, served.service.sessions.fork(id, body.id if body else None).id)
+    return _whole(served, served.loaded.sessions.fork(id, body.id if body else None).id)
 
 
 @router.post("/{id:path}/rewind")
 def rewind_session(id: str, served: Server, body: Rewind | None = None) -> Response:
-    return _whole(served, served.service.sessions.rewind(id, body.turns if body else 1).id)
+    return _whole(served, served.loaded.sessions.rewind(id, body.turns if body else 1).id)
 
 
 @router.get("/{id:path}")
@@ -59,9 +59,9 @@ def read_session(id: str, served: Server) -> Response:
 
 @router.delete("/{id:path}")
 def delete_session(id: str, served: Server) -> Response:
-    served.service.sessions.delete(id)
+    served.loaded.sessions.delete(id)
     return json_response({"id": id, "object": "session.deleted", "deleted": True})
 
 
 def _whole(served: Served, id: str) -> Response:
-    return json_response({"object": "session"} | served.service.sessions.export(id))
+    return json_response({"object": "session"} | served.loaded.sessions.export(id))

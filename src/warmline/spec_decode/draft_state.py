@@ -4,15 +4,17 @@ from array import array
 
 from warmline.engine.sequence import Sequence
 
-RINGS = 4  # sequences that it drafts for at once; more leave no time to spare for guesses
+DRAFT_STATE_BUFFERS = (
+    4  # sequences that it drafts for at once; more leave no time to spare for guesses
+)
 
 
-class Rings:
+class DraftStateBuffers:
     """Each of a few sequences goes round and round blocks of its own."""
 
     def __init__(self, length: int) -> None:
         self._length = length
-        self._holders: list[Sequence | None] = [None] * RINGS
+        self._holders: list[Sequence | None] = [None] * DRAFT_STATE_BUFFERS
 
     def has(self, sequence: Sequence) -> bool:
         return sequence in self._holders

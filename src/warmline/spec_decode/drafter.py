@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from warmline.engine.sequence import Sequence
-from warmline.spec_decode.estimates import Grade, Odds
+from warmline.spec_decode.estimates import AcceptanceRate, Grade
 
 
 @dataclass(eq=False, slots=True)
@@ -13,7 +13,7 @@ class Draft:
 
     sequence: Sequence
     drafter: "Drafter"
-    odds: Odds
+    odds: AcceptanceRate
     room: int  # for more guesses; the sequence has blocks for them
     tokens: list[int] = field(default_factory=list)
     grades: list[int] = field(default_factory=list)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 Grade = int | None  # a drafter's confidence in a guess; None stands for guesses of any grade
 
 
-class Odds:
+class AcceptanceRate:
     """The chance that a guess is right, given that those before it were."""
 
     def __init__(self, prior: Callable[[Grade], float], memory: int) -> None:

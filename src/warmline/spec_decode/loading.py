@@ -56,7 +56,7 @@ class DraftNetwork:
     kind: str
     network: Network
     reads: Mapping[str, Value] = field(default_factory=dict)  # of the target, by store
-    most_guesses: int = UNLIMITED
+    max_draft_tokens: int = UNLIMITED
     positions: int = UNLIMITED
 
 

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from warmline.engine.sequence import Sequence
 from warmline.engine.step import BLOCK_TOKENS, NO_ADAPTER, Backend, Entry, Outcome, Settings, Step
-from warmline.spec_decode.draft_state import Rings
+from warmline.spec_decode.draft_state import DraftStateBuffers
 from warmline.spec_decode.drafter import Draft
 from warmline.spec_decode.estimates import CostCurve, Grade
 from warmline.spec_decode.loading import DraftNetwork
@@ -21,16 +21,16 @@ GRADES = 8  # of the drafter's own probability for its guess
 READING_ROWS = 256  # between two of the target's steps, so that catching up holds no stream long
 
 
-class NetworkDrafter:
+class ModelDrafter:
     def __init__(
-        self, drafter: DraftNetwork, backend: Backend, rows: int, rings: Rings | None
+        self, drafter: DraftNetwork, backend: Backend, rows: int, rings: DraftStateBuffers | None
     ) -> None:
         """`rows` fit in one of its steps. A recurrent one needs `rings`."""
         self._backend, self._rows, self._rings = backend, rows, rings
         self._programs = len(drafter.network.programs)
         self._has_memory = bool(drafter.network.programs[0].states)
         self._first_position = int(drafter.network.is_head)  # which has no hidden state before it
-        self._most, self._positions = drafter.most_guesses, drafter.positions
+        self._most, self._positions = drafter.max_draft_tokens, drafter.positions
         self._cost = CostCurve()
         # How far it has read each sequence, since the preemption with that number.
         self._cursors: WeakKeyDictionary[Sequence, tuple[int, int]] = WeakKeyDictionary()

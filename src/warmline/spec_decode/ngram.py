@@ -16,7 +16,7 @@ _RESUMED = len(_LENGTHS)  # the grade of a first guess after a token was changed
 _COPYING = 6  # tokens that match
 
 
-class LookupDrafter:
+class NgramDrafter:
     def __init__(self) -> None:
         # A character a token, so that `rfind` does the searching.
         self._texts: WeakKeyDictionary[Sequence, str] = WeakKeyDictionary()

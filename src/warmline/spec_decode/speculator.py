@@ -9,9 +9,9 @@ from weakref import WeakKeyDictionary
 
 from warmline.engine.sequence import Sequence
 from warmline.spec_decode.drafter import Draft, Drafter
-from warmline.spec_decode.estimates import CostCurve, Odds
+from warmline.spec_decode.estimates import AcceptanceRate, CostCurve
 
-MAX_GUESSES = 15
+MAX_DRAFT_TOKENS = 15
 MARGIN = 1.1  # on costs, so that noise in the estimates does not turn into a loss
 PROBING_SHARE = 0.01  # of the time, for finding out whether a poor drafter has become good
 TRIAL_GUESSES = 8  # allowed at the start, so that one early miss does not rule a drafter out
@@ -23,11 +23,15 @@ class Speculator:
     def __init__(self, drafters: list[Drafter], fixed_length: int | None) -> None:
         """`drafters` come cheapest first. With a `fixed_length`, costs are ignored."""
         self._drafters, self._fixed_length = drafters, fixed_length
-        self.most = (fixed_length or MAX_GUESSES) if drafters else 0
+        self.most = (fixed_length or MAX_DRAFT_TOKENS) if drafters else 0
         self._cost = CostCurve()
         self._probing_seconds = TRIAL_GUESSES * sum(d.seconds_a_guess(1) for d in drafters)
-        self._shared_odds = {drafter: Odds(drafter.prior, memory=100) for drafter in drafters}
-        self._own_odds: WeakKeyDictionary[Sequence, dict[Drafter, Odds]] = WeakKeyDictionary()
+        self._shared_odds = {
+            drafter: AcceptanceRate(drafter.prior, memory=100) for drafter in drafters
+        }
+        self._own_odds: WeakKeyDictionary[Sequence, dict[Drafter, AcceptanceRate]] = (
+            WeakKeyDictionary()
+        )
         self._unjudged: dict[Sequence, list[Draft]] = {}
 
     def propose(
@@ -127,10 +131,12 @@ class Speculator:
         rate = (rows + sum(chances)) / (before + spent) if before else 0
         return MARGIN * rate * (after - before + drafting) / more
 
-    def _odds(self, sequence: Sequence, drafter: Drafter) -> Odds:
+    def _odds(self, sequence: Sequence, drafter: Drafter) -> AcceptanceRate:
         if sequence not in self._own_odds:
             shared = self._shared_odds.items()
-            self._own_odds[sequence] = {d: Odds(odds.chance, memory=24) for d, odds in shared}
+            self._own_odds[sequence] = {
+                d: AcceptanceRate(odds.chance, memory=24) for d, odds in shared
+            }
         return self._own_odds[sequence][drafter]
 
 

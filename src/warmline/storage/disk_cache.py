@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 from warmline.runtime.options import Options
 from warmline.storage.block_files import BlockFiles
-from warmline.system.job_thread import Worker
+from warmline.system.job_thread import JobThread
 
 logger = logging.getLogger("warmline")
 
@@ -18,7 +18,7 @@ class DiskCache:
     def __init__(self, options: Options) -> None:
         self._is_on = options.disk_cache_bytes > 0 and options.enable_prefix_caching
         self._files = BlockFiles(options.cache_dir / "blocks", options.disk_cache_bytes)
-        self._writer, self._has_warned = Worker("warmline-disk"), False
+        self._writer, self._has_warned = JobThread("warmline-disk"), False
 
     def has(self, key: bytes) -> bool:
         return self._is_on and self._files.has(key)

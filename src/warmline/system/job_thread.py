@@ -9,7 +9,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-class Worker:
+class JobThread:
     """Not an executor, which refuses jobs once the main thread has ended."""
 
     def __init__(self, name: str) -> None:

@@ -30,7 +30,7 @@ class OverLimit(Exception):
     """The message says which, and follows the name of what was run."""
 
 
-class Confined:
+class Sandbox:
     """Workers hold no state, so one process serves every model. A forked program gets its own.
 
     A worker imports nothing of Warmline, so that it starts quickly.

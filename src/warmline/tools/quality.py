@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from warmline.engine.step import Backend, Entry, Settings, Step
 from warmline.errors import EngineError
-from warmline.runtime.loader import Blueprint
+from warmline.runtime.loader import ModelPlan
 from warmline.runtime.startup import load_backend
 from warmline.system.progress import track
 
@@ -37,13 +37,13 @@ def cut_into_chunks(tokens: list[int], length: int) -> list[list[int]]:
 
 
 def compare(
-    candidates: Sequence[Blueprint], reference: Blueprint, chunks: list[list[int]]
+    candidates: Sequence[ModelPlan], reference: ModelPlan, chunks: list[list[int]]
 ) -> list[Quality]:
     rows = []  # by position, then by candidate
     with ExitStack() as stack:
         loaded = [
-            (blueprint, stack.enter_context(closing(load_backend(blueprint))))
-            for blueprint in (reference, *candidates)
+            (plan, stack.enter_context(closing(load_backend(plan))))
+            for plan in (reference, *candidates)
         ]
         for chunk in track(chunks, "Comparing"):
             for token, exact, *others in zip(
@@ -66,11 +66,11 @@ def _difference(
 
 
 def _second_half(
-    blueprint: Blueprint, backend: Backend, chunk: list[int]
+    plan: ModelPlan, backend: Backend, chunk: list[int]
 ) -> Iterator[NDArray[np.float64]]:
     """The log probability of every token, at each position that is scored."""
-    tokens, vocabulary = array("i", chunk), blueprint.facts.vocabulary
-    blocks, passing = blueprint.tables(len(chunk))
+    tokens, vocabulary = array("i", chunk), plan.model_config.vocabulary
+    blocks, passing = plan.tables(len(chunk))
     settings = Settings(prompt_length=len(chunk), prompt_logprobs=vocabulary)
     for start in range(0, len(chunk), STEP_ROWS):
         end = min(start + STEP_ROWS, len(chunk))

@@ -25,7 +25,7 @@ PROMPT = tiny.random_tokens(random.Random(0), 70)
 
 
 def rank_processes(llm):
-    return [psutil.Process(rank._process.pid) for rank in llm._service.engine.backend._ranks]
+    return [psutil.Process(rank._process.pid) for rank in llm._loaded.engine.backend._ranks]
 
 
 @pytest.mark.parametrize(("ranks", "rounds"), [(2, 1), (2, 8), (3, 1), (3, 8)])
@@ -41,7 +41,7 @@ def test_any_size_gives_the_bits_of_one_rank(ranks, rounds, llama, gpt2):
     with LLM(model, **options, kv_cache_memory_bytes=cache_bytes(model, 40, **options)) as llm:
         cancelled = llm.stream(PROMPT, greedy(400))
         next(cancelled)
-        results = llm._service.run(requests := llm._requests(prompts, params, None))
+        results = llm._loaded.run(requests := llm._requests(prompts, params, None))
         first = next(results)
         cancelled.close()
         by_id = {result.request_id: result for result in (first, *results)}
@@ -55,8 +55,8 @@ def test_nine_heads_split_unevenly_and_each_rank_has_only_its_share(smollm):
         assert bits(llm.generate("Once upon", params)[0]) == bits(
             smollm.generate("Once upon", params)[0]
         )
-        plans = llm._service.blueprint.plans
-    whole, table = smollm._service.blueprint.memory.weights, 49152 * 576 * 2
+        plans = llm._loaded.plan.rank_plans
+    whole, table = smollm._loaded.plan.memory.weights, 49152 * 576 * 2
     assert plans[1].blocks[0].size == 2 * plans[0].blocks[0].size
     assert sum(plan.needs.weights - table for plan in plans) < 1.02 * (whole - table)
 
@@ -107,7 +107,7 @@ def test_a_lost_rank_fails_its_requests_and_the_group_restarts(
         chat = llm.session(adapter="a")
         chat.send("Hello", greedy(5))
         expected, old = chat.fork().send("Go on", greedy(20, logprobs=1)), rank_processes(llm)
-        backend = llm._service.engine.backend
+        backend = llm._loaded.engine.backend
         submit = backend.submit
 
         def fatal(step):
@@ -128,7 +128,7 @@ def test_a_rank_that_dies_while_idle_costs_no_request(llama):
         body = {"model": MODEL, "prompt": PROMPT, "temperature": 0, "max_tokens": 8}
         before = server.http.post("/v1/completions", json=body).json()["choices"]
         rank_processes(server)[0].kill()
-        wait_until(lambda: server._service.engine.backend.is_lost)
+        wait_until(lambda: server._loaded.engine.backend.is_lost)
         assert server.http.post("/v1/completions", json=body).json()["choices"] == before
 
 
@@ -138,7 +138,7 @@ def test_an_adapter_that_a_restart_cannot_read_fails_only_its_own_requests(llama
     ) as llm:
         save_adapter(llama, tmp_path, seed=1)
         rank_processes(llm)[0].kill()
-        wait_until(lambda: llm._service.engine.backend.is_lost)
+        wait_until(lambda: llm._loaded.engine.backend.is_lost)
         with pytest.raises(ValueError, match="have changed") as raised:
             llm.generate([PROMPT] * 2, greedy(4), ["a", None])
     assert raised.value.outputs[1].finished

@@ -40,7 +40,7 @@ def test_ranks_give_the_bits_of_one_and_restart(cluster, llama):
         )
     with LLM(llama, tensor_parallel_size=2, distributed_executor_backend="ray") as llm:
         assert [*map(bits, llm.generate(prompts, params))] == alone
-        backend = llm._service.engine.backend
+        backend = llm._loaded.engine.backend
         submit, victim = backend.submit, backend._ranks[1]
 
         def fatal(step):

@@ -146,7 +146,7 @@ def test_preemption_changes_nothing(load, llama, monkeypatch):
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
 def test_padding_rows_have_no_adapter_and_write_no_live_block(name, load, family_folder):
     with load(family_folder(name)) as llm:
-        backend = llm._service.engine.backend
+        backend = llm._loaded.engine.backend
         before = [blocks[:-1].clone() for blocks in backend._caches[0].blocks]
         entry = Entry(array("i", PROMPT[:5]), array("i", [3]), 0, 5, passing_blocks=[2])
         backend.submit(Step.of([entry]))
@@ -163,7 +163,7 @@ def test_padding_rows_have_no_adapter_and_write_no_live_block(name, load, family
 
 def test_every_step_is_one_that_warm_up_captured(load, llama):
     with load(llama, max_num_batched_tokens=50, num_scheduler_steps=3) as llm:
-        backend, captured, used = llm._service.engine.backend, set(), set()
+        backend, captured, used = llm._loaded.engine.backend, set(), set()
         backend._graphs.capture = lambda key, work: (captured.add(key), work())
         backend._rounds.capture()
         run = backend._graphs.run
@@ -176,9 +176,7 @@ def test_every_step_is_one_that_warm_up_captured(load, llama):
 
 def test_logits_that_are_not_finite_fail_the_request(load, llama):
     with load(llama) as llm:
-        llm._service.engine.backend._rounds._programs[0]._weights["model.norm"].values[0] = (
-            torch.nan
-        )
+        llm._loaded.engine.backend._rounds._programs[0]._weights["model.norm"].values[0] = torch.nan
         with pytest.raises(EngineError, match="not finite"):
             llm.generate(PROMPT[:5])
 

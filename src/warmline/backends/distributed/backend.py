@@ -19,7 +19,7 @@ LOADING_SILENT_SECONDS = 120
 STALLED_SECONDS = 8  # in a step, without a gather
 
 
-class GroupBackend(Backend):
+class DistributedBackend(Backend):
     """Its blocks are those of a single rank, so the disk cache is the same at any size."""
 
     def __init__(

@@ -7,12 +7,12 @@ from functools import partial
 from multiprocessing.connection import Connection
 
 from warmline.backends.distributed.rank import Rank
-from warmline.system.job_thread import Worker
+from warmline.system.job_thread import JobThread
 
 
 def serve(connection: Connection) -> None:
     rank, sending = Rank(), threading.Lock()
-    steps, adapters = Worker("warmline-steps"), Worker("warmline-adapters")
+    steps, adapters = JobThread("warmline-steps"), JobThread("warmline-adapters")
     slow = {"load": steps, "run": steps, "load_adapter": adapters, "drop_adapter": adapters}
 
     def answer(number: int, method: str, arguments: tuple[object, ...]) -> None:

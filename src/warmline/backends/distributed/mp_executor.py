@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from warmline.backends.distributed.rank import Handle
-from warmline.backends.plan import Place
-from warmline.system.job_thread import Worker
+from warmline.backends.plan import RankInfo
+from warmline.system.job_thread import JobThread
 from warmline.system.machine import divide_processors, usable_cores
 
 _MEMORY_FOLDER = Path("/dev/shm")
@@ -26,13 +26,13 @@ def launch(ranks: int) -> list[Handle]:
     with tempfile.TemporaryFile(dir=_MEMORY_FOLDER if _MEMORY_FOLDER.is_dir() else None) as shared:
         file = shared.fileno()
         return [
-            _Child(Place(rank, ranks, file, f"file:///dev/fd/{file}", cores), file, processors)
+            _Child(RankInfo(rank, ranks, file, f"file:///dev/fd/{file}", cores), file, processors)
             for rank, processors in enumerate(divide_processors(ranks))
         ]
 
 
 class _Child:
-    def __init__(self, place: Place, shared_file: int, processors: list[int]) -> None:
+    def __init__(self, place: RankInfo, shared_file: int, processors: list[int]) -> None:
         self.place = place
         ours, theirs = socket.socketpair()
         with theirs:
@@ -55,7 +55,7 @@ class _Child:
         self._numbers, self._lock = count(), threading.Lock()
         self._end: ConnectionError | None = None
         # A rank that has hung reads nothing, and must not hold up whoever calls it.
-        self._sender = Worker("warmline-rank-sender")
+        self._sender = JobThread("warmline-rank-sender")
         threading.Thread(target=self._receive, name="warmline-rank", daemon=True).start()
 
     @property

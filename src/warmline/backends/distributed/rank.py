@@ -4,16 +4,16 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from warmline.backends.plan import LocalBackend, Place
+from warmline.backends.plan import LocalBackend, RankInfo
 from warmline.engine.step import Outcome, Step
 
-Loader = Callable[[Place], LocalBackend]
+Loader = Callable[[RankInfo], LocalBackend]
 
 
 class Rank:
     """Lives in the rank's process. Calls may overlap, but only `progress` precedes `load`."""
 
-    def load(self, loader: Loader, place: Place) -> bytes:
+    def load(self, loader: Loader, place: RankInfo) -> bytes:
         self._backend, self._is_first = loader(place), place.rank == 0
         return self._backend.fingerprint
 
@@ -33,7 +33,7 @@ class Rank:
 class Handle(Protocol):
     """Lives in the driver."""
 
-    place: Place
+    place: RankInfo
 
     @property
     def has_died(self) -> bool:

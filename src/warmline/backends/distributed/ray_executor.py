@@ -11,7 +11,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from warmline.backends.distributed.rank import Handle, Rank
-from warmline.backends.plan import Place
+from warmline.backends.plan import RankInfo
 from warmline.errors import LoadError
 
 PLACING_SECONDS = 60
@@ -85,13 +85,13 @@ def launch(ranks: int, threads: int | None, needs_gpu: bool) -> list[Handle]:
         ray.util.remove_placement_group(group)
         raise LoadError(f"Ray could not start a rank: {error}") from error
     return [
-        _Remote(actor, group, Place(rank, ranks, None, rendezvous, cores))
+        _Remote(actor, group, RankInfo(rank, ranks, None, rendezvous, cores))
         for rank, actor in enumerate(actors)
     ]
 
 
 class _Remote:
-    def __init__(self, actor: Any, group: Any, place: Place) -> None:
+    def __init__(self, actor: Any, group: Any, place: RankInfo) -> None:
         self._actor, self._group, self.place = actor, group, place
         self.has_died = False
 

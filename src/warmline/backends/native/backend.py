@@ -13,7 +13,7 @@ from warmline.backends.native.loaded import LoadedNetwork, NetworkPlan
 from warmline.backends.native.lowering import fused
 from warmline.backends.native.packer import Packer
 from warmline.backends.packed_file import Store
-from warmline.backends.plan import Supplies
+from warmline.backends.plan import LoadContext
 from warmline.engine.step import BLOCK_TOKENS, NO_ADAPTER, Backend, Outcome, Score, Step
 from warmline.lora.reader import Adapter
 from warmline.program.ops import Op
@@ -21,17 +21,17 @@ from warmline.program.ops import Op
 
 class NativeBackend(Backend):
     def __init__(
-        self, replay: _native.Replay, networks: Sequence[NetworkPlan], supplies: Supplies
+        self, replay: _native.Replay, networks: Sequence[NetworkPlan], context: LoadContext
     ) -> None:
         """The target, then any drafter."""
-        self.replay, self._supplies, self._plan = replay, supplies, networks[0]
-        place, memory = supplies.place, supplies.memory
+        self.replay, self._context, self._plan = replay, context, networks[0]
+        place, memory = context.place, context.memory
         self._exchanges = join(replay, place, link_bytes(networks)) if place else np.zeros(1)
-        packer = Packer(replay, supplies.folder, supplies.samples)
+        packer = Packer(replay, context.folder, context.samples)
         self._target = LoadedNetwork(self._plan, (memory.blocks, memory.passing_blocks), packer)
         self._graphs = list(self._target.graphs)
         for drafter in networks[1:]:
-            blocks = (memory.blocks, supplies.draft_blocks)
+            blocks = (memory.blocks, context.draft_blocks)
             self._graphs += LoadedNetwork(drafter, blocks, packer, self._target).graphs
         self._adapters: dict[int, _native.Adapter | None] = {NO_ADAPTER: None}
         self._submitted: list[Step] = []
@@ -46,13 +46,13 @@ class NativeBackend(Backend):
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         network = self._plan.network
-        patches = self._supplies.adapter_reader.read(adapter.folder, adapter).patches
+        patches = self._context.adapter_reader.read(adapter.folder, adapter).patches
         layout = AdapterLayout(patches, self._plan.weights)
         build = partial(layout.pack, network.checkpoint)
         if any(patch.magnitude is not None for patch in patches):
             # DoRA's norms take a pass over the base weights, which is worth keeping on disk.
             variant = (adapter.folder, self.fingerprint, [m.weight.part for m in network.modules])
-            store = Store(self._supplies.folder)
+            store = Store(self._context.folder)
             memory, _ = store.get(network, variant, adapter.digest, layout.arrays.size, build)
         else:
             memory = build()

@@ -9,7 +9,7 @@ import numpy as np
 from warmline.backends.arena import CACHE_LINE, Array, allocate
 from warmline.backends.native import _native
 from warmline.backends.native.loaded import NetworkPlan
-from warmline.backends.plan import Place
+from warmline.backends.plan import RankInfo
 
 
 def link_bytes(networks: Sequence[NetworkPlan]) -> int:
@@ -18,7 +18,7 @@ def link_bytes(networks: Sequence[NetworkPlan]) -> int:
     return _native.LINK_COUNT_BYTES + 2 * (box + CACHE_LINE - box % CACHE_LINE)
 
 
-def join(replay: _native.Replay, place: Place, row_bytes: int) -> Array:
+def join(replay: _native.Replay, place: RankInfo, row_bytes: int) -> Array:
     """Returns a view of this rank's count of exchanges."""
     size, file = place.ranks * row_bytes, place.shared_file
     if file is not None:
@@ -31,7 +31,7 @@ def join(replay: _native.Replay, place: Place, row_bytes: int) -> Array:
     return rows[place.rank, :8].view(np.uint64)
 
 
-def _carrier(rows: Array, place: Place) -> Callable[[int, int], None]:
+def _carrier(rows: Array, place: RankInfo) -> Callable[[int, int], None]:
     import torch
 
     torch.set_num_threads(1)

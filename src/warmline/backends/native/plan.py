@@ -9,7 +9,7 @@ from warmline.backends.native.backend import NativeBackend
 from warmline.backends.native.formats import block_layouts
 from warmline.backends.native.link import link_bytes
 from warmline.backends.native.loaded import NetworkPlan
-from warmline.backends.plan import Supplies
+from warmline.backends.plan import LoadContext
 from warmline.errors import LoadError
 from warmline.lora.patch import Patch
 from warmline.runtime.options import Options
@@ -57,11 +57,11 @@ class NativePlan:
     def adapter_bytes(self, patches: list[Patch]) -> int:
         return AdapterLayout(patches, self._networks[0].weights).arrays.size
 
-    def load(self, supplies: Supplies) -> NativeBackend:
-        given = supplies.place.cores if supplies.place else None
+    def load(self, context: LoadContext) -> NativeBackend:
+        given = context.place.cores if context.place else None
         threads = self._options.threads or min(usable_cores(), given or usable_cores())
         return NativeBackend(
-            _native.Replay(self._instruction_set, threads), self._networks, supplies
+            _native.Replay(self._instruction_set, threads), self._networks, context
         )
 
 

@@ -11,7 +11,7 @@ import torch
 from warmline.backends.blocks import BlockLayout
 from warmline.backends.memory import size_text
 from warmline.backends.packed_file import Store
-from warmline.backends.plan import Supplies
+from warmline.backends.plan import LoadContext
 from warmline.backends.torch import reference_kernels
 from warmline.backends.torch.adapters import Bank
 from warmline.backends.torch.batch import Batch
@@ -44,14 +44,14 @@ class TorchBackend(Backend):
         layouts: Sequence[list[BlockLayout]],
         cache_dtype: torch.dtype,
         options: Options,
-        supplies: Supplies,
+        context: LoadContext,
     ) -> None:
         """The target, then any drafter."""
-        self._supplies, self._device = supplies, _take_device(options, supplies)
-        device, memory, target = self._device, supplies.memory, networks[0]
+        self._context, self._device = context, _take_device(options, context)
+        device, memory, target = self._device, context.memory, networks[0]
         taken_before = torch.cuda.memory_reserved() if device.type == "cuda" else 0
         self._fingerprint = _fingerprint(
-            target.whole, Store(supplies.folder), (cache_dtype, device.type)
+            target.whole, Store(context.folder), (cache_dtype, device.type)
         )
         self._bank, self._graphs = Bank(target, options.resident_adapters, device), Graphs(device)
 
@@ -59,7 +59,7 @@ class TorchBackend(Backend):
         weights: dict[str, Weight] = {}
         self._caches: list[Caches] = []
         for network, layout, passing in zip(
-            networks, layouts, (memory.passing_blocks, supplies.draft_blocks), strict=False
+            networks, layouts, (memory.passing_blocks, context.draft_blocks), strict=False
         ):
             self._caches.append(
                 Caches(network.programs, layout, (memory.blocks, passing), cache_dtype, device)
@@ -101,7 +101,7 @@ class TorchBackend(Backend):
         self._caches[0].blocks[is_passing][block] = torch.tensor(np.frombuffer(contents, np.uint8))
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
-        self._bank.load(slot, self._supplies.adapter_reader.read(adapter.folder, adapter).patches)
+        self._bank.load(slot, self._context.adapter_reader.read(adapter.folder, adapter).patches)
 
     def drop_adapter(self, slot: int) -> None:
         self._bank.drop(slot)
@@ -125,7 +125,7 @@ class TorchBackend(Backend):
 
     def _rounds_for(self, step: Step) -> int:
         rounds = min(step.rounds, max(1, int(step.limits.max())))
-        if rounds > 1 and self._supplies.place:  # the ranks must agree
+        if rounds > 1 and self._context.place:  # the ranks must agree
             seconds = torch.tensor(self._seconds_a_round, device=self._device)
             torch.distributed.broadcast(seconds, 0)
             self._seconds_a_round = seconds.item()
@@ -134,7 +134,7 @@ class TorchBackend(Backend):
     def _warm_up(self, taken_before: int) -> None:
         if self._device.type != "cuda":
             return
-        memory = self._supplies.memory
+        memory = self._context.memory
         torch.cuda.reset_peak_memory_stats()
         self._rounds.capture()
         if (
@@ -146,8 +146,8 @@ class TorchBackend(Backend):
             )
 
 
-def _take_device(options: Options, supplies: Supplies) -> torch.device:
-    place, device = supplies.place, torch.device("cpu")
+def _take_device(options: Options, context: LoadContext) -> torch.device:
+    place, device = context.place, torch.device("cpu")
     if options.device == "cuda":
         # Ray shows each rank only its own card.
         device = torch.device("cuda", place.rank % torch.cuda.device_count() if place else 0)

@@ -9,7 +9,7 @@ import torch
 
 from warmline.backends.blocks import BlockLayout
 from warmline.backends.memory import MARGIN, MemoryPlan
-from warmline.backends.plan import Supplies
+from warmline.backends.plan import LoadContext
 from warmline.backends.torch.adapters import patch_bytes
 from warmline.backends.torch.backend import TorchBackend
 from warmline.backends.torch.rounds import LOGIT_ROWS
@@ -61,9 +61,9 @@ class TorchPlan:
     def adapter_bytes(self, patches: list[Patch]) -> int:
         return patch_bytes(patches, self._networks[0])
 
-    def load(self, supplies: Supplies) -> TorchBackend:
+    def load(self, context: LoadContext) -> TorchBackend:
         layouts = [self._layouts(network.programs) for network in self._networks]
-        return TorchBackend(self._networks, layouts, self._cache_dtype, self._options, supplies)
+        return TorchBackend(self._networks, layouts, self._cache_dtype, self._options, context)
 
     def _layouts(self, programs: Sequence[Program]) -> list[BlockLayout]:
         element = self._cache_dtype.itemsize

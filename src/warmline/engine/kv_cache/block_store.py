@@ -5,7 +5,7 @@ from warmline.engine.step import Backend
 from warmline.storage.disk_cache import DiskCache
 
 
-class Tier:
+class BlockStore:
     def __init__(self, size: int, is_passing: bool, disk: DiskCache, backend: Backend) -> None:
         self.pool = BlockPool(size)
         self._is_passing, self._disk, self._backend = is_passing, disk, backend

@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
-from warmline.engine.kv_cache.block_store import Tier
+from warmline.engine.kv_cache.block_store import BlockStore
 from warmline.engine.sequence import Sequence
 from warmline.engine.step import BLOCK_TOKENS
 from warmline.program.ops import PagedState
@@ -43,7 +43,7 @@ class Reach:
 
 
 class PassingBlocks:
-    def __init__(self, tier: Tier, reach: Reach, rows: int, keeps: bool) -> None:
+    def __init__(self, tier: BlockStore, reach: Reach, rows: int, keeps: bool) -> None:
         self.tier, self.reach, self._keeps = tier, reach, keeps
         self._spare = reach.spare(rows)
         self._claims: dict[Sequence, int] = {}  # of the running: their share, or more for a step

@@ -3,14 +3,14 @@
 import math
 import time
 
-from warmline.engine.kv_cache.block_store import Tier
+from warmline.engine.kv_cache.block_store import BlockStore
 from warmline.engine.kv_cache.groups import PassingBlocks
 from warmline.engine.sequence import Sequence
 from warmline.engine.step import BLOCK_TOKENS
 
 
 class Cache:
-    def __init__(self, lasting: Tier, passing: PassingBlocks, keeps: bool) -> None:
+    def __init__(self, lasting: BlockStore, passing: PassingBlocks, keeps: bool) -> None:
         """Unless it `keeps` blocks, nothing is reused."""
         self.pool, self.passing = lasting.pool, passing
         self._lasting, self._keeps = lasting, keeps

@@ -15,7 +15,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 class Decoder:
     norm_plus = 0.0  # added to a norm's stored weight
     norms_heads = False  # of queries and keys
-    turns_part_of_head = False
+    has_partial_rope = False
     activation_field = "hidden_act"
 
     def __init__(self, config: Config, t: Tracer | None = None, lag: int = 0) -> None:
@@ -57,14 +57,14 @@ class Decoder:
         return self.t.linear(x, "lm_head", vocabulary, tied_to=self._tied("model.embed_tokens"))
 
     def layer(self, x: Value, normed: Value, name: str, index: int) -> Value:
-        x = self.t.add(x, self.mix_positions(normed, name, index))
+        x = self.t.add(x, self.token_mixer(normed, name, index))
         normed = self.norm(x, f"{name}.post_attention_layernorm")
         return self.t.add(x, self.feed_forward(normed, name, index))
 
     def norm(self, x: Value, name: str, head_size: int | None = None) -> Value:
         return self.t.rms_norm(x, name, self.epsilon, head_size=head_size, plus=self.norm_plus)
 
-    def mix_positions(self, x: Value, layer: str, index: int) -> Value:
+    def token_mixer(self, x: Value, layer: str, index: int) -> Value:
         name = f"{layer}.self_attn"
         q, k, v = self.project(x, name, index)
         return self.output(self.attend(q, k, v, name, index), name)
@@ -81,7 +81,7 @@ class Decoder:
         size, window = self.head_size(index), self.window(index)
         if self.norms_heads:
             q, k = self.norm(q, f"{name}.q_norm", size), self.norm(k, f"{name}.k_norm", size)
-        q, k = self.turn(q, index), self.turn(k, index)
+        q, k = self.apply_rope(q, index), self.apply_rope(k, index)
         window = window if window and window < self.context_length else None
         return self.t.attention(q, k, v, size, self.scale(index), window, self.lag)
 
@@ -89,7 +89,7 @@ class Decoder:
         bias = self.config.flag("attention_bias", False)
         return self.t.linear(x, f"{name}.o_proj", self.hidden, bias=bias)
 
-    def turn(self, x: Value, index: int) -> Value:
+    def apply_rope(self, x: Value, index: int) -> Value:
         if (kind := self.rope_kind(index)) not in self._angles:
             rope = self.rope(index)
             self._angles[kind] = self.t.angles(rope.frequencies, rope.factor)
@@ -100,7 +100,7 @@ class Decoder:
         return self.head_size(index)
 
     def rope(self, index: int) -> Rope:
-        return read_rope(self.config, self.head_size(index), self.turns_part_of_head)
+        return read_rope(self.config, self.head_size(index), self.has_partial_rope)
 
     def head_size(self, index: int) -> int:
         return self.config.size("head_dim", self.hidden // self.heads, most=4096)

@@ -28,7 +28,7 @@ _DELTAS = {
 @router.post("/v1/messages/count_tokens")
 def count_tokens(body: CountBody, served: Server) -> Response:
     served.pick(body.model)
-    return json_response({"input_tokens": len(prompt_tokens(served.service, body.chat()))})
+    return json_response({"input_tokens": len(prompt_tokens(served.loaded, body.chat()))})
 
 
 @router.post("/v1/messages")
@@ -41,7 +41,7 @@ class _Message:
     def __init__(self, served: Served, body: MessageBody) -> None:
         model = served.pick(body.model)
         chat = replace(body.chat(), adapter=model.adapter)
-        self._turn = Turn(served.service, chat, body.sampling_params(), is_streamed=body.stream)
+        self._turn = Turn(served.loaded, chat, body.sampling_params(), is_streamed=body.stream)
         self._served, self._usage, self._max_tokens = served, Usage(), body.max_tokens
         self._omits_thinking = body.thinking.get("display") == "omitted"
         id = f"msg_{self._turn.request.id}"

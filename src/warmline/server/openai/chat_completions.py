@@ -112,8 +112,8 @@ async def create_chat_completion(body: ChatBody, served: Server) -> Response:
 
 class _Completion:
     def __init__(self, served: Served, body: ChatBody) -> None:
-        service, id = served.service, body.session_id
-        session = None if id is None else service.sessions.transcripts.get(id)
+        loaded, id = served.loaded, body.session_id
+        session = None if id is None else loaded.sessions.transcripts.get(id)
         model = served.pick(body.model or (session.adapter if session else None))
         if body.top_logprobs and not body.logprobs:
             raise InputError("top_logprobs needs logprobs to be true")
@@ -124,7 +124,7 @@ class _Completion:
             prediction=content_text(body.prediction.content) if body.prediction else None,
         )
         chat = replace(body.chat(), adapter=model.adapter)
-        self._turn = Turn(service, chat, params, is_streamed=body.stream, transcript=session)
+        self._turn = Turn(loaded, chat, params, is_streamed=body.stream, transcript=session)
         self._served, self._body, self._usage = served, body, Usage()
         request = self._turn.request
         self._head: Json = {
@@ -170,7 +170,7 @@ class _Completion:
     def _logprobs(self, output: CompletionOutput) -> Json | None:
         if output.logprobs is None:
             return None
-        token_bytes = self._served.service.blueprint.tokenizer.token_bytes
+        token_bytes = self._served.loaded.plan.tokenizer.token_bytes
         content = []
         for token, row in zip(output.token_ids, output.logprobs, strict=True):
             entries = {

@@ -46,19 +46,19 @@ async def create_completion(body: CompletionBody, served: Server) -> Response:
 
 class _Completion:
     def __init__(self, served: Served, body: CompletionBody) -> None:
-        model, service = served.pick(body.model), served.service
+        model, loaded = served.pick(body.model), served.loaded
         is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
         prompts: list[object] = [body.prompt] if is_one else list(body.prompt)
         if len(prompts) * body.n > MAX_SEQUENCES:
             raise InputError(f"prompts times n must be at most {MAX_SEQUENCES}")
         if not body.add_special_tokens:
-            prompts = [service.encode(p, False) if isinstance(p, str) else p for p in prompts]
+            prompts = [loaded.encode(p, False) if isinstance(p, str) else p for p in prompts]
         params = body.sampling_params(
             logprobs=body.logprobs, prompt_logprobs=body.logprobs if body.echo else None
         )
         delivery = Delivery(is_streamed=body.stream, cache_salt=body.cache_salt)
-        self._requests = service.requests(prompts, params, model.adapter, delivery)
-        self._served, self._body, self._tokenizer = served, body, service.blueprint.tokenizer
+        self._requests = loaded.requests(prompts, params, model.adapter, delivery)
+        self._served, self._body, self._tokenizer = served, body, loaded.plan.tokenizer
         self._first_outputs: dict[str, RequestOutput] = {}  # which have the prompt's scores
         self._offsets: dict[int, int] = {}  # characters so far, by choice
         self.usage = Usage()

@@ -45,27 +45,27 @@ async def create_response(body: ResponseBody, served: Server) -> Response:
 def read_response(id: str, served: Server, stream: bool = False) -> Response:
     if stream:
         raise refuse("stream", "a stored response is read whole")
-    return json_response(served.service.sessions.transcripts.get(id, "response").response)
+    return json_response(served.loaded.sessions.transcripts.get(id, "response").response)
 
 
 @router.delete("/v1/responses/{id}")
 def delete_response(id: str, served: Server) -> Response:
-    served.service.sessions.delete(id, "response")
+    served.loaded.sessions.delete(id, "response")
     return json_response({"id": id, "object": "response.deleted", "deleted": True})
 
 
 class _Response:
     def __init__(self, served: Served, body: ResponseBody) -> None:
-        model, service = served.pick(body.model), served.service
+        model, loaded = served.pick(body.model), served.loaded
         id = f"resp_{uuid.uuid4().hex}"
         transcript = Transcript(id, "response")
         if body.previous_response_id is not None:
-            parent = service.sessions.transcripts.get(body.previous_response_id, "response")
+            parent = loaded.sessions.transcripts.get(body.previous_response_id, "response")
             transcript = replace(parent, id=id, revision=None)
         self._functions = body.functions()
-        chat = body.chat(self._functions, partial(_stored_item, service.sessions.transcripts))
+        chat = body.chat(self._functions, partial(_stored_item, loaded.sessions.transcripts))
         self._turn = Turn(
-            service,
+            loaded,
             replace(chat, adapter=model.adapter),
             body.sampling_params(),
             is_streamed=body.stream,

@@ -16,7 +16,7 @@ from warmline.backends.native.backend import NativeBackend
 from warmline.engine.step import Entry, Step
 from warmline.errors import InputError
 from warmline.program.ops import Attention, Experts, Linear, Op, Stateful
-from warmline.runtime.loader import Blueprint
+from warmline.runtime.loader import ModelPlan
 from warmline.sampling_params import SamplingParams
 from warmline.tools.bench.speed import Load
 
@@ -64,8 +64,8 @@ def profile(
     llm: LLM, load: Load, ceilings: Ceilings, random: np.random.Generator
 ) -> dict[str, Share]:
     """By kind of op. Decoding's prompts are timed apart, and left out."""
-    backend, blueprint = _backend(llm), llm._service.blueprint
-    prompts = random.integers(blueprint.facts.vocabulary, size=(load.streams, load.prompt_tokens))
+    backend, plan = _backend(llm), llm._loaded.plan
+    prompts = random.integers(plan.model_config.vocabulary, size=(load.streams, load.prompt_tokens))
 
     def seconds(new_tokens: int) -> np.ndarray:
         params = SamplingParams(max_tokens=1 + new_tokens, temperature=0, ignore_eos=True)
@@ -79,9 +79,9 @@ def profile(
     spent, least = defaultdict[str, float](float), defaultdict[str, float](float)
     stages = [ops for ops, _ in backend.stage_seconds()]
     for ops, taken in zip(stages, measured, strict=False):
-        kind = _kind(ops, blueprint.program.head.name)
+        kind = _kind(ops, plan.program.head.name)
         spent[kind] += taken
-        least[kind] += _least_seconds(blueprint, ops, load, ceilings)
+        least[kind] += _least_seconds(plan, ops, load, ceilings)
     spent["Python"] = max(0, measured[-1])
     return {
         kind: Share(taken / sum(spent.values()), least[kind] / taken if least[kind] else None)
@@ -91,19 +91,17 @@ def profile(
 
 def ceiling_rate(llm: LLM, load: Load, ceilings: Ceilings) -> float:
     """Tokens a second, if the linears ran at the ceilings and nothing else took any time."""
-    blueprint = llm._service.blueprint
+    plan = llm._loaded.plan
     tokens = load.streams * (load.new_tokens or load.prompt_tokens)
-    return tokens / _least_seconds(blueprint, blueprint.program.ops, load, ceilings)
+    return tokens / _least_seconds(plan, plan.program.ops, load, ceilings)
 
 
-def _least_seconds(
-    blueprint: Blueprint, ops: Iterable[Op], load: Load, ceilings: Ceilings
-) -> float:
+def _least_seconds(plan: ModelPlan, ops: Iterable[Op], load: Load, ceilings: Ceilings) -> float:
     seconds = 0.0
     for op in (op for op in ops if isinstance(op, Linear)):
-        is_one_each = load.new_tokens or op.name == blueprint.program.head.name
+        is_one_each = load.new_tokens or op.name == plan.program.head.name
         rows = load.streams * (1 if is_one_each else load.prompt_tokens)
-        dtype, size = blueprint.precision[op.name], math.prod(op.weight.shape)
+        dtype, size = plan.precision[op.name], math.prod(op.weight.shape)
         read = size * (0.5 if dtype == "int4" else np.dtype(dtype).itemsize)
         seconds += max(read / ceilings.bytes_a_second, size * rows / ceilings.products_a_second)
     return seconds * max(1, load.new_tokens)
@@ -129,6 +127,6 @@ def _kind(ops: list[Op], head: str) -> str:
 
 
 def _backend(llm: LLM) -> NativeBackend:
-    if not isinstance(backend := llm._service.engine.backend, NativeBackend):
+    if not isinstance(backend := llm._loaded.engine.backend, NativeBackend):
         raise InputError("--profile needs the native backend, with one rank")
     return backend

@@ -33,12 +33,12 @@ def tokens_a_second(
     llm: LLM, load: Load, random: np.random.Generator, adapters: Sequence[str] = ()
 ) -> float:
     """The streams take `adapters` in turn."""
-    facts = llm._service.blueprint.facts
-    if load.prompt_tokens + load.new_tokens >= facts.context_length:
+    model_config = llm._loaded.plan.model_config
+    if load.prompt_tokens + load.new_tokens >= model_config.context_length:
         raise ContextLengthError(
-            f"the {load.name} load does not fit in the context of {facts.context_length} tokens"
+            f"the {load.name} load does not fit in the context of {model_config.context_length} tokens"
         )
-    prompts = random.integers(facts.vocabulary, size=(load.streams, load.prompt_tokens))
+    prompts = random.integers(model_config.vocabulary, size=(load.streams, load.prompt_tokens))
     # The first token comes with the prompt.
     params = SamplingParams(max_tokens=load.new_tokens + 1, temperature=0, ignore_eos=True)
     names = list(islice(cycle(adapters), load.streams)) or None

@@ -17,7 +17,7 @@ from warmline.models.family import Config
 from warmline.outputs import RequestOutput
 from warmline.program.ops import Value
 from warmline.program.program import Program
-from warmline.runtime.loader import Blueprint
+from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
 from warmline.runtime.startup import load_backend
 from warmline.spec_decode.heads.eagle3 import layers_read
@@ -53,13 +53,13 @@ def with_hidden_states(
         config = Config({"eagle_aux_hidden_state_layer_ids": layer_ids(program)})
         return {HIDDEN: program.hidden} | layers_read(config, program)
 
-    blueprint = Blueprint(model, replace(options, **_HERE), keeps)
-    backend, rows, samples = load_backend(blueprint), options.max_num_batched_tokens, []
+    plan = ModelPlan(model, replace(options, **_HERE), keeps)
+    backend, rows, samples = load_backend(plan), options.max_num_batched_tokens, []
     if not isinstance(backend, NativeBackend):
         raise InputError("hidden states are read from the native backend; unset WARMLINE_BACKEND")
     for reply in track(replies, "Reading hidden states"):
         tokens = array("i", reply.prompt_token_ids + reply.outputs[0].token_ids)
-        blocks, passing = blueprint.tables(len(tokens))
+        blocks, passing = plan.tables(len(tokens))
         for start in range(0, len(tokens), rows):
             backend.submit(
                 Step.of(
@@ -77,7 +77,7 @@ def with_hidden_states(
             backend.result()
         hidden, *layers = (
             torch.from_numpy(backend.read_store(store, blocks).astype(np.float32))[: len(tokens)]
-            for store in keeps(blueprint.program)
+            for store in keeps(plan.program)
         )
         features = hidden.bfloat16(), torch.cat(layers, -1).bfloat16()
         samples.append(Sample(torch.tensor(tokens), len(reply.prompt_token_ids), *features))

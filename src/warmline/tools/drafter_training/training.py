@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from warmline.program.ops import Embed
-from warmline.runtime.loader import Blueprint
+from warmline.runtime.loader import ModelPlan
 from warmline.system.progress import track
 from warmline.tools.drafter_training.heads import KINDS, Eagle3, Head, Target
 from warmline.tools.drafter_training.samples import Sample, layer_ids
@@ -22,7 +22,7 @@ TEXTS_A_STEP = 2
 SHARPNESS = 1.5  # on the target's logits: only its likeliest tokens are ever worth guessing
 
 
-def fit(kind: str, model: Blueprint, samples: Sequence[Sample], epochs: int) -> Head:
+def fit(kind: str, model: ModelPlan, samples: Sequence[Sample], epochs: int) -> Head:
     torch.manual_seed(0)
     target = target_of(model, samples)
     head, teacher = KINDS[kind](target), target.head[target.ids] * SHARPNESS
@@ -59,7 +59,7 @@ def fit(kind: str, model: Blueprint, samples: Sequence[Sample], epochs: int) -> 
     return head
 
 
-def target_of(model: Blueprint, samples: Sequence[Sample]) -> Target:
+def target_of(model: ModelPlan, samples: Sequence[Sample]) -> Target:
     modules = model.program.modules
     table = next(m for m in modules if isinstance(m, Embed) and not m.by_position)
     embedding, head = (torch.tensor(model.checkpoint.read(m.weight)) for m in (table, modules[-1]))
