@@ -15,6 +15,7 @@ lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
 
 compare: $(VENV)/installed-dev
 	$(VENV)/bin/python benchmarks/compare.py $(ARGS)

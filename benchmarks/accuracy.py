@@ -1,16 +1,17 @@
 """The KL divergence from float32 of each of Warmline's formats, beside llama.cpp's."""
 
 import argparse
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from models import LARGE, MEDIUM
 from peer_llamacpp import LlamaCpp
 from report import print_row
 from texts import standard_texts
-from warmline.runtime.loader import ModelPlan
+from warmline.runtime.loaded_model import LoadedModel
 from warmline.runtime.options import Options
 from warmline.system.machine import usable_cores
-from warmline.tools.quality import STEP_ROWS, compare, cut_into_chunks
+from warmline.tools.quality import compare, cut_into_chunks, for_scoring
 from workspace import WORKSPACE
 
 OURS = {
@@ -21,16 +22,19 @@ OURS = {
 THEIRS = ("Q8_0", "Q4_K_M", "Q4_0")
 
 
-def measure(model: str, extra_texts: list[Path], chunks: int) -> None:
-    def plan(**options: str) -> ModelPlan:
-        return ModelPlan(model, Options(max_num_batched_tokens=STEP_ROWS, **options))
+def measure(model: str, extra_texts: list[Path], chunks: int, stack: ExitStack) -> None:
+    def load(**options: str) -> LoadedModel:
+        return stack.enter_context(closing(LoadedModel(model, for_scoring(Options(**options)))))
 
-    exact, ours = plan(dtype="float32"), [plan(**each) for each in OURS.values()]
-    setup = (WORKSPACE, exact.folder, Path(model).name, usable_cores())
+    exact, ours = load(dtype="float32"), [load(**each) for each in OURS.values()]
+    setup = (WORKSPACE, exact.plan.folder, Path(model).name, usable_cores())
     peers = [LlamaCpp(*setup, weights) for weights in THEIRS]
     # Equal perplexities show that both engines scored the same tokens.
     print_row(model, *OURS, *THEIRS, "float32 perplexity in each", is_header=True)
-    sizes = [*(b.memory.weights for b in ours), *(peer.file.stat().st_size for peer in peers)]
+    sizes = [
+        *(each.plan.memory.weights for each in ours),
+        *(peer.file.stat().st_size for peer in peers),
+    ]
     print_row("MB", *(f"{size / 1e6:,.0f}" for size in sizes), "")
     texts = standard_texts(WORKSPACE, peers[0].source) | {text.name: text for text in extra_texts}
     for name, text in texts.items():
@@ -49,7 +53,8 @@ def main() -> None:
     parser.add_argument("--text", type=Path, action="append", default=[], help="one more text")
     arguments = parser.parse_args()
     for model in arguments.models:
-        measure(model, arguments.text, arguments.chunks)
+        with ExitStack() as stack:
+            measure(model, arguments.text, arguments.chunks, stack)
 
 
 if __name__ == "__main__":

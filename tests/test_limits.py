@@ -20,7 +20,7 @@ from warmline import LLM, InputError, SamplingParams
 from warmline.chat.conversation import MAX_TOOLS
 from warmline.lora.peft_config import MAX_RANK
 from warmline.models.family import MAX_LAYERS
-from warmline.runtime.loaded_model import MAX_CHARACTERS_A_TOKEN
+from warmline.runtime.loaded_model import MAX_CHARACTERS_PER_TOKEN
 from warmline.sampling_params import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOP_STRINGS, MAX_STOP_TOKENS
 from warmline.server import guard
 from warmline.server.guard import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_NESTING, MAX_VALUES
@@ -77,7 +77,7 @@ CALLS = {
     "text": (CONTEXT, lambda llm, n: llm.generate("~" * n), "context"),
     "chat": (CONTEXT, lambda llm, n: llm.chat(chat_of("~" * n)), "context"),
     "characters": (
-        MAX_CHARACTERS_A_TOKEN * CONTEXT,
+        MAX_CHARACTERS_PER_TOKEN * CONTEXT,
         lambda llm, n: llm.generate("a" * n),
         "characters",
     ),
@@ -93,7 +93,7 @@ CALLS = {
 
 @pytest.mark.parametrize(("limit", "call", "cause"), CALLS.values(), ids=CALLS)
 def test_a_call(llm, limit, call, cause):
-    for size in (limit + 1, max(2 * limit, MAX_CHARACTERS_A_TOKEN * CONTEXT - 100)):
+    for size in (limit + 1, max(2 * limit, MAX_CHARACTERS_PER_TOKEN * CONTEXT - 100)):
         with cheaply(), pytest.raises(InputError, match=cause):
             call(llm, size)
 

@@ -221,7 +221,7 @@ def stated_limits():
 
 def test_limits_are_the_codes(llama, adapter, family_folder, tmp_path):
     named = {
-        "A prompt's text": [loaded_model.MAX_CHARACTERS_A_TOKEN],
+        "A prompt's text": [loaded_model.MAX_CHARACTERS_PER_TOKEN],
         "`stop`": [sampling_params.MAX_STOP_STRINGS, sampling_params.MAX_STOP_LENGTH],
         "Tokens past the context": [loaded_model.MAX_SURPLUS_TOKENS],
         "`stop_token_ids`": [sampling_params.MAX_STOP_TOKENS],

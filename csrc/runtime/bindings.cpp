@@ -67,8 +67,10 @@ std::vector<Sequence> read_step(nb::handle step) {
   read_column(settings["min_length"], sequences, &Sampling::min_length);
 
   auto tokens = read_ragged<int32_t>(step.attr("tokens"), count);
-  auto blocks = read_ragged<int32_t>(step.attr("blocks"), count);
-  auto passing_blocks = read_ragged<int32_t>(step.attr("passing_blocks"), count);
+  for (int group = 0; group < kCacheGroups; group++) {
+    auto tables = read_ragged<int32_t>(step.attr("block_tables")[group], count);
+    for (size_t i = 0; i < count; i++) sequences[i].block_tables[group] = std::move(tables[i]);
+  }
   auto stop_tokens = read_ragged<int32_t>(step.attr("stop_tokens"), count);
   auto bias_tokens = read_ragged<int32_t>(step.attr("bias_tokens"), count);
   auto biases = read_ragged<float>(step.attr("biases"), count);
@@ -76,8 +78,6 @@ std::vector<Sequence> read_step(nb::handle step) {
   for (size_t i = 0; i < count; i++) {
     sequences[i].masks = std::move(masks[i]);
     sequences[i].tokens = std::move(tokens[i]);
-    sequences[i].blocks = std::move(blocks[i]);
-    sequences[i].passing_blocks = std::move(passing_blocks[i]);
     sequences[i].sampling.stop_tokens = std::move(stop_tokens[i]);
     sequences[i].sampling.bias_tokens = std::move(bias_tokens[i]);
     sequences[i].sampling.biases = std::move(biases[i]);
@@ -177,7 +177,7 @@ NB_MODULE(_native, m) {
   nb::class_<Experts>(m, "Experts")
       .def(nb::init<std::vector<Weights>, Input, View<const uint8_t>, Output>(), "weights"_a, "x"_a,
            "quantized"_a.none(), "y"_a);
-  nb::class_<State>(m, "State").def(nb::init<View<uint8_t>, bool>());
+  nb::class_<State>(m, "State").def(nb::init<View<uint8_t>, int>());
 
   nb::enum_<Site::Kind>(m, "Kind")
       .value("linear", Site::Kind::linear)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <climits>
 #include <memory>
 #include <span>
@@ -29,6 +30,11 @@ struct View {
   T* operator[](size_t row) const { return data + row * stride; }
 };
 
+// KV cache groups, numbered as `CacheGroup` in program/ops.py.
+constexpr int kCacheGroups = 3, kFullAttention = 0;
+template <class T>
+using ByGroup = std::array<T, kCacheGroups>;
+
 class Adapter;
 class Link;
 
@@ -42,7 +48,7 @@ struct Batch {
     int token, position;
     int source;              // in the tail: the row of the whole batch that this one continues
     const Adapter* adapter;  // or null
-    const int32_t *blocks, *passing_blocks;
+    ByGroup<const int32_t*> block_tables;
   };
   std::vector<Row> rows;
   std::vector<Span> spans;
@@ -50,8 +56,8 @@ struct Batch {
 
 // What a batch must stay within for its stages to stay within their memory.
 struct Limits {
-  int rows = INT_MAX, sources = INT_MAX, tokens = INT_MAX, positions = INT_MAX, blocks = INT_MAX;
-  int passing_blocks = INT_MAX;
+  int rows = INT_MAX, sources = INT_MAX, tokens = INT_MAX, positions = INT_MAX;
+  ByGroup<int> blocks = {INT_MAX, INT_MAX, INT_MAX};  // INT_MAX for a group that is not used
   int first_position = 0;
   int scratch_floats = 0;  // needed by each thread
 
@@ -62,19 +68,23 @@ struct Limits {
   void need_scratch(int floats) { scratch_floats = std::max(scratch_floats, floats); }
 };
 
-// One layer's state: a row a block, of the lasting kind or of the passing kind.
+// One layer's part of a KV cache group, with a row for each block.
 struct State {
-  View<uint8_t> blocks;
-  bool is_passing;
-
-  const int32_t* table(const Batch::Row& row) const {
-    return is_passing ? row.passing_blocks : row.blocks;
+  State(View<uint8_t> blocks, int group) : blocks(blocks), group(group) {
+    require(0 <= group && group < kCacheGroups, "there is no such KV cache group");
   }
+
+  View<uint8_t> blocks;
+  int group;
+
+  const int32_t* table(const Batch::Row& row) const { return row.block_tables[group]; }
   uint8_t* at(const Batch::Row& row, int position) const {
     return blocks[table(row)[position / kBlockTokens]];
   }
   Limits limits() const {
-    return is_passing ? Limits{.passing_blocks = blocks.rows} : Limits{.blocks = blocks.rows};
+    Limits limits;
+    limits.blocks[group] = blocks.rows;
+    return limits;
   }
 };
 

@@ -29,13 +29,12 @@ void check(const std::vector<Sequence>& sequences, const Limits& limits) {
     const int64_t positions = int64_t(s.end) + std::max(s.limit - 1 - s.drafts, 0);
     require(s.start >= limits.first_position && positions <= limits.positions,
             "a sequence is outside the model's positions");
-    require(positions <= int64_t(s.blocks.size()) * kBlockTokens, "a sequence has too few blocks");
-    require(limits.passing_blocks == INT_MAX ||
-                positions <= int64_t(s.passing_blocks.size()) * kBlockTokens,
-            "a sequence has too few passing blocks");
-    require(
-        all_below(s.blocks, limits.blocks) && all_below(s.passing_blocks, limits.passing_blocks),
-        "a block is outside the cache");
+    for (int group = 0; group < kCacheGroups; group++) {
+      const std::vector<int32_t>& table = s.block_tables[group];
+      require(limits.blocks[group] == INT_MAX || positions <= int64_t(table.size()) * kBlockTokens,
+              "a sequence has too few blocks");
+      require(all_below(table, limits.blocks[group]), "a block is outside the cache");
+    }
     require(all_below(s.tokens, limits.tokens) &&
                 all_below(s.sampling.stop_tokens, limits.tokens) &&
                 all_below(s.sampling.bias_tokens, limits.tokens),
@@ -117,9 +116,11 @@ void Replay::gather_rows(std::vector<Sequence>& sequences) {
   for (const Sequence& s : sequences) {
     if (s.start == s.end) continue;
     batch_.spans.push_back({int(batch_.rows.size()), s.end - s.start});
+    ByGroup<const int32_t*> tables;
+    for (int group = 0; group < kCacheGroups; group++) tables[group] = s.block_tables[group].data();
     for (int position = s.start; position < s.end; position++)
-      batch_.rows.push_back({s.tokens[position], position, int(batch_.rows.size()), s.adapter,
-                             s.blocks.data(), s.passing_blocks.data()});
+      batch_.rows.push_back(
+          {s.tokens[position], position, int(batch_.rows.size()), s.adapter, tables});
   }
 }
 

@@ -23,7 +23,7 @@ struct Graph {
 // One sequence's part in a step. See engine/step.py.
 struct Sequence {
   std::vector<int32_t> tokens;  // all of them; samples are appended
-  std::vector<int32_t> blocks, passing_blocks;
+  ByGroup<std::vector<int32_t>> block_tables;
   int start, end;                 // positions to compute in the next round
   int drafts;                     // the last of `tokens`, which are only guesses
   int limit;                      // tokens that may still be sampled

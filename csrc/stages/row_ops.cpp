@@ -24,7 +24,7 @@ void require_width(int64_t width, const Views&... views) {
 template <class Byte>
 Byte* kept_at(const View<Byte>& store, const Row& row, int lag) {
   const int position = row.position - lag;
-  return store[row.blocks[position / kBlockTokens]] +
+  return store[row.block_tables[kFullAttention][position / kBlockTokens]] +
          position % kBlockTokens * (store.width / kBlockTokens);
 }
 
@@ -211,7 +211,7 @@ RowOp spread(Input x, std::vector<int32_t> ids, Output y) {
 RowOp keep(Input x, View<uint8_t> store) {
   const bool float32 = holds_float32(store.width, x.width);
   Limits limits = rows_of(x);
-  limits.blocks = store.rows;
+  limits.blocks[kFullAttention] = store.rows;
   return {limits, [=](const Kernels&, const Row& row, int i, float*) {
             uint8_t* to = kept_at(store, row, 0);
             if (float32) return void(std::copy_n(x[i], x.width, reinterpret_cast<float*>(to)));
@@ -224,7 +224,7 @@ RowOp recall(View<const uint8_t> store, int lag, Output y) {
   const bool float32 = holds_float32(store.width, y.width);
   require(lag >= 0, "only the past can be recalled");
   Limits limits = rows_of(y);
-  limits.blocks = store.rows;
+  limits.blocks[kFullAttention] = store.rows;
   limits.first_position = lag;
   return {limits, [=](const Kernels&, const Row& row, int i, float*) {
             const uint8_t* from = kept_at(store, row, lag);

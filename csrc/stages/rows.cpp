@@ -3,9 +3,10 @@
 namespace warmline {
 
 Limits combine(Limits a, const Limits& b) {
-  for (int Limits::*most : {&Limits::rows, &Limits::sources, &Limits::tokens, &Limits::positions,
-                            &Limits::blocks, &Limits::passing_blocks})
+  for (int Limits::*most : {&Limits::rows, &Limits::sources, &Limits::tokens, &Limits::positions})
     a.*most = std::min(a.*most, b.*most);
+  for (int group = 0; group < kCacheGroups; group++)
+    a.blocks[group] = std::min(a.blocks[group], b.blocks[group]);
   a.first_position = std::max(a.first_position, b.first_position);
   a.need_scratch(b.scratch_floats);
   return a;

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 import tiny
 from checks import assert_idle, bits, cache_bytes, greedy, record_steps, rows_in
 from warmline import LLM, AsyncLLM, ContextLengthError, EngineError, InputError, SamplingParams
-from warmline.engine.request import Delivery
+from warmline.engine.request import RequestOptions
 
 PROMPT = tiny.random_tokens(random.Random(0), 64)
 
@@ -155,7 +155,7 @@ def test_a_row_that_overflows_harms_no_other(gpt2, tmp_path, dtype):
     with LLM(folder, dtype=dtype, enable_prefix_caching=False) as llm:
         params = greedy(40, logprobs=1, logit_bias={402: -100})
         (expected,) = llm.generate([5, 6], params)
-        good, bad = llm._loaded.requests([[5, 6], [402] * 30], params, None, Delivery())
+        good, bad = llm._loaded.requests([[5, 6], [402] * 30], params, None, RequestOptions())
         events = []
         llm._loaded.engine.submit([bad], events.append)
         assert [*map(bits, llm._loaded.run([good]))] == [bits(expected)]

@@ -177,7 +177,7 @@ def test_a_session_ends_at_its_stop_string(llm):
     assert chat.messages[-1]["content"] == "the tide. "
     assert chat.token_ids == result.prompt_token_ids + result.outputs[0].token_ids
     later = chat.send("Next", greedy(1))
-    assert llm._loaded.plan.tokenizer.decode(later.prompt_token_ids) == later.prompt
+    assert llm._loaded.tokenizer.decode(later.prompt_token_ids) == later.prompt
 
 
 def test_a_template_that_drops_old_thinking_and_prints_the_date(folder):

@@ -14,10 +14,12 @@ import pytest
 import tiny
 from checks import assert_idle, bits
 from tuning import save_adapter
-from warmline import LLM, SamplingParams, loading
-from warmline.engine.request import Delivery, Request
+from warmline import LLM, SamplingParams
+from warmline.engine.request import Request, RequestOptions
 from warmline.engine.step import BLOCK_TOKENS
 from warmline.errors import ContextLengthError
+from warmline.program.ops import CacheGroup
+from warmline.runtime import loader
 from workloads import ALONE, random_params
 
 FAMILIES = ["llama", "qwen3_5", "gemma3", "mistral", "gemma4_small"]
@@ -114,7 +116,7 @@ class Callers:
             self.step()
         assert not any(flight.events for flight in self._cancelled)
         assert_idle(self._llm)
-        self._counts["adapter page-ins"] += self._engine.scheduler.adapters.page_ins
+        self._counts["adapter page-ins"] += self._engine.scheduler.lora_slots.page_ins
 
     def arrive(self):
         rng, loaded, question = self._rng, self._llm._loaded, self._oracle.question()
@@ -122,7 +124,7 @@ class Callers:
         expected = self._oracle.answer(question, self._loaded.get(name))
         _, replies = expected
         params = replace(question.params, prediction=rng.choice([None, replies[0].text]))
-        delivery = Delivery(
+        delivery = RequestOptions(
             is_streamed=rng.random() < 0.5,
             adapter=loaded.adapters.get(name),
             cache_salt=rng.choice([None, None, None, "salt"]),
@@ -232,17 +234,21 @@ def joined(flight):
 
 
 def audit(scheduler):
-    """Each count of users is the number of sequences that hold the block, or the seat."""
-    cache, adapters, running = scheduler.cache, scheduler.adapters, scheduler.running
-    assert cache.pool._users == Counter(block for s in running for block in s.blocks)
-    passing = Counter(block for s in running for block in cache.passing._held(s))
-    assert cache.passing.tier.pool._users == passing
-    assert cache.passing._claims.keys() == set(running)
+    """Each reference count is the number of sequences that hold the block, or pin the LoRA slot."""
+    (full, *windowed), slots, running = (
+        scheduler.kv_cache.groups,
+        scheduler.lora_slots,
+        scheduler.running,
+    )
+    assert full.pool._ref_counts == Counter(block for s in running for block in s.blocks)
+    for group in windowed:
+        assert group.pool._ref_counts == Counter(block for s in running for block in group._held(s))
+        assert group._reservations.keys() == set(running)
     adapted = [s for s in (*running, *scheduler.waiting) if s.adapter]
-    assert adapters._wanted == Counter(s.adapter for s in adapted)
-    held = {seat: seat.holders for seat in adapters._seats.values() if seat.holders}
-    assert held == Counter(s.seat for s in adapted if s.seat)
-    assert adapters._held == len(held)
+    assert slots._wanted == Counter(s.adapter for s in adapted)
+    pinned = {slot: slot.pins for slot in slots._slots.values() if slot.pins}
+    assert pinned == Counter(s.lora_slot for s in adapted if s.lora_slot)
+    assert slots._pinned == len(pinned)
 
 
 @pytest.fixture(scope="module")
@@ -255,12 +261,12 @@ def adapters_of(tmp_path_factory):
     return save
 
 
-def small_cache(rng, plan, context_length, reach, options):
+def small_cache(rng, plan, context_length, specs, config):
     """Each pool apart, since a share of one budget leaves one of them roomy."""
-    passing = reach.share(context_length) * rng.choice([1, 3, 8, 8])
-    return replace(
-        plan, blocks=CONTEXT // BLOCK_TOKENS + rng.choice([0, 3, 12]), passing_blocks=passing
-    )
+    times = rng.choice([1, 3, 8, 8])
+    for spec in specs:
+        plan = plan.with_blocks(spec.group, spec.reserved_blocks(context_length) * times)
+    return plan.with_blocks(CacheGroup.FULL, CONTEXT // BLOCK_TOKENS + rng.choice([0, 3, 12]))
 
 
 def random_options(rng, model, recurrent_model):
@@ -286,7 +292,7 @@ def test_each_result_equals_the_request_alone(
     folders, requests = adapters_of(model), min(50 + 5 * any_seed, 250)  # on each side of a restart
     with LLM(model, max_model_len=CONTEXT, lora_modules=folders, **ALONE) as alone:
         oracle = Oracle(alone, rng, counts)
-        monkeypatch.setattr(loading, "plan_cache", functools.partial(small_cache, rng))
+        monkeypatch.setattr(loader, "plan_kv_cache", functools.partial(small_cache, rng))
         for is_last in (False, True):
             with LLM(model, **random_options(rng, model, family_folder("qwen3_5"))) as llm:
                 Callers(llm, oracle, folders, rng, counts).run(requests)

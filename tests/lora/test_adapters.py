@@ -52,7 +52,7 @@ def copied(folders, tmp_path):
 
 
 def pool_of(llm):
-    return llm._loaded.engine.scheduler.adapters
+    return llm._loaded.engine.scheduler.lora_slots
 
 
 @pytest.mark.parametrize("seed", range(12))

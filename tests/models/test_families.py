@@ -37,7 +37,7 @@ from workloads import ALONE, random_requests
 
 PROMPT = tiny.random_tokens(random.Random(0), 300)
 SCORED = greedy(20, logprobs=5, prompt_logprobs=5)
-PASSING = ["mistral", "gemma3", "gemma4_small", "qwen3_5"]
+WINDOWED = ["mistral", "gemma3", "gemma4_small", "qwen3_5"]
 TARGETS = r".*\.(q_proj|qkv_proj|o_proj|in_proj_qkv|out_proj|mlp\.gate_up_proj)"
 
 
@@ -131,7 +131,7 @@ def test_adapters_equal_peft(name, family_folder, tmp_path):
     assert largest_error(result, reference_adapter(model, tmp_path)) < 2e-3
 
 
-@pytest.mark.parametrize("name", PASSING)
+@pytest.mark.parametrize("name", WINDOWED)
 @pytest.mark.parametrize("resent", ["the whole reply", "none of the generation prompt"])
 def test_the_next_turn_computes_only_what_is_new_after_a_restart(
     name, resent, family_folder, tmp_path
@@ -149,7 +149,7 @@ def test_the_next_turn_computes_only_what_is_new_after_a_restart(
     assert bits(warm) == bits(cold)
 
 
-@pytest.mark.parametrize("name", PASSING)
+@pytest.mark.parametrize("name", WINDOWED)
 def test_a_rewound_session_is_warm_and_exact(name, family_folder, tmp_path):
     with LLM(family_folder(name), state_dir=tmp_path) as llm:
         chat = llm.session()
@@ -166,7 +166,7 @@ def test_a_rewound_session_is_warm_and_exact(name, family_folder, tmp_path):
 def test_a_damaged_snapshot_is_a_miss(name, family_folder, tmp_path):
     with LLM(family_folder(name), state_dir=tmp_path) as llm:
         (cold,) = llm.generate(PROMPT, greedy(4, logprobs=1))
-        size = llm._loaded.engine.backend.block_bytes(True)
+        size = llm._loaded.engine.backend.block_bytes(llm._loaded.plan.window_specs[0].group)
     damaged = [f for f in (tmp_path / "blocks").glob("*.block") if f.stat().st_size == size + 16]
     assert damaged
     for file in damaged:
@@ -176,14 +176,14 @@ def test_a_damaged_snapshot_is_a_miss(name, family_folder, tmp_path):
         assert_idle(llm)
 
 
-@pytest.mark.parametrize("name", PASSING)
-def test_passing_state_needs_no_more_blocks_than_its_reach(name, family_folder):
+@pytest.mark.parametrize("name", WINDOWED)
+def test_a_window_group_needs_no_more_blocks_than_it_reserves(name, family_folder):
     with LLM(family_folder(name), **ALONE) as llm:
         alone = llm.generate([PROMPT, PROMPT[50:]], greedy(100, logprobs=1))
     with LLM(family_folder(name)) as llm:
-        passing = llm._loaded.engine.scheduler.cache.passing
-        passing.tier.pool.size = passing.reach.share(400)
-        assert passing.tier.pool.size <= 5
+        _, group = llm._loaded.engine.scheduler.kv_cache.groups
+        group.pool.size = group.spec.reserved_blocks(400)
+        assert group.pool.size <= 5
         results = llm.generate([PROMPT, PROMPT[50:]], greedy(100, logprobs=1))
         assert_idle(llm)
     assert [*map(bits, results)] == [*map(bits, alone)]

@@ -417,7 +417,7 @@ def test_a_failure_in_mid_stream_reaches_each_client(server, monkeypatch):
 @pytest.fixture
 def prompts(server, monkeypatch):
     """Each prompt's text, then the thoughts and variables that the tiny template leaves out."""
-    template, texts = server._loaded.plan.template, []
+    template, texts = server._loaded.template, []
     render = template.render
 
     def recorded(messages, **options):

@@ -93,7 +93,7 @@ def assert_idle(llm):
     """No sequence is left, and no block has leaked."""
     scheduler = llm._loaded.engine.scheduler
     wait_until(lambda: not scheduler.running and not scheduler.waiting)
-    pools = (scheduler.cache.pool, scheduler.cache.passing.tier.pool)
+    pools = [group.pool for group in scheduler.kv_cache.groups]
     wait_until(lambda: all(pool.available == pool.size for pool in pools))
 
 
@@ -110,4 +110,4 @@ def rows_in(steps):
 
 
 def cache_bytes(model, blocks, **options):
-    return blocks * ModelPlan(model, Options(**options)).memory.block
+    return blocks * ModelPlan(model, Options(**options)).memory.block_bytes[0]

@@ -73,24 +73,23 @@ def serving_process(model, *flags):
 def saying(host, text):
     """Makes the model reply with `text`, by biasing one token a step. Grammars still bind it."""
     loaded = host._loaded
-    script = [*loaded.encode(text, add_special_tokens=False), *loaded.plan.model_config.eos_tokens]
+    script = [*loaded.encode(text, add_special_tokens=False), *loaded.model_config.eos_tokens]
     scheduler = loaded.engine.scheduler
-    plan = scheduler.plan
+    make_step = scheduler.make_step
 
-    def scripted():
+    def scripted(schedule, drafts):
         for sequence in (*scheduler.running, *scheduler.waiting):
             said = len(sequence.tokens) - sequence.settings.prompt_length
             sequence.logit_bias = {script[min(said, len(script) - 1)]: 1e4}
-        planned = plan()
-        if planned:
-            planned.step.limits.clip(max=1, out=planned.step.limits)
-        return planned
+        entries, step = make_step(schedule, drafts)
+        step.limits.clip(max=1, out=step.limits)
+        return entries, step
 
-    scheduler.plan = scripted
+    scheduler.make_step = scripted
     try:
         yield
     finally:
-        del scheduler.plan
+        del scheduler.make_step
 
 
 def reply_to(llm, params, **fields):

@@ -9,7 +9,7 @@ from typing import Any, Generic, Self, TypeVar
 from warmline.api.session import AsyncSession, Session
 from warmline.chat.conversation import Chat
 from warmline.chat.turn import Turn
-from warmline.engine.request import Delivery, Request
+from warmline.engine.request import Request, RequestOptions
 from warmline.errors import InputError
 from warmline.inputs.chat_template import Message
 from warmline.lora.request import LoRARequest
@@ -77,7 +77,7 @@ class _BaseLLM(Generic[S]):
         self.close()
 
     def _requests(self, prompts: Any, params: Params, adapter: Names) -> list[Request]:
-        return self._loaded.requests(prompts, params, adapter, Delivery())
+        return self._loaded.requests(prompts, params, adapter, RequestOptions())
 
     def _chat_requests(
         self, messages: Any, params: Params, adapter: Names, **fields: Any
@@ -100,7 +100,7 @@ class _BaseLLM(Generic[S]):
         if _is_list_of(prompt, Mapping):
             chat = Chat(messages=prompt, adapter=name)
             return [Turn(self._loaded, chat, params, is_streamed=True).request]
-        delivery = Delivery(is_streamed=True, adapter=self._loaded.adapters.get(name))
+        delivery = RequestOptions(is_streamed=True, adapter=self._loaded.adapters.get(name))
         return [self._loaded.request(prompt, params, delivery)]
 
     def _names(self, adapter: Names, requests: LoRARequests) -> Names:

@@ -32,7 +32,7 @@ class _StoredSession:
     def token_ids(self) -> list[int]:
         """The last prompt and its reply. Empty until a turn with this model's tokenizer."""
         history = self._loaded.sessions.transcripts.get(self.id).history
-        is_ours = history.tokenizer == self._loaded.plan.tokenizer.digest
+        is_ours = history.tokenizer == self._loaded.tokenizer.digest
         return history.token_ids if is_ours else []
 
     @property

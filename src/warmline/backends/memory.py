@@ -4,37 +4,43 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from warmline.engine.kv_cache.groups import Reach
+from warmline.engine.kv_cache.spec import WindowSpec
 from warmline.engine.step import BLOCK_TOKENS
 from warmline.errors import LoadError
-from warmline.runtime.options import Options
+from warmline.program.ops import CacheGroup
 
 MARGIN = 300 * 10**6  # Python, the tokenizer and requests
 
 
 @dataclass(frozen=True)
+class MemoryConfig:
+    kv_cache_memory_bytes: int | None
+    max_model_len: int | None  # if the user named one
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+
+@dataclass(frozen=True)
 class MemoryPlan:
-    """In bytes. Cache blocks become resident only as they are first used."""
+    """In bytes. KV cache blocks become resident only as they are first used."""
 
     weights: int
-    drafter: int  # its weights; its cache and scratch are counted with the target's
+    drafter: int  # its weights; its KV cache and scratch are counted with the target's
     adapters: int  # the largest that can be resident together
     scratch: int
-    block: int
-    passing_block: int
+    block_bytes: tuple[int, ...]  # by KV cache group
     free: int = 0
     margin: int = MARGIN
-    cache_share: float = 0.25  # of what the rest leaves free, by default
-    blocks: int = 0
-    passing_blocks: int = 0
+    cache_share: float = 0.25  # the KV cache's default share of what the rest leaves free
+    num_blocks: tuple[int, ...] = (0,) * len(CacheGroup)
 
     @property
     def cache(self) -> int:
-        return self.blocks * self.block + self.passing_blocks * self.passing_block
+        return sum(n * size for n, size in zip(self.num_blocks, self.block_bytes, strict=True))
 
     @property
     def cache_tokens(self) -> int:
-        return self.blocks * BLOCK_TOKENS
+        return self.num_blocks[CacheGroup.FULL] * BLOCK_TOKENS
 
     @property
     def parts(self) -> dict[str, int]:
@@ -44,6 +50,10 @@ class MemoryPlan:
     @property
     def total(self) -> int:
         return sum(self.parts.values())
+
+    def with_blocks(self, group: CacheGroup, count: int) -> "MemoryPlan":
+        counts = (count if g is group else self.num_blocks[g] for g in CacheGroup)
+        return replace(self, num_blocks=tuple(counts))
 
     def check(self) -> None:
         if self.total > self.free:
@@ -55,38 +65,49 @@ class MemoryPlan:
             )
 
 
-def side_by_side(plans: Sequence[MemoryPlan]) -> MemoryPlan:
-    """Of ranks that draw on the same memory, beside their driver."""
-    sizes = ("weights", "drafter", "adapters", "scratch", "block", "passing_block", "margin")
-    total = replace(
-        plans[0], **{name: sum(getattr(plan, name) for plan in plans) for name in sizes}
+def sum_over_ranks(plans: Sequence[MemoryPlan]) -> MemoryPlan:
+    """For ranks that draw on the same memory, with a margin for their driver's process."""
+    return replace(
+        plans[0],
+        weights=sum(plan.weights for plan in plans),
+        drafter=sum(plan.drafter for plan in plans),
+        adapters=sum(plan.adapters for plan in plans),
+        scratch=sum(plan.scratch for plan in plans),
+        block_bytes=tuple(sum(plan.block_bytes[group] for plan in plans) for group in CacheGroup),
+        margin=sum(plan.margin for plan in plans) + MARGIN * (len(plans) > 1),
     )
-    return replace(total, margin=total.margin + MARGIN * (len(plans) > 1))
 
 
-def plan_cache(plan: MemoryPlan, context_length: int, reach: Reach, options: Options) -> MemoryPlan:
-    """Gives blocks to a plan that has none. Passing ones take up to half, or what is left over."""
-    context = math.ceil(context_length / BLOCK_TOKENS)
-    most, given = context * max(options.max_num_seqs, 64), options.kv_cache_memory_bytes
+def plan_kv_cache(
+    plan: MemoryPlan, context_length: int, specs: Sequence[WindowSpec], config: MemoryConfig
+) -> MemoryPlan:
+    """Gives blocks to a plan that has none.
+
+    The window and recurrent groups share half of the budget, or all that full attention can't use.
+    """
+    context, block = math.ceil(context_length / BLOCK_TOKENS), plan.block_bytes[CacheGroup.FULL]
+    most, given = context * max(config.max_num_seqs, 64), config.kv_cache_memory_bytes
     spare = max(0, plan.free - plan.total)
     budget = int(spare * plan.cache_share) if given is None else given
-    if reach.blocks:
-        least = reach.share(context_length)
-        least += reach.spare(options.max_num_batched_tokens) if given is None else 0
-        count = max(budget // 2, budget - most * plan.block) // plan.passing_block
-        plan = replace(plan, passing_blocks=max(least, min(count, most)))
+    for spec in specs:
+        least = spec.reserved_blocks(context_length)
+        least += spec.prefill_blocks(config.max_num_batched_tokens) if given is None else 0
+        count = (
+            max(budget // 2, budget - most * block) // len(specs) // plan.block_bytes[spec.group]
+        )
+        plan = plan.with_blocks(spec.group, max(least, min(count, most)))
     budget, spare = budget - plan.cache, spare - plan.cache
 
     if given is not None:
-        if budget < plan.block:
+        if budget < block:
             raise LoadError(
                 f"kv_cache_memory_bytes must hold at least one block, "
-                f"which takes {plan.cache + plan.block:,} bytes"
+                f"which takes {plan.cache + block:,} bytes"
             )
-        return replace(plan, blocks=budget // plan.block)
-    # A context that the user asked for must fit. The model's own may be cut to what does.
-    least = context if options.max_model_len else min(context, max(1, spare // plan.block * 3 // 4))
-    return replace(plan, blocks=max(least, min(budget // plan.block, most)))
+        return plan.with_blocks(CacheGroup.FULL, budget // block)
+    # Room is planned for a context that the user asked for. The model's own is cut to what fits.
+    least = context if config.max_model_len else min(context, max(1, spare // block * 3 // 4))
+    return plan.with_blocks(CacheGroup.FULL, max(least, min(budget // block, most)))
 
 
 def size_text(size: int) -> str:

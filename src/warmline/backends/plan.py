@@ -1,4 +1,4 @@
-"""What the two backends have in common before they are loaded, and as ranks."""
+"""What the two backends have in common before they are loaded, and as tensor-parallel ranks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,12 +10,24 @@ from warmline.backends.memory import MemoryPlan
 from warmline.engine.step import Backend
 from warmline.lora.patch import Patch
 from warmline.lora.reader import AdapterReader
+from warmline.program.ops import CacheGroup
+
+
+@dataclass(frozen=True)
+class BackendConfig:
+    kind: str  # native or torch
+    device: str  # cpu or cuda
+    threads: int | None  # of each rank; None for its share of the cores
+    ranks: int
+    are_ranks_local: bool  # on this host, as opposed to wherever Ray puts them
+    kv_cache_dtype: str  # int8, float32, or auto for the backend's own 16 bits
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    lora_slots: int
 
 
 @dataclass(frozen=True)
 class RankInfo:
-    """A rank's place in its group."""
-
     rank: int
     ranks: int
     shared_file: int | None  # a descriptor of memory that all can map, if they are on one host
@@ -25,32 +37,37 @@ class RankInfo:
 
 @dataclass(frozen=True)
 class LoadContext:
-    """What loading needs, besides the plan."""
+    """What loading a backend needs, besides its plan."""
 
-    memory: MemoryPlan  # for its numbers of blocks
-    draft_blocks: int  # passing ones, of a recurrent draft model
+    num_blocks: tuple[int, ...]  # by KV cache group
+    draft_state_blocks: int  # for a recurrent draft model
+    usable_memory: int  # in bytes, less what adapters may take
     samples: Sequence[list[int]]  # to calibrate on
     folder: Path  # for packed weights
     adapter_reader: AdapterReader
-    place: RankInfo | None
+    rank_info: RankInfo | None
+
+    @property
+    def num_draft_blocks(self) -> tuple[int, ...]:
+        """A drafter mirrors the target's full-attention blocks, and has no sliding windows."""
+        return self.num_blocks[CacheGroup.FULL], 0, self.draft_state_blocks
 
 
 class LocalBackend(Backend, Protocol):
     @property
     def progress(self) -> int:
-        """Grows for as long as a rank's step is getting on. Any thread may read it."""
+        """A counter that grows while a rank's step is not stuck. Any thread may read it."""
 
 
-class Plan(Protocol):
-    """Of one rank. It allocates nothing."""
+class BackendPlan(Protocol):
+    """One rank's sizes and layouts. Nothing is allocated until `load`."""
 
     needs: MemoryPlan  # with no blocks, no adapters, and nothing free
     summary: dict[str, object]
     shares_memory: bool  # with the other ranks of its host
-    # The target's, lasting then passing: this rank's, and those of a single rank.
-    blocks: list[BlockLayout]
-    whole_blocks: list[BlockLayout]
-    draft_block_bytes: int  # of a passing one
+    blocks: list[BlockLayout]  # the target's, by KV cache group
+    whole_blocks: list[BlockLayout]  # the same, for the unsharded model
+    draft_state_bytes: int  # in one block of a recurrent draft model
 
     def free_memory(self) -> int: ...
 

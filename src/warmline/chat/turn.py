@@ -11,7 +11,7 @@ from warmline.chat.reasoning import Reasoning
 from warmline.chat.reply import Delta, Reply
 from warmline.chat.tool_choice import reply_grammar
 from warmline.chat.truncation import drop_oldest_turns
-from warmline.engine.request import Delivery
+from warmline.engine.request import RequestOptions
 from warmline.errors import ContextLengthError, InputError
 from warmline.inputs.chat_template import normalize_messages
 from warmline.inputs.grammar import Grammar
@@ -69,7 +69,7 @@ class Turn:
         self.request = loaded.request(
             {"prompt": text, "prompt_token_ids": tokens},
             params,
-            Delivery(
+            RequestOptions(
                 is_streamed=is_streamed,
                 adapter=loaded.adapters.get(chat.adapter),
                 cache_salt=chat.cache_salt,
@@ -98,7 +98,7 @@ class Turn:
         if not self.replies[0].joined("reasoning"):
             return 0
         thought = "".join(self._texts).partition(self._reasoning.closer)[:2]
-        token_bytes = self._loaded.plan.tokenizer.token_bytes
+        token_bytes = self._loaded.tokenizer.token_bytes
         ends = list(accumulate(len(token_bytes(token)) for token in self._tokens))
         return min(len(ends), 1 + bisect_left(ends, len("".join(thought).encode())))
 
@@ -129,7 +129,7 @@ class Turn:
         marks = [m for m in history.marks if text.startswith(history.text[: m.characters])]
         last = max(marks, key=lambda mark: mark.tokens, default=Mark(0, 0, 0, 0))
         # The template writes any special tokens itself.
-        new, tokenizer = text[last.characters :], self._loaded.plan.tokenizer
+        new, tokenizer = text[last.characters :], self._loaded.tokenizer
         rest = self._loaded.encode(new, add_special_tokens=False)
         has_gained_space = rest and tokenizer.token_bytes(rest[0])[:1] == b" " and new[0] != " "
         if last.characters and has_gained_space:  # which SentencePiece puts before a text
@@ -137,7 +137,7 @@ class Turn:
         return history.token_ids[: last.tokens] + rest, marks
 
     def _fit(self, messages: Messages, renderer: Renderer, params: SamplingParams) -> Messages:
-        context = self._loaded.plan.model_config.context_length
+        context = self._loaded.model_config.context_length
         room = context // 4 if params.max_tokens is None else min(params.max_tokens, context // 2)
 
         def fits(shown: Messages) -> bool:
@@ -152,5 +152,5 @@ class Turn:
 
 def prompt_tokens(loaded: LoadedModel, chat: Chat) -> list[int]:
     """Of a stateless chat, whether or not they fit."""
-    text = Renderer(loaded.plan.template, chat, None).render(normalize_messages(chat.messages))
+    text = Renderer(loaded.template, chat, None).render(normalize_messages(chat.messages))
     return loaded.encode(text, add_special_tokens=False)

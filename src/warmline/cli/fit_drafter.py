@@ -71,7 +71,7 @@ def fit_drafter(
 
 
 def _answer(loaded: LoadedModel, jobs: list[Job]) -> list[RequestOutput]:
-    is_chat = bool(loaded.plan.template.sources)
+    is_chat = bool(loaded.template.sources)
     requests = [request_for(loaded, job, is_chat, is_streamed=False) for job in jobs]
     with closing(loaded.run(requests)) as outputs:
         return in_order(requests, track(outputs, "Generating", len(jobs)))

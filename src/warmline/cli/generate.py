@@ -14,7 +14,7 @@ from warmline.chat.conversation import Chat
 from warmline.chat.turn import Turn
 from warmline.cli.flags import Adapter, AsJson, Model, with_options, with_sampling
 from warmline.cli.input_files import Job, read_jobs
-from warmline.engine.request import Delivery, Request
+from warmline.engine.request import Request, RequestOptions
 from warmline.errors import EngineError, InputError
 from warmline.outputs import RequestOutput
 from warmline.runtime.loaded_model import LoadedModel
@@ -69,7 +69,9 @@ def request_for(loaded: LoadedModel, job: Job, chat: bool, is_streamed: bool) ->
         messages = [{"role": "user", "content": job.prompt}]
     try:
         if messages is None:
-            delivery = Delivery(is_streamed=is_streamed, adapter=loaded.adapters.get(job.adapter))
+            delivery = RequestOptions(
+                is_streamed=is_streamed, adapter=loaded.adapters.get(job.adapter)
+            )
             return loaded.request(job.prompt, job.params, delivery)
         return Turn(
             loaded,

@@ -6,6 +6,7 @@ from collections import Counter
 
 from warmline.backends.memory import size_text
 from warmline.cli.flags import AsJson, Model, with_options
+from warmline.program.ops import CacheGroup
 from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
 
@@ -17,17 +18,19 @@ def inspect(model: Model, as_json: AsJson = False, *, options: Options) -> None:
     memory, drafter = plan.memory, plan.drafter
     summary = {
         "model": model,
-        "architecture": plan.config.get("model_type"),
+        "architecture": plan.hf_config.get("model_type"),
         **plan.rank_plans[0].summary,
         "ranks": len(plan.rank_plans),
         "max_model_len": plan.model_config.context_length,
-        "passing_blocks": memory.passing_blocks,
+        "window_blocks": memory.num_blocks[CacheGroup.WINDOW],
+        "recurrent_blocks": memory.num_blocks[CacheGroup.RECURRENT],
         "cache_tokens": memory.cache_tokens,
         "drafter": drafter.kind if drafter else options.speculative_model,
         "drafter_reads": "; ".join(drafter.reads if drafter else ()) or "tokens",
     }
     sizes = memory.parts | {"total": memory.total, "free": memory.free}
     if as_json:
+        summary["passing_blocks"] = sum(memory.num_blocks[1:])  # scripts may read this older name
         print(json.dumps(summary | {"memory": sizes, "precision": dict(plan.precision)}))
     else:
         for name, value in summary.items():

@@ -1,6 +1,7 @@
 """`warmline quality`."""
 
 import json
+from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,9 +12,10 @@ import typer
 from warmline.cli.flags import AsJson, Model, with_options
 from warmline.cli.input_files import read_text
 from warmline.errors import InputError
+from warmline.runtime.loaded_model import LoadedModel
 from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
-from warmline.tools.quality import STEP_ROWS, compare, cut_into_chunks
+from warmline.tools.quality import compare, cut_into_chunks, for_scoring
 
 
 @with_options
@@ -32,7 +34,7 @@ def quality(
     if options.lora_modules:
         raise InputError("quality measures the base model alone; leave out --lora-modules")
     text = read_text(file)
-    options = replace(options, max_num_batched_tokens=STEP_ROWS)
+    options = for_scoring(options)
     chosen = ModelPlan(model, options)
     tokens = chosen.tokenizer.encode(text)
     chosen.model_config.check_tokens(str(file), tokens)
@@ -44,8 +46,12 @@ def quality(
     exact = replace(
         options, dtype="float32", precision=None, kv_cache_dtype="auto", kv_cache_memory_bytes=None
     )
-    with TemporaryDirectory() as scratch:  # float32 weights are too large to leave in the cache
-        (result,) = compare([chosen], ModelPlan(model, replace(exact, state_dir=scratch)), chunks)
+    with (
+        TemporaryDirectory() as scratch,  # float32 weights are too large to leave in the cache
+        closing(LoadedModel(model, options)) as candidate,
+        closing(LoadedModel(model, replace(exact, state_dir=scratch))) as reference,
+    ):
+        (result,) = compare([candidate], reference, chunks)
     if as_json:
         print(json.dumps(asdict(result)))
         return

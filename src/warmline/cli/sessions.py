@@ -12,6 +12,7 @@ import typer
 from warmline.cli.flags import AsJson
 from warmline.cli.input_files import read_text
 from warmline.errors import InputError
+from warmline.runtime.config import disk_cache_config
 from warmline.runtime.options import Options
 from warmline.storage.disk_cache import DiskCache
 from warmline.storage.sessions import Sessions
@@ -28,7 +29,7 @@ def _sessions(context: typer.Context, state_dir: str | None) -> Iterator[Session
     options = Options(state_dir=state_dir or context.obj)
     with (
         closing(Transcripts(options.transcripts_file)) as stored,
-        closing(DiskCache(options)) as disk,
+        closing(DiskCache(disk_cache_config(options))) as disk,
     ):
         yield Sessions(stored, disk)
 

@@ -1,6 +1,7 @@
-"""The only loop, and the only writer of the scheduler's state: plan, run, commit, emit."""
+"""The engine's one loop, and the only writer of the scheduler's state."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -9,10 +10,11 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import TypeVar
 
+from warmline.engine.proposer import Proposer
 from warmline.engine.request import Choice, Listener, Request
-from warmline.engine.scheduler import Plan, Scheduler
+from warmline.engine.scheduler import Schedule, Scheduler
 from warmline.engine.sequence import Sequence
-from warmline.engine.step import Backend, Outcome
+from warmline.engine.step import Backend, Entry, Outcome, Step
 from warmline.errors import EngineError, InputError
 from warmline.lora.reader import about_adapter
 from warmline.system.job_thread import settle
@@ -21,20 +23,23 @@ logger = logging.getLogger("warmline")
 
 T = TypeVar("T")
 
+LOAD_SECONDS = 0.1  # the longest that reading blocks from disk holds up decoding, in one step
+
 
 class Engine:
     """Runs on a thread of its own. Other threads reach it through its public methods."""
 
-    def __init__(self, backend: Backend, scheduler: Scheduler) -> None:
+    def __init__(self, backend: Backend, scheduler: Scheduler, proposer: Proposer) -> None:
         self.backend = backend
         self.scheduler = scheduler
+        self._proposer = proposer
         self._listeners: dict[Request, Listener] = {}
         self._choices: dict[Sequence, Choice] = {}  # the unfinished ones
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._closing = threading.RLock()  # so that no request arrives after the last look
+        self._closing = threading.RLock()  # so that no request is queued behind the close command
         self._closed = False
         self._can_recover = True
-        scheduler.adapters.on_loaded = lambda: self._send(lambda: None)  # which wakes the loop
+        scheduler.lora_slots.on_loaded = lambda: self._send(lambda: None)  # which wakes the loop
         self._thread = threading.Thread(target=self._run, name="warmline-engine", daemon=True)
         self._thread.start()
 
@@ -82,27 +87,32 @@ class Engine:
                 command = self._inbox.get()
                 if command is None:
                     self._fail(self._listeners, EngineError("the model was closed in mid-request"))
-                    self.scheduler.adapters.close()
+                    self.scheduler.lora_slots.close()
                     return
                 command()
                 is_stalled = False
             is_stalled = not self._step()
 
     def _step(self) -> bool:
-        """False if nothing could run."""
+        """Schedule, draft, run, commit, emit. False if nothing can run until an adapter loads."""
         at_risk: Iterable[Request] = self._listeners
         try:
             self._recover()
-            plan = self.scheduler.plan()
+            self.scheduler.admit()
             has_failed = self._fail_unreadable()
-            if plan is None:
+            if not self.scheduler.running:
                 return has_failed
-            at_risk = dict.fromkeys(self._choices[sequence].request for sequence in plan.rows)
+            self._load_prefixes()
+            schedule = self.scheduler.schedule(self._proposer.max_draft_tokens)
+            if not schedule.rows:  # loading has preempted them all
+                return True
+            entries, step = self.scheduler.make_step(schedule, self._propose(schedule))
+            at_risk = dict.fromkeys(self._choices[sequence].request for sequence in schedule.rows)
             started = time.monotonic()
-            self.backend.submit(plan.step)
+            self.backend.submit(step)
             outcomes = self.backend.result()
-            self.scheduler.observe(plan, outcomes, time.monotonic() - started)
-            self._commit(plan, outcomes, started)
+            self._record_time(step, outcomes, time.monotonic() - started)
+            self._commit(schedule, entries, outcomes, started)
             for request in at_risk:
                 self._emit(request)
         except Exception as cause:
@@ -116,11 +126,34 @@ class Engine:
                     self._recover()
         return True
 
+    def _load_prefixes(self) -> None:
+        running = list(self.scheduler.running)
+        is_decoding = any(sequence.is_decoding for sequence in running)
+        deadline = time.monotonic() + LOAD_SECONDS if is_decoding else math.inf
+        for sequence in running:
+            if not self.scheduler.kv_cache.load_prefix(sequence, deadline):
+                self.scheduler.preempt(sequence)
+
+    def _propose(self, schedule: Schedule) -> dict[Sequence, list[int]]:
+        if not schedule.draft_room:
+            return {}
+        rows = sum(schedule.rows.values())
+        return self._proposer.propose(schedule.draft_room, rows, schedule.spare_rows)
+
+    def _record_time(self, step: Step, outcomes: list[Outcome], seconds: float) -> None:
+        rows = int((step.ends - step.starts).sum())
+        if step.rounds == 1:
+            self.scheduler.record_forward_pass(rows, seconds)
+            self._proposer.record_step(rows, 1, seconds)
+        elif rows == len(outcomes) and (rounds := max(len(o.tokens) for o in outcomes)):
+            mean_rows = sum(len(outcome.tokens) for outcome in outcomes) // rounds
+            self._proposer.record_step(mean_rows, rounds, seconds)
+
     def _recover(self) -> None:
         if self.backend.is_lost:
-            self.scheduler.forget_cache()
+            self.scheduler.reset_kv_cache()
             try:
-                self.scheduler.adapters.lose(self.backend.restart())
+                self.scheduler.lora_slots.mark_failed(self.backend.restart())
             finally:
                 self._can_recover = not self.backend.is_lost
 
@@ -128,15 +161,17 @@ class Engine:
         """Fails the requests whose adapter could not be read, and says if there were any."""
         waiting = len(self.scheduler.waiting)
         for sequence in self.scheduler.next_in_line():
-            cause = sequence.seat.failure if sequence.seat else None
+            cause = sequence.lora_slot.failure if sequence.lora_slot else None
             if cause and sequence.adapter and sequence in self._choices:
                 error = about_adapter(sequence.adapter.name, cause)
                 self._fail([self._choices[sequence].request], error)
         return len(self.scheduler.waiting) < waiting
 
-    def _commit(self, plan: Plan, outcomes: list[Outcome], started: float) -> None:
+    def _commit(
+        self, schedule: Schedule, entries: list[Entry], outcomes: list[Outcome], started: float
+    ) -> None:
         for (sequence, rows), entry, outcome in zip(
-            plan.rows.items(), plan.entries, outcomes, strict=True
+            schedule.rows.items(), entries, outcomes, strict=True
         ):
             choice = self._choices.get(sequence)
             if choice is None:  # another choice of its request has just failed
@@ -156,8 +191,12 @@ class Engine:
             if entry.drafts:
                 metrics.num_draft_tokens += entry.drafts
                 metrics.num_accepted_tokens += entry.accepted(kept)
+            self._proposer.record_tokens(sequence, kept)
             self.scheduler.commit(sequence, rows, kept)
             if choice.finish_reason:
+                for store in choice.request.options.hidden_states:
+                    states = self.backend.read_store(store, sequence.blocks)
+                    choice.request.hidden_states[store] = states[: sequence.computed]
                 self._retire(sequence)
 
     def _emit(self, request: Request) -> None:

@@ -1,4 +1,4 @@
-"""Which adapters are resident, and which are in use. Reading them happens off the loop."""
+"""Which LoRA adapters the backend has in memory, and in which slots. They page in off the loop."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable
@@ -10,17 +10,22 @@ from weakref import WeakSet
 
 from warmline.engine.step import Backend
 from warmline.lora.reader import Adapter
-from warmline.runtime.options import Options
 from warmline.system.job_thread import JobThread
 
 
-@dataclass(eq=False, slots=True)
-class Seat:
-    """An adapter's place in the backend. It can't be given to another while it has holders."""
+@dataclass(frozen=True)
+class LoRASlotConfig:
+    max_loras: int  # in one batch
+    max_cpu_loras: int  # in memory, which is the number of slots
 
-    slot: int
+
+@dataclass(eq=False, slots=True)
+class LoRASlot:
+    """Where the backend holds one adapter. It can't be evicted while sequences pin it."""
+
+    index: int
     loading: Future[None]
-    holders: int = 0
+    pins: int = 0
 
     @property
     def failure(self) -> BaseException | None:
@@ -28,44 +33,43 @@ class Seat:
 
 
 class LoRASlots:
-    def __init__(self, backend: Backend, options: Options) -> None:
+    def __init__(self, backend: Backend, config: LoRASlotConfig) -> None:
         self.page_ins = 0
         self.on_loaded: Callable[[], None] | None = None  # called on the reading thread
-        self._backend = backend
-        self._size = options.resident_adapters
-        self._most_held = options.max_loras or self._size
-        self._held = 0
-        self._seats: OrderedDict[Adapter, Seat] = OrderedDict()  # the longest unused first
-        self._wanted: Counter[Adapter] = Counter()  # by sequences, seated or not
+        self._backend, self._config = backend, config
+        self._pinned = 0  # slots
+        self._slots: OrderedDict[Adapter, LoRASlot] = OrderedDict()  # least recently used first
+        self._wanted: Counter[Adapter] = Counter()  # by sequences, with a slot or still waiting
         self._retired: WeakSet[Adapter] = WeakSet()
         # One thread, so that what is done to a slot happens in order.
         self._reader = JobThread("warmline-adapters")
 
     @property
     def resident(self) -> int:
-        return len(self._seats)
+        return len(self._slots)
 
     def want(self, adapter: Adapter) -> None:
+        """A sequence that names this adapter has joined the queue."""
         self._wanted[adapter] += 1
 
-    def hold(self, adapter: Adapter) -> Seat | None:
-        """None if too many others are held."""
-        seat = self._seats.get(adapter)
-        if not (seat and seat.holders):
-            if self._held == self._most_held:
+    def pin(self, adapter: Adapter) -> LoRASlot | None:
+        """Its slot, which may still be loading. None if `max_loras` others are pinned."""
+        slot = self._slots.get(adapter)
+        if not (slot and slot.pins):
+            if self._pinned == self._config.max_loras:
                 return None
-            self._held += 1
-        seat = seat or self._page_in(adapter)
-        seat.holders += 1
-        return seat
+            self._pinned += 1
+        slot = slot or self._page_in(adapter)
+        slot.pins += 1
+        return slot
 
-    def release(self, adapter: Adapter, seat: Seat | None) -> None:
-        """Undoes `want`, and `hold` if there is a seat."""
-        if seat:
-            seat.holders -= 1
-            self._held -= not seat.holders
-            self._seats.move_to_end(adapter)
-            if seat.failure and not seat.holders:  # so that the next request tries again
+    def release(self, adapter: Adapter, slot: LoRASlot | None) -> None:
+        """Undoes `want`, and `pin` if the sequence got a slot."""
+        if slot:
+            slot.pins -= 1
+            self._pinned -= not slot.pins
+            self._slots.move_to_end(adapter)
+            if slot.failure and not slot.pins:  # so that the next request tries again
                 self._evict(adapter)
         self._wanted[adapter] -= 1
         if not self._wanted[adapter]:
@@ -73,9 +77,9 @@ class LoRASlots:
             if adapter in self._retired:
                 self._evict(adapter)
 
-    def warm(self, adapter: Adapter) -> Future[None] | None:
-        """Starts reading it, if there is room to spare."""
-        has_room = len(self._seats) < self._size and adapter not in self._seats
+    def preload(self, adapter: Adapter) -> Future[None] | None:
+        """Starts to page it in, if a slot is empty."""
+        has_room = len(self._slots) < self._config.max_cpu_loras and adapter not in self._slots
         return self._page_in(adapter).loading if has_room else None
 
     def retire(self, adapter: Adapter) -> None:
@@ -84,34 +88,35 @@ class LoRASlots:
         if adapter not in self._wanted:
             self._evict(adapter)
 
-    def lose(self, causes: dict[int, Exception]) -> None:
-        """The backend no longer has what was in these slots."""
-        for adapter, seat in list(self._seats.items()):
-            if seat.slot in causes:
-                seat.loading = Future()
-                seat.loading.set_exception(causes[seat.slot])
-                if not seat.holders:
+    def mark_failed(self, causes: dict[int, Exception]) -> None:
+        """A restarted backend could not load the adapters in these slots again."""
+        for adapter, slot in list(self._slots.items()):
+            if slot.index in causes:
+                slot.loading = Future()
+                slot.loading.set_exception(causes[slot.index])
+                if not slot.pins:
                     self._evict(adapter)
 
     def close(self) -> None:
         self.on_loaded = None
-        for seat in self._seats.values():
-            seat.loading.cancel()
+        for slot in self._slots.values():
+            slot.loading.cancel()
         self._reader.close()
 
-    def _page_in(self, adapter: Adapter) -> Seat:
-        if len(self._seats) == self._size:
-            idle = [other for other, seat in self._seats.items() if not seat.holders]
+    def _page_in(self, adapter: Adapter) -> LoRASlot:
+        if len(self._slots) == self._config.max_cpu_loras:
+            # The least recently used, preferring one that no queued sequence wants.
+            idle = [other for other, slot in self._slots.items() if not slot.pins]
             self._evict(min(idle, key=self._wanted.__contains__))
-        taken = {seat.slot for seat in self._seats.values()}
-        slot = next(slot for slot in count() if slot not in taken)
-        loading = self._reader.submit(partial(self._backend.load_adapter, slot, adapter))
+        taken = {slot.index for slot in self._slots.values()}
+        index = next(index for index in count() if index not in taken)
+        loading = self._reader.submit(partial(self._backend.load_adapter, index, adapter))
         loading.add_done_callback(lambda _: self.on_loaded and self.on_loaded())
         self.page_ins += 1
-        self._seats[adapter] = Seat(slot, loading)
-        return self._seats[adapter]
+        self._slots[adapter] = LoRASlot(index, loading)
+        return self._slots[adapter]
 
     def _evict(self, adapter: Adapter) -> None:
-        if seat := self._seats.pop(adapter, None):
-            seat.loading.cancel()
-            self._reader.submit(partial(self._backend.drop_adapter, seat.slot))
+        if slot := self._slots.pop(adapter, None):
+            slot.loading.cancel()
+            self._reader.submit(partial(self._backend.drop_adapter, slot.index))

@@ -8,6 +8,9 @@ from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
 from hashlib import sha256
+from typing import Any
+
+from numpy.typing import NDArray
 
 from warmline.engine.sequence import Sequence
 from warmline.engine.step import Outcome, Score, Settings
@@ -19,7 +22,7 @@ from warmline.lora.reader import Adapter
 from warmline.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 from warmline.sampling_params import SamplingParams
 
-# Called on the engine's thread. An exception is the request's last word.
+# Called on the engine's thread. After an exception, the request sends nothing more.
 Listener = Callable[[RequestOutput | Exception], None]
 
 GREEDY_BELOW = 1e-5  # a temperature whose inverse would overflow the logits
@@ -48,7 +51,7 @@ class ModelConfig:
         self.check_tokens("the prompt", tokens)
 
     def predicted_tokens(self, text: str) -> tuple[int, ...]:
-        """Only guesses, so what the reply could never hold is left out."""
+        """They are only drafts, so what the reply could never hold is left out."""
         tokens = self.tokenizer.encode(text[: 16 * self.context_length], add_special_tokens=False)
         return tuple(token for token in tokens if token < self.vocabulary)
 
@@ -62,7 +65,7 @@ class ModelConfig:
 
 
 @dataclass(frozen=True)
-class Delivery:
+class RequestOptions:
     """What a route adds to a prompt and its sampling settings."""
 
     is_streamed: bool = False
@@ -71,6 +74,10 @@ class Delivery:
     owner: str | None = None  # the stored conversation that it continues
     markers: tuple[str, ...] = ()  # special tokens that stay in the text, for a parser to read
     dropped_messages: int = 0
+    # For tools, which read arrays from the finished `Request`: its `prompt_scores` from this
+    # position on, and these of the hidden states that the model stores.
+    raw_scores_from: int | None = None
+    hidden_states: tuple[str, ...] = ()
 
 
 class Request:
@@ -80,7 +87,7 @@ class Request:
         prompt: str | None,
         tokens: list[int],
         params: SamplingParams,
-        delivery: Delivery,
+        options: RequestOptions,
         grammar: Grammar | None,
         fingerprint: bytes,
     ) -> None:
@@ -90,19 +97,23 @@ class Request:
 
         self.id = uuid.uuid4().hex
         self.prompt, self.prompt_tokens, self.params = prompt, tokens, params
-        self.delivery = delivery
+        self.options = options
         self.metrics = RequestMetrics(time.monotonic())
         self._tokenizer = model.tokenizer
-        self._prompt_scores: list[Score] | None = None if params.prompt_logprobs is None else []
+        self.prompt_scores: list[Score] = []  # that no output has taken
+        self.hidden_states: dict[str, NDArray[Any]] = {}
+        self._owes_prompt_logprobs = (
+            params.prompt_logprobs is not None and options.raw_scores_from is None
+        )
 
         eos_tokens = () if params.ignore_eos else model.eos_tokens
         room = model.context_length if params.max_tokens is None else params.max_tokens
         seed = secrets.randbits(64) if params.seed is None else int(params.seed)
-        weights = fingerprint + (delivery.adapter.digest if delivery.adapter else bytes(32))
-        root_key = sha256(weights + ascii(delivery.cache_salt).encode()).digest()
+        weights = fingerprint + (options.adapter.digest if options.adapter else bytes(32))
+        root_hash = sha256(weights + ascii(options.cache_salt).encode()).digest()
         constraint = model.grammars.compile(grammar) if grammar else None
         skipped = model.tokenizer.special_ids if params.skip_special_tokens else frozenset()
-        skipped -= {*map(model.tokenizer.id_of, delivery.markers)}
+        skipped -= {*map(model.tokenizer.id_of, options.markers)}
         prediction = model.predicted_tokens(params.prediction) if params.prediction else ()
         logit_bias = dict(params.logit_bias or {})
         self.choices = [
@@ -113,13 +124,14 @@ class Request:
                     tokens=array("i", tokens),
                     max_length=min(model.context_length, len(tokens) + room),
                     settings=_settings(params, index, seed, len(tokens), model.vocabulary),
-                    root_key=root_key,
+                    root_hash=root_hash,
                     stop_tokens=(*eos_tokens, *(params.stop_token_ids or ())),
                     logit_bias=logit_bias,
-                    is_streamed=delivery.is_streamed,
-                    owner=delivery.owner,
-                    adapter=delivery.adapter,
+                    is_streamed=options.is_streamed,
+                    owner=options.owner,
+                    adapter=options.adapter,
                     prediction=prediction,
+                    scored=options.raw_scores_from or 0,
                 ),
                 Detokenizer(model.tokenizer, params.stop_strings, skipped),
                 constraint.copy() if constraint else None,
@@ -131,20 +143,19 @@ class Request:
     def finished(self) -> bool:
         return all(choice.finish_reason for choice in self.choices)
 
-    def add_prompt_scores(self, scores: list[Score]) -> None:
-        if self._prompt_scores is not None:
-            self._prompt_scores += scores
-
     def take_output(self) -> RequestOutput | None:
         """All that is new since the last output, if it is time for another."""
         finished = self.finished
-        is_read = self._prompt_scores is None or self.choices[0].has_news
-        if not (finished or (self.delivery.is_streamed and is_read)):
+        is_ready = not self._owes_prompt_logprobs or self.choices[0].has_news
+        if not (finished or (self.options.is_streamed and is_ready)):
             return None
         outputs = [choice.take_output() for choice in self.choices if choice.has_news]
         if not outputs:
             return None
-        scores, self._prompt_scores = self._prompt_scores, None
+        prompt_logprobs = None
+        if self._owes_prompt_logprobs:
+            prompt_logprobs = [None, *map(self.logprobs_of, self.prompt_scores)]
+            self.prompt_scores, self._owes_prompt_logprobs = [], False
         self.metrics.num_preemptions = sum(c.sequence.preemptions for c in self.choices)
         if finished:
             self.metrics.finished_time = time.monotonic()
@@ -153,12 +164,12 @@ class Request:
             finished=finished,
             prompt=self.prompt,
             prompt_token_ids=self.prompt_tokens,
-            prompt_logprobs=None if scores is None else [None, *map(self.logprobs_of, scores)],
+            prompt_logprobs=prompt_logprobs,
             num_cached_tokens=self.choices[0].sequence.cached_tokens,
             metrics=copy(self.metrics),
             outputs=outputs,
-            num_dropped_messages=self.delivery.dropped_messages,
-            adapter=self.delivery.adapter.name if self.delivery.adapter else None,
+            num_dropped_messages=self.options.dropped_messages,
+            adapter=self.options.adapter.name if self.options.adapter else None,
         )
 
     def logprobs_of(self, score: Score) -> dict[int, Logprob]:
@@ -186,7 +197,7 @@ class Choice:
         self._text = text
         self._constraint = constraint
         if constraint:
-            sequence.mask, sequence.preview = constraint.mask(), constraint.preview
+            sequence.mask, sequence.draft_masks = constraint.mask(), constraint.preview
         self._tokens: list[int] = []
         self._scores: list[Score] = []
         self._cumulative_logprob = 0.0
@@ -195,7 +206,7 @@ class Choice:
         """Takes the sampled tokens up to where the reply ends, and returns those."""
         sequence = self.sequence
         sequence.scored += len(outcome.prompt_scores)
-        self.request.add_prompt_scores(outcome.prompt_scores)
+        self.request.prompt_scores += outcome.prompt_scores
 
         kept: list[int] = []
         for token in outcome.tokens:

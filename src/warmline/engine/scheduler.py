@@ -1,209 +1,190 @@
-"""Decides what each step computes.
+"""Continuous batching with chunked prefill: decides what each step computes.
 
-There are no phases: a step spends a budget of rows closing the gap between each sequence's
-`computed` cursor and its length, so pieces of prompts and decoding rows share a batch.
+There are no separate prefill and decode phases. A step has a budget of rows, a row being one token
+to compute, and spends it on the gap between each sequence's `computed` cursor and its length.
+Nothing here reads the disk or runs a model: the loop does both, between these calls.
 """
 
 import math
-import time
 from collections import deque
 from dataclasses import dataclass
 from itertools import islice
 
-from warmline.engine.kv_cache.manager import Cache
+from warmline.engine.kv_cache.manager import KVCacheManager
 from warmline.engine.lora_slots import LoRASlots
 from warmline.engine.sequence import Sequence
-from warmline.engine.step import BLOCK_TOKENS, Entry, Outcome, Step
-from warmline.runtime.options import Options
-from warmline.spec_decode.speculator import Speculator
+from warmline.engine.step import Entry, Step
 
-# Adaptive steps run rounds for this long: soon enough to look like a stream, and long enough that
-# the time between steps is lost in it.
-ROUNDS_SECONDS = 0.05
+# Multi-step scheduling: by default a step decodes for this long. That is short enough to look like
+# a stream, and long enough to hide Python's time between steps.
+MULTI_STEP_SECONDS = 0.05
 MAX_ADAPTIVE_ROUNDS = 32
-# How long prompts may hold up a stream, unless that means fewer rows than kernels run well on.
-PAUSE_SECONDS = 0.25
-MIN_PROMPT_ROWS = 12
-RESTORE_SECONDS = 0.1  # a step, reading blocks from disk while others are decoding
+# While a reply streams, prefill chunks are cut to take about this long...
+PREFILL_CHUNK_SECONDS = 0.25
+MIN_PREFILL_ROWS = 12  # ...but not to fewer rows than the GEMM kernels run well on
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    num_scheduler_steps: int | None  # rounds in a step; None to adapt them to MULTI_STEP_SECONDS
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
-    rows: dict[Sequence, int]  # in the order of the step's entries, drafts aside
-    entries: list[Entry]
-    step: Step
+class Schedule:
+    rows: dict[Sequence, int]  # pending tokens to compute for each, in the step's order
+    draft_room: dict[Sequence, int]  # draft tokens that each decoding sequence has blocks for
+    spare_rows: int  # of the budget, for all the drafts together
 
 
 class Scheduler:
     def __init__(
-        self,
-        cache: Cache,
-        adapters: LoRASlots,
-        speculator: Speculator,
-        options: Options,
+        self, kv_cache: KVCacheManager, lora_slots: LoRASlots, config: SchedulerConfig
     ) -> None:
-        self.cache, self.adapters, self._speculator = cache, adapters, speculator
+        self.kv_cache, self.lora_slots, self._config = kv_cache, lora_slots, config
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
-        self._options = options
-        self._seconds_a_row = math.inf
+        self._seconds_per_row = math.inf
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
         if sequence.adapter:
-            self.adapters.want(sequence.adapter)
+            self.lora_slots.want(sequence.adapter)
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
-        self.cache.retire(sequence)
+        self.kv_cache.finish(sequence)
         if sequence.adapter:
-            self.adapters.release(sequence.adapter, sequence.seat)
+            self.lora_slots.release(sequence.adapter, sequence.lora_slot)
 
-    def forget_cache(self) -> None:
-        """After the backend has lost it. What was running is computed again."""
+    def preempt(self, sequence: Sequence) -> None:
+        """By recomputation: it gives up its blocks, and later prefills what is no longer cached."""
+        self.running.remove(sequence)
+        sequence.preemptions += 1
+        self.kv_cache.free(sequence)
+        self.waiting.appendleft(sequence)
+
+    def reset_kv_cache(self) -> None:
+        """After the backend has lost its contents."""
         for sequence in self.running[::-1]:
-            self._preempt(sequence)
-        self.cache.forget()
+            self.preempt(sequence)
+        self.kv_cache.reset_prefix_cache()
 
     def next_in_line(self) -> list[Sequence]:
         """The waiting sequences that a step considers."""
-        return list(islice(self.waiting, 2 * self._options.max_num_seqs))
+        return list(islice(self.waiting, 2 * self._config.max_num_seqs))
 
-    def plan(self) -> Plan | None:
-        """None if nothing can run until an adapter has been read."""
-        self._seat_adapters()
-        rows: dict[Sequence, int] = {}
-        while not rows:  # more than once only if the cache failed a sequence
-            if self._make_room():
-                self._admit()
-            if not self.running:
-                return None
-            rows = self._share_rows()
-        drafts = self._propose(rows)
-        # A first token is sent at once, and the rest of a prompt is not kept waiting.
-        rounds = self._options.num_scheduler_steps or (1 if drafts else MAX_ADAPTIVE_ROUNDS)
-        # A grammar needs Python after each token.
-        if not all(s.is_decoding and s in rows and not s.mask for s in self.running):
-            rounds = 1
-        entries = [self._entry(s, count, rounds, drafts.get(s, [])) for s, count in rows.items()]
-        seconds = math.inf if self._options.num_scheduler_steps else ROUNDS_SECONDS
-        return Plan(rows, entries, Step.of(entries, rounds, seconds))
-
-    def commit(self, sequence: Sequence, rows: int, tokens: list[int]) -> None:
-        """Records computed rows, and those of the tokens sampled after them that were kept."""
-        self._speculator.judge(sequence, tokens)
-        full_before = sequence.computed // BLOCK_TOKENS
-        sequence.tokens.extend(tokens)
-        sequence.computed += rows + max(0, len(tokens) - 1)
-        self.cache.commit(sequence, full_before)
-
-    def observe(self, plan: Plan, outcomes: list[Outcome], seconds: float) -> None:
-        rows = int((plan.step.ends - plan.step.starts).sum())
-        if plan.step.rounds == 1:
-            self._speculator.observe(rows, 1, seconds)
-            if rows >= MIN_PROMPT_ROWS:
-                self._seconds_a_row = seconds / rows
-        elif rows == len(outcomes) and (rounds := max(len(o.tokens) for o in outcomes)):
-            self._speculator.observe(
-                sum(len(o.tokens) for o in outcomes) // rounds, rounds, seconds
-            )
-
-    def _entry(self, sequence: Sequence, rows: int, rounds: int, draft: list[int]) -> Entry:
-        limit = (
-            self._reserve_ahead(sequence, rounds + len(draft)) if rows == sequence.pending else 0
-        )
-        return sequence.entry(rows, limit, draft)
-
-    def _propose(self, rows: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        """Drafts take only rows and blocks that are to spare."""
-        most, taken = self._speculator.most, sum(rows.values())
-        spare = self._options.max_num_batched_tokens - taken
-        if not (most and spare):
-            return {}
-        room = {s: self._reserve_ahead(s, min(most, spare) + 1) - 1 for s in rows if s.is_decoding}
-        return self._speculator.propose(room, taken, spare) if room else {}
-
-    def _make_room(self) -> bool:
-        """Gives running sequences blocks for their tokens. False if the newest had to give way."""
-        undisturbed = True
-        for sequence in self.running:  # which loses only entries that are still ahead
-            while not self.cache.grow(sequence, len(sequence.tokens)):
-                undisturbed, newest = False, self.running[-1]
-                self._preempt(newest)
-                if newest is sequence:
-                    break
-        return undisturbed or not self.running
-
-    def _preempt(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
-        sequence.preemptions += 1
-        self.cache.release(sequence)
-        self.waiting.appendleft(sequence)
-
-    def _seat_adapters(self) -> None:
-        """In order. The first to find no seat lets a batch of others share those that are held.
-
-        After that the line stops, so a seat comes free however popular the other adapters are.
-        """
-        first: Sequence | None = None
+    def admit(self) -> None:
+        """Decides who runs: first come, first served, and only with blocks for the whole prompt."""
+        self._assign_lora_slots()
+        if self._allocate_or_preempt() and self.running:
+            return  # the pool is full
         for sequence in self.next_in_line():
-            if sequence.seat or not sequence.adapter:
-                continue
-            if first and first.overtaken >= self._options.max_num_seqs:
+            if len(self.running) == self._config.max_num_seqs:
                 return
-            sequence.seat = self.adapters.hold(sequence.adapter)
-            if not sequence.seat:
-                first = first or sequence
-            elif first:
-                first.overtaken += 1
-
-    def _admit(self) -> None:
-        """First come, first served, and only with room for the whole prompt."""
-        for sequence in self.next_in_line():
-            if len(self.running) == self._options.max_num_seqs:
-                return
-            if not sequence.has_weights:
+            if not sequence.is_adapter_ready:
                 continue
-            if not self.cache.admit(sequence):
+            if not self.kv_cache.admit(sequence):
                 return
             self.waiting.remove(sequence)
             self.running.append(sequence)
 
-    def _share_rows(self) -> dict[Sequence, int]:
-        """Decoding rows first, then the shortest prompts, with a share kept for the oldest."""
-        budget = self._options.max_num_batched_tokens
+    def schedule(self, max_draft_tokens: int) -> Schedule:
+        """Shares out the step's rows: to decoding first, then prefill, and the rest to drafts."""
+        budget = self._config.max_num_batched_tokens
         rows = dict.fromkeys([s for s in self.running if s.is_decoding][:budget], 1)
         if any(sequence.is_streamed for sequence in rows):
-            paced = max(len(rows) + MIN_PROMPT_ROWS, int(PAUSE_SECONDS / self._seconds_a_row))
-            budget = min(budget, paced)
-        budget -= len(rows)
+            paced = int(PREFILL_CHUNK_SECONDS / self._seconds_per_row)
+            budget = min(budget, max(paced, len(rows) + MIN_PREFILL_ROWS))
+        rows |= self._chunk_prefills(budget - len(rows))
 
-        readers = [sequence for sequence in self.running if not sequence.is_decoding]
-        deadline = time.monotonic() + RESTORE_SECONDS if rows else math.inf
-        readers = [s for s in readers if self.cache.catch_up(s, deadline) and self._resume(s)]
-        rows = {sequence: 1 for sequence in rows if self._resume(sequence)}
-        kept = budget // 4
-        underway: set[bytes] = set()
-        for sequence in sorted(readers, key=lambda sequence: sequence.pending):
-            if sequence is readers[0]:
-                kept = 0
-            key = self.cache.awaited_key(sequence)
-            if key in underway or budget <= kept:
-                continue  # in the first case, it will find that block in the cache later
-            if key:
-                underway.add(key)
-            end = sequence.computed + min(sequence.pending, budget - kept)
-            rows[sequence] = self.cache.reserve(sequence, end) - sequence.computed
-            budget -= rows[sequence]
-        return rows
+        spare = self._config.max_num_batched_tokens - sum(rows.values())
+        drafts = min(max_draft_tokens, spare)
+        room = {
+            s: self._allocate_lookahead(s, drafts + 1) - 1 for s in rows if drafts and s.is_decoding
+        }
+        return Schedule(rows, room, spare)
 
-    def _resume(self, sequence: Sequence) -> bool:
-        if not (is_ready := self.cache.resume(sequence)):
-            self._preempt(sequence)
-        return is_ready
+    def make_step(
+        self, schedule: Schedule, drafts: dict[Sequence, list[int]]
+    ) -> tuple[list[Entry], Step]:
+        fixed = self._config.num_scheduler_steps
+        rounds = fixed or (1 if drafts else MAX_ADAPTIVE_ROUNDS)
+        # One round if any is prefilling, so that neither its next chunk nor its first token waits;
+        # or if any has a grammar, whose masks Python computes after each token.
+        if not all(s.is_decoding and s in schedule.rows and not s.mask for s in self.running):
+            rounds = 1
+        entries = []
+        for sequence, rows in schedule.rows.items():
+            draft, samples = drafts.get(sequence, []), rows == sequence.pending
+            limit = self._allocate_lookahead(sequence, rounds + len(draft)) if samples else 0
+            entries.append(sequence.entry(rows, limit, draft))
+        return entries, Step.of(entries, rounds, math.inf if fixed else MULTI_STEP_SECONDS)
 
-    def _reserve_ahead(self, sequence: Sequence, rounds: int) -> int:
-        """How many tokens it may sample. Later rounds use only blocks that are to spare."""
+    def commit(self, sequence: Sequence, rows: int, tokens: list[int]) -> None:
+        """Appends sampled tokens, and moves the cursor over `rows` and all but the last of them.
+
+        Rejected draft tokens need no undoing: they lie beyond the cursor, and are overwritten.
+        """
+        computed_before = sequence.computed
+        sequence.tokens.extend(tokens)
+        sequence.computed += rows + max(0, len(tokens) - 1)
+        self.kv_cache.commit(sequence, computed_before)
+
+    def record_forward_pass(self, rows: int, seconds: float) -> None:
+        if rows >= MIN_PREFILL_ROWS:
+            self._seconds_per_row = seconds / rows
+
+    def _chunk_prefills(self, budget: int) -> dict[Sequence, int]:
+        """Shortest first. A quarter of the budget is kept for the oldest, so that none starves."""
+        prefills = [s for s in self.running if not (s.is_decoding or s.is_loading)]
+        chunks: dict[Sequence, int] = {}
+        for_oldest, being_computed = budget // 4, set[bytes]()
+        for sequence in sorted(prefills, key=lambda sequence: sequence.pending):
+            if sequence is prefills[0]:
+                for_oldest = 0
+            # Of sequences that share a prefix, one computes it. The others get cache hits later.
+            needed = self.kv_cache.next_needed_hash(sequence)
+            if needed in being_computed or budget <= for_oldest:
+                continue
+            if needed:
+                being_computed.add(needed)
+            end = sequence.computed + min(sequence.pending, budget - for_oldest)
+            chunks[sequence] = self.kv_cache.allocate(sequence, end) - sequence.computed
+            budget -= chunks[sequence]
+        return chunks
+
+    def _allocate_or_preempt(self) -> bool:
+        """Gives running sequences blocks for their tokens. True if it had to preempt the newest."""
+        has_preempted = False
+        for sequence in self.running:  # which loses only entries that are still ahead
+            while not self.kv_cache.allocate_all(sequence):
+                has_preempted, newest = True, self.running[-1]
+                self.preempt(newest)
+                if newest is sequence:
+                    break
+        return has_preempted
+
+    def _assign_lora_slots(self) -> None:
+        """In order. Sequences whose adapters have slots may overtake one that can't get a slot.
+
+        After a batch of them the queue stops, so a slot comes free however popular the others are.
+        """
+        blocked: Sequence | None = None
+        for sequence in self.next_in_line():
+            if sequence.lora_slot or not sequence.adapter:
+                continue
+            if blocked and blocked.times_skipped >= self._config.max_num_seqs:
+                return
+            sequence.lora_slot = self.lora_slots.pin(sequence.adapter)
+            if not sequence.lora_slot:
+                blocked = blocked or sequence
+            elif blocked:
+                blocked.times_skipped += 1
+
+    def _allocate_lookahead(self, sequence: Sequence, tokens: int) -> int:
+        """How many of that many new tokens it may sample, in blocks that nobody else needs."""
         length = len(sequence.tokens)
-        limit = min(rounds, sequence.max_length - length)
-        return min(limit, self.cache.reserve(sequence, length + max(limit - 1, 0)) - length + 1)
+        limit = min(tokens, sequence.max_length - length)
+        return min(limit, self.kv_cache.allocate(sequence, length + max(limit - 1, 0)) - length + 1)

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from warmline.errors import InputError
 from warmline.lora.reader import Adapter
+from warmline.program.ops import CacheGroup
 
 BLOCK_TOKENS = 16
 NO_ADAPTER = -1  # in place of a slot
@@ -44,27 +46,31 @@ _SETTINGS = np.dtype(
 class Entry(NamedTuple):
     """One sequence's part in a step.
 
-    The first round computes positions `start` to `end`. If that reaches the last token, it samples
-    the next, and each later round computes that sample, until `limit` or a stop token. The last
-    `drafts` tokens are guesses: each is sampled too, and they are kept for as long as they agree.
+    A round is one forward pass. The first computes positions `start` to `end`: a prefill chunk, or
+    one token to decode. If that reaches the last token, it samples the next, and each later round
+    computes that sample, until `limit` tokens are sampled or one is a stop token.
+
+    The last `drafts` tokens are draft tokens, to verify. The backend samples at each of their
+    positions as it would without them, and accepts them for as long as they equal its samples. The
+    noise depends only on seed, position and token, so the result is exactly plain decoding's.
     """
 
     tokens: "array[int]"  # all of them, which penalties and prompt scores need
-    blocks: "array[int]"
+    block_tables: Sequence[Sequence[int]]  # by KV cache group; missing ones are empty
     start: int
     end: int
     limit: int = 0
-    scored_from: int = 0  # the first position whose next prompt token has no score yet
+    scored_from: int = 0  # the first position whose prompt log probability is wanted
     settings: Settings = Settings()
-    passing_blocks: Sequence[int] = ()  # as `blocks`; those out of reach are never read
     stop_tokens: Sequence[int] = ()
     bias_tokens: Sequence[int] = ()
     biases: Sequence[float] = ()
     masks: bytes = b""  # for each sample of the first round, a bit for each token that it may be
     drafts: int = 0
-    adapter_slot: int = NO_ADAPTER
+    adapter_slot: int = NO_ADAPTER  # sequences with different LoRA adapters share a step
 
     def accepted(self, sampled: list[int]) -> int:
+        """How many of its draft tokens were accepted."""
         draft = self.tokens[len(self.tokens) - self.drafts :]
         return sum(takewhile(bool, map(operator.eq, draft, sampled)))
 
@@ -89,8 +95,7 @@ class Step:
     """The entries' fields as flat arrays."""
 
     tokens: Ragged
-    blocks: Ragged
-    passing_blocks: Ragged
+    block_tables: tuple[Ragged, ...]  # by KV cache group
     starts: NDArray[np.int32]
     ends: NDArray[np.int32]
     drafts: NDArray[np.int32]
@@ -102,7 +107,7 @@ class Step:
     biases: Ragged
     masks: Ragged
     adapter_slots: NDArray[np.int32]
-    rounds: int
+    rounds: int  # multi-step scheduling: the most forward passes, each fed the last one's samples
     seconds: float  # no round starts after this long
     program: int  # 0 is the target's, and the drafter's follow
 
@@ -112,8 +117,10 @@ class Step:
     ) -> Self:
         return cls(
             tokens=Ragged.of([entry.tokens for entry in entries]),
-            blocks=Ragged.of([entry.blocks for entry in entries]),
-            passing_blocks=Ragged.of([entry.passing_blocks for entry in entries]),
+            block_tables=tuple(
+                Ragged.of([e.block_tables[g] if g < len(e.block_tables) else () for e in entries])
+                for g in CacheGroup
+            ),
             starts=np.array([entry.start for entry in entries], np.int32),
             ends=np.array([entry.end for entry in entries], np.int32),
             drafts=np.array([entry.drafts for entry in entries], np.int32),
@@ -153,21 +160,25 @@ class Backend(Protocol):
 
     @property
     def fingerprint(self) -> bytes:
-        """Covers all but the tokens that shapes the contents of a block."""
+        """A hash of everything but the tokens that decides what a block holds."""
 
-    def block_bytes(self, is_passing: bool) -> int: ...
+    def block_bytes(self, group: CacheGroup) -> int: ...
 
-    def read_block(self, is_passing: bool, block: int) -> bytes | None:
-        """Any thread may call this. None if the cache has been lost."""
+    def read_block(self, group: CacheGroup, block: int) -> bytes | None:
+        """Any thread may call this. None if the KV cache has been lost."""
 
-    def write_block(self, is_passing: bool, block: int, contents: memoryview) -> None:
-        """Between steps."""
+    def write_block(self, group: CacheGroup, block: int, contents: memoryview) -> None:
+        """Called between steps."""
+
+    def read_store(self, store: str, blocks: Sequence[int]) -> NDArray[Any]:
+        """The hidden states that these full-attention blocks carry, a row a position."""
+        raise InputError("hidden states are read from the native backend; unset WARMLINE_BACKEND")
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
-        """Beside the loop, on a slot that no step names."""
+        """Called on another thread than the loop's, for a slot that no step is using."""
 
     def drop_adapter(self, slot: int) -> None:
-        """The same."""
+        """Called as `load_adapter` is."""
 
     def submit(self, step: Step) -> None: ...
 
@@ -179,7 +190,7 @@ class Backend(Protocol):
 
     @property
     def is_lost(self) -> bool:
-        """Whether it has lost its cache, and runs nothing until it is restarted."""
+        """Whether it has lost its KV cache, and runs nothing until it is restarted."""
         return False
 
     def restart(self) -> dict[int, Exception]:

@@ -1,6 +1,7 @@
 """The ops that models are traced into. Values are float32, one row a token."""
 
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from typing import Literal, NamedTuple
 
 ActivationKind = Literal["none", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "relu"]
@@ -40,19 +41,35 @@ class Tensor:
         return replace(self, shape=shape, part=None)
 
 
+class CacheGroup(IntEnum):
+    """Layers that keep their state for equally long share a pool of blocks, and a block table."""
+
+    FULL = 0  # attention over every earlier position
+    WINDOW = 1  # sliding-window attention
+    RECURRENT = 2  # linear attention, and short convolutions
+
+
 @dataclass(frozen=True)
 class State:
-    """What a layer remembers. It lasts if it has no reach, and otherwise it is passing."""
+    """One layer's cache. `window` is how many past positions it reads; None means all."""
 
     heads: int
     head_size: int
-    reach: int | None  # how many positions back it is read
+    window: int | None
     first_head: int = field(default=0, kw_only=True)  # of the whole layer's, on this rank
+
+    @property
+    def group(self) -> CacheGroup:
+        return CacheGroup.RECURRENT
 
 
 @dataclass(frozen=True)
 class PagedState(State):
     """A key and a value for each position."""
+
+    @property
+    def group(self) -> CacheGroup:
+        return CacheGroup.WINDOW if self.window else CacheGroup.FULL
 
 
 @dataclass(frozen=True)

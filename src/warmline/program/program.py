@@ -68,17 +68,17 @@ class Program:
                 ops.append(Keep((op.output,), Value(next(sources), 0), store, every_row=True))
         return replace(self, ops=tuple(ops))
 
-    def with_lasting_windows(self) -> "Program":
-        """The same, but its windowed layers keep every position."""
+    def with_full_kv_cache(self) -> "Program":
+        """The same, but its sliding-window layers cache every position."""
 
-        def lasting(op: Op) -> Op:
+        def in_full_group(op: Op) -> Op:
             return (
-                replace(op, state=replace(op.state, reach=None))
+                replace(op, state=replace(op.state, window=None))
                 if isinstance(op, Attention)
                 else op
             )
 
-        return replace(self, ops=tuple(map(lasting, self.ops)))
+        return replace(self, ops=tuple(map(in_full_group, self.ops)))
 
     def renamed(self, rename: Callable[[str], str]) -> "Program":
         def tensor(old: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ class AdapterRegistry:
         self._changing = threading.Lock()
         # Replaced whole, so that readers need no lock.
         self.by_name = {adapter.name: adapter for adapter in plan.adapters}
-        self._warm(*plan.adapters)
+        self._preload(*plan.adapters)
 
     def get(self, name: object) -> Adapter | None:
         if name is None:
@@ -39,18 +39,18 @@ class AdapterRegistry:
             self._plan.check_room_for(by_name.values())
             self.by_name = by_name
         if replaced:
-            self._engine.call(lambda: self._engine.scheduler.adapters.retire(replaced))
-        self._warm(adapter)
+            self._engine.call(lambda: self._engine.scheduler.lora_slots.retire(replaced))
+        self._preload(adapter)
 
     def unload(self, name: str) -> None:
         with self._changing:
             if (adapter := self.get(name)) is None:
                 raise InputError("name the adapter to unload")
             self.by_name = {n: a for n, a in self.by_name.items() if a is not adapter}
-        self._engine.call(lambda: self._engine.scheduler.adapters.retire(adapter))
+        self._engine.call(lambda: self._engine.scheduler.lora_slots.retire(adapter))
 
-    def _warm(self, *adapters: Adapter) -> None:
-        pool = self._engine.scheduler.adapters
-        for loading in filter(None, self._engine.call(lambda: [*map(pool.warm, adapters)])):
+    def _preload(self, *adapters: Adapter) -> None:
+        slots = self._engine.scheduler.lora_slots
+        for loading in filter(None, self._engine.call(lambda: [*map(slots.preload, adapters)])):
             with suppress(CancelledError):
                 loading.exception()  # waits; a failure is left for the first request to report

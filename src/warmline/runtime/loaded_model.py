@@ -18,15 +18,15 @@ from queue import SimpleQueue
 from typing import Any
 
 from warmline.engine.loop import Engine
-from warmline.engine.request import Delivery, Listener, Request
+from warmline.engine.request import Listener, Request, RequestOptions
 from warmline.errors import ContextLengthError, InputError
 from warmline.inputs.grammar import Grammar
 from warmline.outputs import RequestOutput
 from warmline.runtime.adapter_registry import AdapterRegistry
-from warmline.runtime.loader import ModelPlan
+from warmline.runtime.loader import HiddenStates, ModelPlan
 from warmline.runtime.options import Options
 from warmline.runtime.prompt_lists import Names, Params, as_batch, for_each
-from warmline.runtime.startup import load_backend, make_scheduler
+from warmline.runtime.startup import load_backend, start_engine
 from warmline.sampling_params import SamplingParams
 from warmline.storage.disk_cache import DiskCache
 from warmline.storage.sessions import Sessions
@@ -36,7 +36,7 @@ from warmline.storage.transcripts import Transcripts
 Prompt = str | Sequence[int] | Mapping[str, Any]
 
 # No real text has tokens this long on average, so longer text is refused without tokenizing it.
-MAX_CHARACTERS_A_TOKEN = 128
+MAX_CHARACTERS_PER_TOKEN = 128
 # Tokenizing takes hundreds of bytes a token, so it stops this far past the context.
 MAX_SURPLUS_TOKENS = 2**16
 PIECE_CHARACTERS = 2**15
@@ -44,15 +44,21 @@ PIECE_CHARACTERS = 2**15
 
 class LoadedModel:
     def __init__(
-        self, model: str | Path, options: Options, transcripts: Transcripts | None = None
+        self,
+        model: str | Path,
+        options: Options,
+        transcripts: Transcripts | None = None,
+        keeps: HiddenStates | None = None,
     ) -> None:
-        self.plan = ModelPlan(model, options)
+        self.plan = ModelPlan(model, options, keeps)
+        self.tokenizer, self.template = self.plan.tokenizer, self.plan.template
+        self.model_config = self.plan.model_config
         with ExitStack() as loading:
             backend = loading.enter_context(closing(load_backend(self.plan)))
             transcripts = transcripts or Transcripts(options.transcripts_file)
             loading.callback(transcripts.close)
-            disk = loading.enter_context(closing(DiskCache(options)))
-            engine = Engine(backend, make_scheduler(self.plan, backend, disk))
+            disk = loading.enter_context(closing(DiskCache(self.plan.config.disk_cache)))
+            engine = start_engine(self.plan, backend, disk)
             loading.callback(engine.close)
             parts = loading.pop_all()
         self.sessions = Sessions(transcripts, disk)
@@ -79,33 +85,33 @@ class LoadedModel:
         return self._running
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        context_length = self.plan.model_config.context_length
-        if len(text) > MAX_CHARACTERS_A_TOKEN * context_length or self._has_more_tokens(
+        context_length = self.model_config.context_length
+        if len(text) > MAX_CHARACTERS_PER_TOKEN * context_length or self._has_more_tokens(
             text, context_length + MAX_SURPLUS_TOKENS
         ):
             raise ContextLengthError(
                 f"the prompt has {len(text):,} characters, far more than fit in the context of "
                 f"{context_length:,} tokens"
             )
-        return self.plan.tokenizer.encode(text, add_special_tokens)
+        return self.tokenizer.encode(text, add_special_tokens)
 
     def _has_more_tokens(self, text: str, most: int) -> bool:
         """Roughly: a long text is counted in pieces, and each cut may add a token or two."""
         starts = range(0, len(text), PIECE_CHARACTERS) if len(text) > most else ()
-        encode = self.plan.tokenizer.encode
+        encode = self.tokenizer.encode
         counts = (len(encode(text[start : start + PIECE_CHARACTERS], False)) for start in starts)
         return any(total > most for total in accumulate(counts))
 
     def checked(self, params: object) -> SamplingParams:
         if not isinstance(params, SamplingParams | None):
             raise InputError(f"sampling_params must be SamplingParams, not {params!r:.80}")
-        return (params or SamplingParams()).filled_from(self.plan.model_config.defaults)
+        return (params or SamplingParams()).filled_from(self.model_config.defaults)
 
     def request(
         self,
         prompt: Prompt,
         params: SamplingParams | None,
-        delivery: Delivery,
+        options: RequestOptions,
         grammar: Grammar | None = None,
     ) -> Request:
         """`grammar` stands in for the settings' own `structured_outputs`."""
@@ -113,13 +119,13 @@ class LoadedModel:
         text, tokens = self._read_prompt(prompt)
         grammar = grammar or Grammar.of(params.structured_outputs)
         fingerprint = self.engine.backend.fingerprint
-        return Request(self.plan.model_config, text, tokens, params, delivery, grammar, fingerprint)
+        return Request(self.model_config, text, tokens, params, options, grammar, fingerprint)
 
     def requests(
-        self, prompts: Any, params: Params, adapter: Names, delivery: Delivery
+        self, prompts: Any, params: Params, adapter: Names, options: RequestOptions
     ) -> list[Request]:
         def make(prompt: Prompt, params: SamplingParams | None, name: str | None) -> Request:
-            return self.request(prompt, params, replace(delivery, adapter=self.adapters.get(name)))
+            return self.request(prompt, params, replace(options, adapter=self.adapters.get(name)))
 
         return for_each(as_batch(prompts), params, adapter, make)
 

@@ -1,22 +1,18 @@
 """From a model's name to its plans, with every check made before memory is spent."""
 
 import logging
-import math
-import os
-from array import array
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from heapq import nlargest
 from pathlib import Path
 from typing import Any
 
-from warmline.backends.memory import MemoryPlan, plan_cache, side_by_side
+from warmline.backends.memory import MemoryPlan, plan_kv_cache, sum_over_ranks
 from warmline.backends.native.plan import NativePlan
-from warmline.backends.plan import Plan
-from warmline.engine.kv_cache.groups import Reach
+from warmline.backends.plan import BackendConfig, BackendPlan
+from warmline.engine.kv_cache.spec import window_specs
 from warmline.engine.request import ModelConfig
-from warmline.engine.step import BLOCK_TOKENS
-from warmline.errors import InputError, LoadError, check_choice, require_extra
+from warmline.errors import InputError, LoadError, require_extra
 from warmline.inputs.chat_template import ChatTemplate, read_templates
 from warmline.inputs.grammar import GrammarCompiler
 from warmline.inputs.tokenizer import Tokenizer, special_tokens
@@ -25,9 +21,10 @@ from warmline.models import read_family
 from warmline.models.family import Config
 from warmline.program.ops import Value
 from warmline.program.program import Program
+from warmline.runtime.config import RuntimeConfig
 from warmline.runtime.options import Options
 from warmline.sampling_params import SamplingParams
-from warmline.spec_decode.draft_state import DRAFT_STATE_BUFFERS
+from warmline.spec_decode.draft_state import DRAFT_STATE_BUFFERS, buffer_blocks
 from warmline.spec_decode.loading import read_drafter
 from warmline.spec_decode.speculator import MAX_DRAFT_TOKENS
 from warmline.system.progress import track
@@ -44,6 +41,9 @@ from warmline.weights.text_model import open_checkpoint, stored_naming
 
 logger = logging.getLogger("warmline")
 
+# Picks values of a program for its KV cache blocks to carry, and names the store of each.
+HiddenStates = Callable[[Program], Mapping[str, Value]]
+
 
 class ModelPlan:
     """A model's files, read and checked, and its plans. Holds no weights."""
@@ -52,75 +52,71 @@ class ModelPlan:
         self,
         model: str | Path,
         options: Options,
-        keeps: Callable[[Program], Mapping[str, Value]] | None = None,
+        keeps: HiddenStates | None = None,
         memory: MemoryPlan | None = None,
     ) -> None:
-        """`keeps` names values of the model for its blocks to carry, as a head's `reads` do.
-
-        A rank is given its driver's `memory`.
-        """
+        """A rank is given its driver's `memory`, so that all have the same number of blocks."""
         self.name, self.options = str(model), options
+        self.config = config = RuntimeConfig.resolve(options)
         is_dummy = options.load_format == "dummy"
         self.folder = find_model(model, options.revision, with_weights=not is_dummy)
         outer = Config(read_json(self.folder / "config.json"), options.max_model_len)
         if outer.get("quantization_config") or outer.get("quantization"):
             raise LoadError(f"{model} has a quantization_config: {QUANTIZED_ADVICE}")
-        family, self.config = read_family(outer)
-        self.program = family.trace(self.config)
+        family, self.hf_config = read_family(outer)
+        self.program = family.trace(self.hf_config)
         self.checkpoint: Checkpoint = RandomCheckpoint()
         if not is_dummy:
             stored = stored_tensors(self.folder)
             self.program = self.program.renamed(stored_naming(stored))
             self.checkpoint = open_checkpoint(self.folder, stored, self.program, family)
         modules = self.program.modules
-        self.precision = plan_precision(modules, self.checkpoint, options, family.keep_in_fp32)
+        self.precision = plan_precision(
+            modules, self.checkpoint, config.precision, family.keep_in_fp32
+        )
         self.tokenizer, self.template = self._read_text_files()
 
         target = Network(self.folder, (self.program,), self.checkpoint, self.precision)
         self.drafter, kept = None, keeps(self.program) if keeps else {}
-        if options.speculative_model not in ("ngram", "none"):
-            self.drafter = read_drafter(options.speculative_model, target, self.tokenizer, options)
+        if config.speculative.model not in ("ngram", "none"):
+            self.drafter = read_drafter(config.speculative, target, self.tokenizer)
             kept = self.drafter.reads
-        self.rank_plans = self._plans(replace(target, programs=(self.program.keeping(kept),)))
+        self.rank_plans = self._plan_ranks(replace(target, programs=(self.program.keeping(kept),)))
 
         self.adapter_reader = AdapterReader(self.program, self.checkpoint, family.base_prefix)
         named = [*(options.lora_modules or {}).items()]
         self.adapters = [self.read_adapter(*pair) for pair in track(named, "Checking adapters")]
 
-        self.reach = Reach.of(self.program)
-        # A guess may be taken back, so a ring holds the blocks of a draft, and the one before.
-        guesses = options.num_speculative_tokens or MAX_DRAFT_TOKENS
-        self.ring_blocks = (math.ceil(guesses / BLOCK_TOKENS) + 2) * bool(
-            self.rank_plans[0].draft_block_bytes
-        )
-        self.memory = memory or plan_cache(
-            self._needs(), self.program.context_length, self.reach, options
+        self.window_specs = window_specs(self.program)
+        self.draft_buffer_blocks = 0
+        if self.rank_plans[0].draft_state_bytes:
+            draft_tokens = config.speculative.num_speculative_tokens or MAX_DRAFT_TOKENS
+            self.draft_buffer_blocks = buffer_blocks(draft_tokens)
+        self.memory = memory or plan_kv_cache(
+            self._needs(), self.program.context_length, self.window_specs, config.memory
         )
         self.model_config = self._model_config(
             outer, read_json(self.folder / "generation_config.json")
         )
 
-    def _plans(self, target: Network) -> list[Plan]:
-        """One for each rank."""
-        options, ranks = self.options, self.options.tensor_parallel_size
-        make: Callable[[Network, Network | None, Options], Plan] = NativePlan
-        backend = os.environ.get("WARMLINE_BACKEND") or "native"
-        check_choice("WARMLINE_BACKEND", backend, ("native", "torch"))
-        if options.device == "cuda" or backend == "torch":
+    def _plan_ranks(self, target: Network) -> list[BackendPlan]:
+        config, ranks = self.config.backend, self.config.backend.ranks
+        make: Callable[[Network, Network | None, BackendConfig], BackendPlan] = NativePlan
+        if config.kind == "torch":
             require_extra("the torch backend", "torch", "torch")
             from warmline.backends.torch.plan import TorchPlan
 
             make = TorchPlan
         drafter = self.drafter.network if self.drafter else None
         return [
-            make(target.share(r, ranks), drafter and drafter.share(r, ranks), options)
+            make(target.share(r, ranks), drafter and drafter.share(r, ranks), config)
             for r in range(ranks)
         ]
 
     @property
-    def _sharing_memory(self) -> list[Plan]:
+    def _sharing_memory(self) -> list[BackendPlan]:
         """All the ranks; or if each has its own memory, the last, whose share is largest."""
-        is_local = self.options.distributed_executor_backend == "mp"
+        is_local = self.config.backend.are_ranks_local
         return (
             self.rank_plans
             if is_local and self.rank_plans[0].shares_memory
@@ -129,14 +125,16 @@ class ModelPlan:
 
     def _needs(self) -> MemoryPlan:
         plans = self._sharing_memory
-        needs = side_by_side([plan.needs for plan in plans])
-        rings = (
-            DRAFT_STATE_BUFFERS * self.ring_blocks * sum(plan.draft_block_bytes for plan in plans)
+        needs = sum_over_ranks([plan.needs for plan in plans])
+        draft_state = (
+            DRAFT_STATE_BUFFERS
+            * self.draft_buffer_blocks
+            * sum(plan.draft_state_bytes for plan in plans)
         )
         return replace(
             needs,
             free=plans[0].free_memory(),
-            drafter=needs.drafter + rings,
+            drafter=needs.drafter + draft_state,
             adapters=self._resident_bytes(self.adapters),
         )
 
@@ -176,14 +174,15 @@ class ModelPlan:
         replace(self.memory, adapters=self._resident_bytes(adapters)).check()
 
     def _resident_bytes(self, adapters: Iterable[Adapter]) -> int:
-        return sum(nlargest(self.options.resident_adapters, (a.size for a in adapters)))
+        return sum(nlargest(self.config.lora_slots.max_cpu_loras, (a.size for a in adapters)))
 
     def _model_config(self, outer: Config, generation: Mapping[str, Any]) -> ModelConfig:
         vocabulary = self.program.logits.width
         special = self.tokenizer.special
         ends: list[Any] = [self.tokenizer.id_of(special.get(f"{n}_token")) for n in ("eos", "eot")]
         for listed in (
-            fields.get("eos_token_id") for fields in (generation, outer.fields, self.config.fields)
+            fields.get("eos_token_id")
+            for fields in (generation, outer.fields, self.hf_config.fields)
         ):
             ends += listed if isinstance(listed, list) else [listed]
         eos_tokens = frozenset(t for t in ends if isinstance(t, int) and 0 <= t < vocabulary)
@@ -199,8 +198,3 @@ class ModelPlan:
             grammars=GrammarCompiler(self.tokenizer, vocabulary, eos_tokens),
             defaults=defaults,
         )
-
-    def tables(self, length: int) -> tuple["array[int]", list[int]]:
-        """Lasting and passing blocks for one sequence that has the whole cache to itself."""
-        blocks, passing = range(math.ceil(length / BLOCK_TOKENS)), self.memory.passing_blocks
-        return array("i", blocks), [block % passing for block in blocks] if passing else []

@@ -35,7 +35,9 @@ class Options:
     max_num_batched_tokens: int = _option(512, "Most tokens computed in one step.")
     kv_cache_memory_bytes: int | None = _option(None, "By default, a quarter of free memory.")
     enable_prefix_caching: bool = _option(True, "Reuse what earlier requests computed.")
-    num_scheduler_steps: int | None = _option(None, "Rounds in a step; adaptive by default.")
+    num_scheduler_steps: int | None = _option(
+        None, "Decoding passes in a step; adaptive by default."
+    )
     lora_modules: Mapping[str, str | Path] | None = _option(None, "NAME=FOLDER or hub id.")
     max_loras: int | None = _option(
         None, "Most adapters in one batch; by default, no fewer than its sequences."
@@ -46,7 +48,9 @@ class Options:
     max_lora_rank: int | None = _option(None, "Refuse adapters of a higher rank.")
     enable_lora: bool = _option(True, "For vLLM's sake: adapters are always enabled.")
     speculative_model: str | Path = _option("ngram", "ngram, none, mtp, or a draft model or head.")
-    num_speculative_tokens: int | None = _option(None, "Guesses in a step; adaptive by default.")
+    num_speculative_tokens: int | None = _option(
+        None, "Draft tokens in a step; adaptive by default."
+    )
     speculative_config: Mapping[str, Any] | str | None = _option(None, "Those two, as in vLLM.")
     tensor_parallel_size: int = _option(1, "Ranks, each with its share of the weights.")
     distributed_executor_backend: str = _option("mp", "Where ranks run: mp (this host) or ray.")
@@ -109,7 +113,7 @@ class Options:
         if (self.max_loras or 0) > self.resident_adapters:
             raise InputError("max_cpu_loras must be at least max_loras")
 
-    def anchored(self) -> Self:
+    def with_absolute_paths(self) -> Self:
         """For another process, whose working folder may differ."""
 
         def absolute(name: str | Path) -> str | Path:
@@ -126,10 +130,6 @@ class Options:
             speculative_model=absolute(self.speculative_model),
             state_dir=self.state_dir and self.cache_dir.resolve(),
         )
-
-    @property
-    def weights_dtype(self) -> str:
-        return self.dtype.replace("auto", "bfloat16" if self.device == "cuda" else "int8")
 
     @property
     def resident_adapters(self) -> int:

@@ -92,8 +92,8 @@ def tokenize(body: TokenizeText | TokenizeChat, served: Server) -> Response:
 @router.post("/detokenize")
 def detokenize(body: Detokenize, served: Server) -> Response:
     served.pick(body.model)
-    served.loaded.plan.model_config.check_tokens("tokens", body.tokens)
-    return json_response({"prompt": served.loaded.plan.tokenizer.decode(body.tokens)})
+    served.loaded.model_config.check_tokens("tokens", body.tokens)
+    return json_response({"prompt": served.loaded.tokenizer.decode(body.tokens)})
 
 
 @router.get("/tokenizer_info")
@@ -110,7 +110,7 @@ def tokenizer_info(served: Server) -> Response:
 
 
 def _card(served: Served, name: str) -> Json:
-    length = served.loaded.plan.model_config.context_length
+    length = served.loaded.model_config.context_length
     return {
         "id": name,
         "object": "model",

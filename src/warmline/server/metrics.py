@@ -30,7 +30,7 @@ class Metrics:
     def __init__(self, loaded: LoadedModel, model: str) -> None:
         self._model, scheduler = model, loaded.engine.scheduler
         self._registry = registry = CollectorRegistry()
-        labels, pool = ["model_name"], scheduler.cache.pool
+        labels, pool = ["model_name"], scheduler.kv_cache.full.pool
         gauges: dict[str, tuple[str, Callable[[], float]]] = {
             "num_requests_running": ("Sequences in the batch.", lambda: len(scheduler.running)),
             "num_requests_waiting": ("Sequences in the queue.", lambda: len(scheduler.waiting)),
@@ -61,7 +61,7 @@ class Metrics:
 
     def _add_adapter_metrics(self, loaded: LoadedModel) -> None:
         """Only two series an adapter, since there may be thousands."""
-        registry, pool = self._registry, loaded.engine.scheduler.adapters
+        registry, pool = self._registry, loaded.engine.scheduler.lora_slots
         gauges: dict[str, tuple[str, Callable[[], float]]] = {
             "registered": ("Adapters that can be named.", lambda: len(loaded.adapters.by_name)),
             "resident": ("Adapters in memory.", lambda: pool.resident),

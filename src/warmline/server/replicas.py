@@ -141,7 +141,7 @@ class Router:
             ray_actor_options=resources,
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
         )
-        theirs = replace(options.anchored(), threads=threads or options.threads)
+        theirs = replace(options.with_absolute_paths(), threads=threads or options.threads)
         model = str(Path(model).resolve()) if Path(model).is_dir() else model
         serve.start(proxy_location="Disabled")
         app = deployment.bind(model, theirs, names, lora_dir and lora_dir.resolve(), self._keeper)

@@ -1,1 +1,1 @@
-"""Ways to guess the next tokens."""
+"""Speculative decoding: the drafters, and the choice of how much to draft."""

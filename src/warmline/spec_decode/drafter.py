@@ -1,44 +1,50 @@
-"""What a drafter is asked for."""
+"""What the speculator asks of a drafter."""
 
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from warmline.engine.sequence import Sequence
-from warmline.spec_decode.estimates import AcceptanceRate, Grade
+from warmline.spec_decode.estimates import AcceptanceRate, Confidence
 
 
 @dataclass(eq=False, slots=True)
 class Draft:
-    """One drafter's guesses at what follows a sequence's tokens."""
+    """One drafter's draft tokens for one sequence."""
 
     sequence: Sequence
     drafter: "Drafter"
-    odds: AcceptanceRate
-    room: int  # for more guesses; the sequence has blocks for them
+    acceptance_rate: AcceptanceRate
+    room: int  # for more tokens; the sequence has blocks for them
     tokens: list[int] = field(default_factory=list)
-    grades: list[int] = field(default_factory=list)
-    chances: list[float] = field(default_factory=list)  # that it is right this far
+    confidences: list[int] = field(default_factory=list)
+    # For each token, the probability that it and all before it are accepted.
+    acceptance_probs: list[float] = field(default_factory=list)
 
     @property
-    def next_chance(self) -> float:
-        return (self.chances[-1] if self.chances else 1) * self.odds.chance(None)
+    def next_acceptance_prob(self) -> float:
+        """Of a token that is not drafted yet."""
+        return self._acceptance_prob(None)
 
-    def add(self, token: int, grade: int) -> None:
-        self.chances.append((self.chances[-1] if self.chances else 1) * self.odds.chance(grade))
+    def add(self, token: int, confidence: int) -> None:
+        self.acceptance_probs.append(self._acceptance_prob(confidence))
         self.tokens.append(token)
-        self.grades.append(grade)
+        self.confidences.append(confidence)
         self.room -= 1
+
+    def _acceptance_prob(self, confidence: Confidence) -> float:
+        so_far = self.acceptance_probs[-1] if self.acceptance_probs else 1
+        return so_far * self.acceptance_rate.estimate(confidence)
 
 
 class Drafter(Protocol):
-    def prior(self, grade: Grade) -> float:
-        """The chance of a guess, before any has been seen."""
+    def prior(self, confidence: Confidence) -> float:
+        """The acceptance rate to assume until some draft tokens have been verified."""
 
-    def seconds_a_guess(self, drafts: int) -> float:
-        """For one call of `extend`. 0 if it is too little to weigh."""
+    def extend_seconds(self, drafts: int) -> float:
+        """What one call of `extend` takes, for that many drafts. 0 if it is negligible."""
 
-    def seconds_behind(self, sequence: Sequence) -> float:
-        """For reading what it has yet to read of the sequence."""
+    def prefill_seconds(self, sequence: Sequence) -> float:
+        """What it would take to prefill the tokens of the sequence that it has not seen."""
 
     def extend(self, drafts: list[Draft]) -> None:
-        """Adds to each, or sets its room to 0. They are all of one length."""
+        """Adds a token or more to each draft, or sets its room to 0. All are of one length."""

@@ -17,7 +17,6 @@ from warmline.models import read_family
 from warmline.models.family import Config
 from warmline.program.ops import Tensor, Value
 from warmline.program.program import Program
-from warmline.runtime.options import Options
 from warmline.spec_decode.heads import eagle, eagle3, medusa, mlp_speculator, mtp
 from warmline.spec_decode.heads.head import HeadSource
 from warmline.weights.checkpoint import (
@@ -28,7 +27,7 @@ from warmline.weights.checkpoint import (
     stored_tensors,
 )
 from warmline.weights.network import Network
-from warmline.weights.precision import plan_precision
+from warmline.weights.precision import PrecisionConfig, plan_precision
 from warmline.weights.sources.hub import INDEX, find_folder, read_json
 from warmline.weights.text_model import stored_naming
 
@@ -52,25 +51,34 @@ _NOT_WEIGHTS = re.compile(r"d2t|t2d|token_map|verifier_.*|.*\.inv_freq")
 
 
 @dataclass(frozen=True)
+class SpeculativeConfig:
+    model: str | Path  # ngram, none, mtp, or a draft model or head
+    num_speculative_tokens: int | None  # None to choose for each step
+    precision: PrecisionConfig
+    folder: Path  # for safetensors copies of pickled heads
+
+
+@dataclass(frozen=True)
 class DraftNetwork:
     kind: str
     network: Network
-    reads: Mapping[str, Value] = field(default_factory=dict)  # of the target, by store
+    reads: Mapping[str, Value] = field(default_factory=dict)  # the target's hidden states, by store
     max_draft_tokens: int = UNLIMITED
     positions: int = UNLIMITED
 
 
 def read_drafter(
-    name: str | Path, target: Network, tokenizer: Tokenizer, options: Options
+    speculative: SpeculativeConfig, target: Network, tokenizer: Tokenizer
 ) -> DraftNetwork:
-    options = Options(
-        dtype=options.weights_dtype, state_dir=options.state_dir
-    )  # the rest are the target's
+    name, dtypes = speculative.model, speculative.precision
     try:
         folder = target.folder if name == "mtp" else find_folder(name, None, _FILES)
         if not any(folder.glob("*.safetensors")):
             folder = find_folder(name, None, _PICKLES)
-        config, tensors = Config(read_json(folder / "config.json")), _tensors(folder, options)
+        config, tensors = (
+            Config(read_json(folder / "config.json")),
+            _tensors(folder, speculative.folder),
+        )
         named = {
             _PREFIX.sub("", n).replace("midlayer.", "layers.0."): t for n, t in tensors.items()
         }
@@ -80,14 +88,14 @@ def read_drafter(
             raise LoadError("this model's checkpoint has no mtp tensors")
         source = HeadSource(config, named, target.programs[0])
         if kind := next((kind for kind, head in HEADS.items() if head.is_in(source)), None):
-            return _read_head(kind, folder, source, target, options)
-        return _read_model(folder, config, tensors, target.programs[0], tokenizer, options)
+            return _read_head(kind, folder, source, target, dtypes)
+        return _read_model(folder, config, tensors, target.programs[0], tokenizer, dtypes)
     except InputError as error:
         raise LoadError(f"the drafter {name} can't be used: {error}") from error
 
 
 def _read_head(
-    kind: str, folder: Path, source: HeadSource, target: Network, options: Options
+    kind: str, folder: Path, source: HeadSource, target: Network, dtypes: PrecisionConfig
 ) -> DraftNetwork:
     head = HEADS[kind].trace(source)
     if size := eagle.layer_config(source).get("vocab_size"):
@@ -102,7 +110,7 @@ def _read_head(
         if name not in used and not _NOT_WEIGHTS.fullmatch(name):
             raise LoadError(f"its layout is not known: {kind} has no place for the tensor {name}")
     checkpoint = SafetensorsCheckpoint(folder, source.tensors, declared, "")
-    own = plan_precision(network.modules, checkpoint, options, ("mlp.gate", "shared_expert_gate"))
+    own = plan_precision(network.modules, checkpoint, dtypes, ("mlp.gate", "shared_expert_gate"))
     precision = {**target.precision, **own}
     network = replace(network, checkpoint=checkpoint, precision=MappingProxyType(precision))
     most = UNLIMITED if head.repeats_last else len(head.programs)
@@ -115,7 +123,7 @@ def _read_model(
     tensors: Mapping[str, StoredTensor],
     target: Program,
     tokenizer: Tokenizer,
-    options: Options,
+    dtypes: PrecisionConfig,
 ) -> DraftNetwork:
     try:
         family, config = read_family(config)
@@ -138,10 +146,10 @@ def _read_model(
     )
     # The same tokenizer may be padded to another size.
     program = family.trace(Config({**config.fields, "vocab_size": target.logits.width}))
-    # It reads a sequence long after the target has, when passing blocks are gone.
-    program = program.renamed(stored_naming(tensors)).with_lasting_windows()
+    # It may prefill long after the target, when the sliding-window blocks have been released.
+    program = program.renamed(stored_naming(tensors)).with_full_kv_cache()
     checkpoint = _Resized(checkpoint, stored)
-    precision = plan_precision(program.modules, checkpoint, options, family.keep_in_fp32)
+    precision = plan_precision(program.modules, checkpoint, dtypes, family.keep_in_fp32)
     positions = min((table.shape[0] for table in program.position_tables), default=UNLIMITED)
     return DraftNetwork(
         "model", Network(folder, (program,), checkpoint, precision), positions=positions
@@ -178,12 +186,12 @@ class _Resized(Checkpoint):
         return values
 
 
-def _tensors(folder: Path, options: Options) -> dict[str, StoredTensor]:
+def _tensors(folder: Path, cache: Path) -> dict[str, StoredTensor]:
     if (medusas := folder / "medusa_lm_head.safetensors").exists():
         return list_tensors(medusas)
     pickles = [folder / name for name in _PICKLES if (folder / name).exists()]
     if pickles and not any(folder.glob("*.safetensors")):
-        return list_tensors(_unpickled(pickles[0], options.cache_dir / "weights"))
+        return list_tensors(_unpickled(pickles[0], cache))
     return stored_tensors(folder)
 
 

@@ -1,4 +1,7 @@
-"""Guesses that the text goes on as it did before, or as the caller predicted."""
+"""N-gram drafting (prompt lookup): copies what followed the last tokens earlier in the text.
+
+It searches the caller's predicted output too.
+"""
 
 import operator
 from bisect import bisect_right
@@ -7,28 +10,29 @@ from weakref import WeakKeyDictionary
 
 from warmline.engine.sequence import Sequence
 from warmline.spec_decode.drafter import Draft
-from warmline.spec_decode.estimates import Grade
+from warmline.spec_decode.estimates import Confidence
 
-# A guess is graded by how many tokens before it have matched.
+# A draft token's confidence bucket is the longest of these n-gram lengths that matches before it.
 _LENGTHS = (1, 2, 3, 4, 6, 9, 14, 24)
-_PRIORS = (0.15, 0.3, 0.45, 0.6, 0.75, 0.85, 0.9, 0.95, 0.6)
-_RESUMED = len(_LENGTHS)  # the grade of a first guess after a token was changed in a copy
-_COPYING = 6  # tokens that match
+_RESUMED = len(_LENGTHS)  # one more bucket: a copy that goes on after an edited token
+_PRIORS = (0.15, 0.3, 0.45, 0.6, 0.75, 0.85, 0.9, 0.95, 0.6)  # acceptance rates, by bucket
+_COPYING = 6  # matching tokens, from which the model is taken to be copying
 
 
 class NgramDrafter:
     def __init__(self) -> None:
         # A character a token, so that `rfind` does the searching.
         self._texts: WeakKeyDictionary[Sequence, str] = WeakKeyDictionary()
-        self._distances: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()  # of the last copy
+        # How far back the source of the last copy lay, in tokens.
+        self._distances: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
 
-    def prior(self, grade: Grade) -> float:
-        return 0.5 if grade is None else _PRIORS[grade]
+    def prior(self, confidence: Confidence) -> float:
+        return 0.5 if confidence is None else _PRIORS[confidence]
 
-    def seconds_a_guess(self, drafts: int) -> float:
+    def extend_seconds(self, drafts: int) -> float:
         return 0
 
-    def seconds_behind(self, sequence: Sequence) -> float:
+    def prefill_seconds(self, sequence: Sequence) -> float:
         return 0
 
     def extend(self, drafts: list[Draft]) -> None:
@@ -41,11 +45,11 @@ class NgramDrafter:
             following = text[start : start + draft.room] if matched else ""
             if start < predicted:
                 following = following[: predicted - start]
-            else:  # a match that runs into the text's end goes on with what was just guessed
+            else:  # a match that runs into the text's end goes on with what was just drafted
                 following = (following * draft.room)[: draft.room]
             for index, token in enumerate(map(ord, following)):
-                grade = bisect_right(_LENGTHS, matched + index) - 1
-                draft.add(token, _RESUMED if resumed and not index else grade)
+                confidence = bisect_right(_LENGTHS, matched + index) - 1
+                draft.add(token, _RESUMED if resumed and not index else confidence)
                 if token in draft.sequence.stop_tokens:
                     break
             draft.room = 0
@@ -61,7 +65,10 @@ class NgramDrafter:
         return 0
 
     def _text(self, sequence: Sequence) -> tuple[str, int]:
-        """The prediction, led by the prompt's end, then all tokens; and where those start."""
+        """The text to search: the prompt's end, the prediction, then the sequence's tokens.
+
+        Also returns the index at which those tokens start.
+        """
         length = sequence.settings.prompt_length
         lead = (
             sequence.tokens[max(0, length - _LENGTHS[-1]) : length] if sequence.prediction else ()
@@ -73,7 +80,7 @@ class NgramDrafter:
 
 
 def _longest_match(text: str, predicted: int) -> tuple[int, int]:
-    """The length of the longest ending that came before, and the index after its latest use."""
+    """The length of the longest suffix that occurs earlier, and the index after that occurrence."""
     found = (0, 0)
     for length in _LENGTHS:
         ending = text[-length:]
@@ -86,5 +93,5 @@ def _longest_match(text: str, predicted: int) -> tuple[int, int]:
 
 
 def _spell(tokens: Iterable[int]) -> str:
-    # Past the last code point, which no vocabulary reaches, guesses would only be wrong.
+    # Past the last code point, which no vocabulary reaches, drafts would only be wrong.
     return "".join([chr(token % 0x110000) for token in tokens])

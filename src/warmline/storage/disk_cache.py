@@ -3,8 +3,9 @@
 import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
 
-from warmline.runtime.options import Options
 from warmline.storage.block_files import BlockFiles
 from warmline.system.job_thread import JobThread
 
@@ -14,10 +15,16 @@ logger = logging.getLogger("warmline")
 Source = Callable[[bytes], bytes | None]
 
 
+@dataclass(frozen=True)
+class DiskCacheConfig:
+    folder: Path
+    max_bytes: int  # 0 turns it off
+
+
 class DiskCache:
-    def __init__(self, options: Options) -> None:
-        self._is_on = options.disk_cache_bytes > 0 and options.enable_prefix_caching
-        self._files = BlockFiles(options.cache_dir / "blocks", options.disk_cache_bytes)
+    def __init__(self, config: DiskCacheConfig) -> None:
+        self._is_on = config.max_bytes > 0
+        self._files = BlockFiles(config.folder, config.max_bytes)
         self._writer, self._has_warned = JobThread("warmline-disk"), False
 
     def has(self, key: bytes) -> bool:

@@ -5,21 +5,19 @@ into chunks that are read separately, and the second half of each is scored.
 """
 
 import math
-from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmline.engine.step import Backend, Entry, Settings, Step
-from warmline.errors import EngineError
-from warmline.runtime.loader import ModelPlan
-from warmline.runtime.startup import load_backend
+from warmline.engine.request import RequestOptions
+from warmline.runtime.loaded_model import LoadedModel
+from warmline.runtime.options import Options
+from warmline.sampling_params import SamplingParams
 from warmline.system.progress import track
 
-STEP_ROWS = 64  # each row's scores are as long as the vocabulary
+WINDOW = 64  # positions scored by one request; each has a score for the whole vocabulary
 
 
 @dataclass(frozen=True)
@@ -36,22 +34,21 @@ def cut_into_chunks(tokens: list[int], length: int) -> list[list[int]]:
     return [chunk for chunk in chunks if len(chunk) > 2]
 
 
+def for_scoring(options: Options) -> Options:
+    """Each request resumes from the last one's prefix, which is not worth keeping on disk."""
+    return replace(
+        options, max_num_batched_tokens=WINDOW, enable_prefix_caching=True, disk_cache_bytes=0
+    )
+
+
 def compare(
-    candidates: Sequence[ModelPlan], reference: ModelPlan, chunks: list[list[int]]
+    candidates: Sequence[LoadedModel], reference: LoadedModel, chunks: list[list[int]]
 ) -> list[Quality]:
     rows = []  # by position, then by candidate
-    with ExitStack() as stack:
-        loaded = [
-            (plan, stack.enter_context(closing(load_backend(plan))))
-            for plan in (reference, *candidates)
-        ]
-        for chunk in track(chunks, "Comparing"):
-            for token, exact, *others in zip(
-                chunk[len(chunk) // 2 + 1 :],
-                *(_second_half(*pair, chunk) for pair in loaded),
-                strict=True,
-            ):
-                rows.append([_difference(ours, exact, token) for ours in others])
+    for chunk in track(chunks, "Comparing"):
+        scores = (_second_half(model, chunk) for model in (reference, *candidates))
+        for token, exact, *others in zip(chunk[len(chunk) // 2 + 1 :], *scores, strict=True):
+            rows.append([_difference(ours, exact, token) for ours in others])
     return [
         Quality(len(rows), divergence, agreement, math.exp(-logprob), math.exp(-exact_logprob))
         for divergence, agreement, logprob, exact_logprob in np.mean(rows, axis=0).tolist()
@@ -65,22 +62,14 @@ def _difference(
     return divergence, bool(ours.argmax() == exact.argmax()), ours[token], exact[token]
 
 
-def _second_half(
-    plan: ModelPlan, backend: Backend, chunk: list[int]
-) -> Iterator[NDArray[np.float64]]:
+def _second_half(model: LoadedModel, chunk: list[int]) -> Iterator[NDArray[np.float64]]:
     """The log probability of every token, at each position that is scored."""
-    tokens, vocabulary = array("i", chunk), plan.model_config.vocabulary
-    blocks, passing = plan.tables(len(chunk))
-    settings = Settings(prompt_length=len(chunk), prompt_logprobs=vocabulary)
-    for start in range(0, len(chunk), STEP_ROWS):
-        end = min(start + STEP_ROWS, len(chunk))
-        backend.submit(
-            Step.of([Entry(tokens, blocks, start, end, 0, len(chunk) // 2, settings, passing)])
-        )
-        (outcome,) = backend.result()
-        if outcome.failed:
-            raise EngineError("the model's logits were not finite")
-        for score in outcome.prompt_scores:
-            logprobs = np.empty(vocabulary)
+    params = SamplingParams(max_tokens=0, prompt_logprobs=-1)
+    for start in range(len(chunk) // 2, len(chunk) - 1, WINDOW):
+        prompt = chunk[: start + WINDOW + 1]
+        request = model.request(prompt, params, RequestOptions(raw_scores_from=start))
+        list(model.run([request]))
+        for score in request.prompt_scores:
+            logprobs = np.empty(model.model_config.vocabulary)
             logprobs[score.tokens] = score.logprobs
             yield logprobs

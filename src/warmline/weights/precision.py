@@ -2,23 +2,32 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from types import MappingProxyType
 
 from warmline.errors import LoadError
 from warmline.program.ops import Embed, Experts, Linear, Module
-from warmline.runtime.options import Options
 from warmline.weights.checkpoint import Checkpoint
 
 PrecisionPlan = Mapping[str, str]
 QUANTIZED = ("int4", "int8")
 
 
+@dataclass(frozen=True)
+class PrecisionConfig:
+    dtype: str
+    overrides: tuple[tuple[str, str], ...] = ()  # a pattern of modules, and their dtype
+
+
 def plan_precision(
-    modules: Sequence[Module], checkpoint: Checkpoint, options: Options, family_fp32: Sequence[str]
+    modules: Sequence[Module],
+    checkpoint: Checkpoint,
+    config: PrecisionConfig,
+    family_fp32: Sequence[str],
 ) -> PrecisionPlan:
-    """Later rules win: `dtype`, the family's float32 list, `precision` in order, `keep_in_fp32`."""
-    dtype = options.weights_dtype
+    """Later rules win: `dtype`, the family's float32 list, the overrides in order."""
+    dtype = config.dtype
     plan = {module.name: _nearest(dtype, module, checkpoint) for module in modules}
     if dtype == "int4":
         plan |= dict.fromkeys(_hurt_most_by_4_bits(plan), "int8")
@@ -26,8 +35,7 @@ def plan_precision(
         if any(matches(pattern, module.name) for pattern in family_fp32):
             plan[module.name] = "float32"
 
-    rules = [*(options.precision or {}).items(), *((p, "float32") for p in options.keep_in_fp32)]
-    for pattern, dtype in rules:
+    for pattern, dtype in config.overrides:
         matched = [module for module in modules if matches(str(pattern), module.name)]
         if not matched:
             raise LoadError(

@@ -16,7 +16,7 @@ WIDTH = 512
 
 
 def step_of(rows):
-    return Step.of([Entry(array("i", [0] * rows), array("i", [0] * rows), 0, rows)])
+    return Step.of([Entry(array("i", [0] * rows), [[0] * rows], 0, rows)])
 
 
 def pack(replay, rows):
@@ -102,6 +102,6 @@ def test_arrays_and_steps_that_do_not_fit_are_refused():
 )
 def test_a_step_cannot_reach_outside_the_backends_memory(llm, tokens, blocks, end, limit):
     backend = llm._loaded.engine.backend
-    backend.submit(Step.of([Entry(array("i", tokens), array("i", blocks), 0, end, limit)]))
+    backend.submit(Step.of([Entry(array("i", tokens), [blocks], 0, end, limit)]))
     with pytest.raises(ValueError, match=r"outside|too few|not among"):
         backend.result()

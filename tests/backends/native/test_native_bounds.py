@@ -78,7 +78,9 @@ class Arguments:
         return None if is_optional and self.choice([0, 1]) else self.array(1, width)
 
     def state(self, block_bytes):
-        return native.State(self.array(BLOCKS, block_bytes, np.uint8), self.choice([False, True]))
+        return native.State(
+            self.array(BLOCKS, block_bytes, np.uint8), self.number(self.choice(range(3)))
+        )
 
     def weights(self, inputs, outputs, format):
         panels, padded = -(-outputs // 16), native.padded_width(inputs)
@@ -115,10 +117,13 @@ class Arguments:
         mask = b"\x55" * 5 * (drafts + 1) * self.choice([0, 1])
         return Entry(
             array("i", [*ids[1:], self.number(1)]),
-            array("i", blocks[: max(0, self.number(len(blocks)))]),
+            [
+                blocks[: max(0, self.number(len(blocks)))],
+                [*blocks[:-1], self.number(blocks[-1])],
+                blocks,
+            ],
             *map(self.number, (start, start + length, limit, start)),
             Settings(7, *map(self.number, settings[1:])),
-            [*blocks[:-1], self.number(blocks[-1])],
             [self.number(2)],
             [self.number(3)],
             [self.number(1.0)],

@@ -148,12 +148,13 @@ def test_padding_rows_have_no_adapter_and_write_no_live_block(name, load, family
     with load(family_folder(name)) as llm:
         backend = llm._loaded.engine.backend
         before = [blocks[:-1].clone() for blocks in backend._caches[0].blocks]
-        entry = Entry(array("i", PROMPT[:5]), array("i", [3]), 0, 5, passing_blocks=[2])
+        entry = Entry(array("i", PROMPT[:5]), [[3], [2], [2]], 0, 5)
         backend.submit(Step.of([entry]))
         backend.result()
         changed = [
             (a[:-1] != b).any(1).nonzero().tolist()
             for a, b in zip(backend._caches[0].blocks, before, strict=True)
+            if a.numel()
         ]
         batch = backend._rounds._batch
         batch.load(Step.of([entry._replace(adapter_slot=4)]), [0])

@@ -8,10 +8,11 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from warmline.backends.distributed.rank import Handle, Loader
-from warmline.backends.plan import Plan
+from warmline.backends.plan import BackendPlan
 from warmline.engine.step import Backend, Outcome, Step
 from warmline.errors import EngineError, InputError, LoadError
 from warmline.lora.reader import Adapter
+from warmline.program.ops import CacheGroup
 
 ASKING_SECONDS = 0.5
 SILENT_SECONDS = 5  # without an answer
@@ -23,12 +24,12 @@ class DistributedBackend(Backend):
     """Its blocks are those of a single rank, so the disk cache is the same at any size."""
 
     def __init__(
-        self, launch: Callable[[], list[Handle]], loader: Loader, plans: Sequence[Plan]
+        self, launch: Callable[[], list[Handle]], loader: Loader, plans: Sequence[BackendPlan]
     ) -> None:
         self._launch, self._loader, self._plans = launch, loader, plans
-        self._stretches = [
-            [plan.blocks[kind].stretches(plan.whole_blocks[kind]) for plan in plans]
-            for kind in (False, True)
+        self._byte_ranges = [
+            [plan.blocks[group].byte_ranges(plan.whole_blocks[group]) for plan in plans]
+            for group in CacheGroup
         ]
         self._ranks: list[Handle] = []
         self._adapters: dict[int, Adapter] = {}  # for a restart to load again
@@ -65,32 +66,32 @@ class DistributedBackend(Backend):
         for rank in self._ranks:
             rank.kill()
 
-    def block_bytes(self, is_passing: bool) -> int:
-        return self._plans[0].whole_blocks[is_passing].size
+    def block_bytes(self, group: CacheGroup) -> int:
+        return self._plans[0].whole_blocks[group].size
 
-    def read_block(self, is_passing: bool, block: int) -> bytes | None:
+    def read_block(self, group: CacheGroup, block: int) -> bytes | None:
         if self._is_closed:
             return None
-        whole, ranks = bytearray(self.block_bytes(is_passing)), self._ranks
+        whole, ranks = bytearray(self.block_bytes(group)), self._ranks
         try:
-            calls = [rank.call("read_block", is_passing, block) for rank in ranks]
-            for call, stretches in zip(calls, self._stretches[is_passing], strict=True):
+            calls = [rank.call("read_block", group, block) for rank in ranks]
+            for call, byte_ranges in zip(calls, self._byte_ranges[group], strict=True):
                 own = memoryview(call.result(STALLED_SECONDS))
-                for stretch in stretches:
-                    whole[stretch.whole] = own[stretch.own]
+                for byte_range in byte_ranges:
+                    whole[byte_range.whole] = own[byte_range.own]
         except (ConnectionError, TimeoutError, ValueError):
             return None
         return bytes(whole)
 
-    def write_block(self, is_passing: bool, block: int, contents: memoryview) -> None:
+    def write_block(self, group: CacheGroup, block: int, contents: memoryview) -> None:
         calls = []
-        for rank, plan, stretches in zip(
-            self._ranks, self._plans, self._stretches[is_passing], strict=True
+        for rank, plan, byte_ranges in zip(
+            self._ranks, self._plans, self._byte_ranges[group], strict=True
         ):
-            own = bytearray(plan.blocks[is_passing].size)
-            for stretch in stretches:
-                own[stretch.own] = contents[stretch.whole]
-            calls.append(rank.call("write_block", is_passing, block, own))
+            own = bytearray(plan.blocks[group].size)
+            for byte_range in byte_ranges:
+                own[byte_range.own] = contents[byte_range.whole]
+            calls.append(rank.call("write_block", group, block, own))
         self._watch(calls)
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:

@@ -16,7 +16,7 @@ from warmline.backends.packed_file import Store
 from warmline.backends.plan import LoadContext
 from warmline.engine.step import BLOCK_TOKENS, NO_ADAPTER, Backend, Outcome, Score, Step
 from warmline.lora.reader import Adapter
-from warmline.program.ops import Op
+from warmline.program.ops import CacheGroup, Op
 
 
 class NativeBackend(Backend):
@@ -25,13 +25,13 @@ class NativeBackend(Backend):
     ) -> None:
         """The target, then any drafter."""
         self.replay, self._context, self._plan = replay, context, networks[0]
-        place, memory = context.place, context.memory
-        self._exchanges = join(replay, place, link_bytes(networks)) if place else np.zeros(1)
+        rank = context.rank_info
+        self._exchanges = join(replay, rank, link_bytes(networks)) if rank else np.zeros(1)
         packer = Packer(replay, context.folder, context.samples)
-        self._target = LoadedNetwork(self._plan, (memory.blocks, memory.passing_blocks), packer)
+        self._target = LoadedNetwork(self._plan, context.num_blocks, packer)
         self._graphs = list(self._target.graphs)
         for drafter in networks[1:]:
-            blocks = (memory.blocks, context.draft_blocks)
+            blocks = context.num_draft_blocks
             self._graphs += LoadedNetwork(drafter, blocks, packer, self._target).graphs
         self._adapters: dict[int, _native.Adapter | None] = {NO_ADAPTER: None}
         self._submitted: list[Step] = []
@@ -61,17 +61,16 @@ class NativeBackend(Backend):
     def drop_adapter(self, slot: int) -> None:
         self._adapters.pop(slot, None)
 
-    def block_bytes(self, is_passing: bool) -> int:
-        return self._plan.blocks[is_passing].size
+    def block_bytes(self, group: CacheGroup) -> int:
+        return self._plan.blocks[group].size
 
-    def read_block(self, is_passing: bool, block: int) -> bytes:
-        return bytes(self._target.caches[is_passing][block].data)
+    def read_block(self, group: CacheGroup, block: int) -> bytes:
+        return bytes(self._target.caches[group][block].data)
 
-    def write_block(self, is_passing: bool, block: int, contents: memoryview) -> None:
-        self._target.caches[is_passing][block] = np.frombuffer(contents, np.uint8)
+    def write_block(self, group: CacheGroup, block: int, contents: memoryview) -> None:
+        self._target.caches[group][block] = np.frombuffer(contents, np.uint8)
 
     def read_store(self, store: str, blocks: Sequence[int]) -> Array:
-        """A row for each position of these blocks."""
         dtype = "float32" if self._plan.cache_format.name == "float32" else "bfloat16"
         kept = self._target.parts[store][list(blocks)].view(dtype)
         return kept.reshape(len(blocks) * BLOCK_TOKENS, -1)

@@ -17,7 +17,7 @@ from warmline.backends.native.lowering import Lowering
 from warmline.backends.native.packing import pack
 from warmline.backends.native.schedule import Buffers, Section
 from warmline.engine.step import BLOCK_TOKENS, Entry, Step
-from warmline.program.ops import Experts, Linear, Module, Norm, Stateful, Value, Vector
+from warmline.program.ops import CacheGroup, Experts, Linear, Module, Norm, Stateful, Value, Vector
 from warmline.program.program import Program
 from warmline.system.progress import track
 from warmline.weights.checkpoint import Checkpoint
@@ -31,7 +31,7 @@ def calibrate(
     for tokens in samples:
         first, blocks = blocks, blocks + math.ceil(len(tokens) / BLOCK_TOKENS)
         own = array("i", range(first, blocks))
-        entries.append(Entry(array("i", tokens), own, 0, len(tokens), passing_blocks=own))
+        entries.append(Entry(array("i", tokens), [own for _ in CacheGroup], 0, len(tokens)))
     step, head, exact = Step.of(entries), program.head, _native.CacheFormat.float32
     ops = program.ops[: program.ops.index(head)]  # no linear reads its output, the largest by far
     buffers = Section(list(ops), sum(map(len, samples)), kept=head.inputs).allocate()

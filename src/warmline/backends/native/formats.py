@@ -14,6 +14,7 @@ from warmline.backends.arena import Array, Layout
 from warmline.backends.blocks import BlockLayout
 from warmline.backends.native import _native
 from warmline.program.ops import (
+    CacheGroup,
     Embed,
     Experts,
     Linear,
@@ -131,6 +132,6 @@ def head_bytes(state: State, format: _native.CacheFormat) -> int:
 
 
 def block_layouts(programs: Sequence[Program], format: _native.CacheFormat) -> list[BlockLayout]:
-    """Lasting, then passing."""
+    """By KV cache group."""
     size, store_element = partial(head_bytes, format=format), 4 if format.name == "float32" else 2
-    return [BlockLayout(programs, is_passing, size, store_element) for is_passing in (False, True)]
+    return [BlockLayout(programs, group, size, store_element) for group in CacheGroup]

@@ -18,30 +18,30 @@ def link_bytes(networks: Sequence[NetworkPlan]) -> int:
     return _native.LINK_COUNT_BYTES + 2 * (box + CACHE_LINE - box % CACHE_LINE)
 
 
-def join(replay: _native.Replay, place: RankInfo, row_bytes: int) -> Array:
+def join(replay: _native.Replay, rank_info: RankInfo, row_bytes: int) -> Array:
     """Returns a view of this rank's count of exchanges."""
-    size, file = place.ranks * row_bytes, place.shared_file
+    size, file = rank_info.ranks * row_bytes, rank_info.shared_file
     if file is not None:
         os.ftruncate(file, size)
         if hasattr(os, "posix_fallocate"):  # or a full /dev/shm would be a crash, in mid-step
-            os.posix_fallocate(file, place.rank * row_bytes, row_bytes)
+            os.posix_fallocate(file, rank_info.rank * row_bytes, row_bytes)
     memory = allocate(size) if file is None else np.frombuffer(mmap.mmap(file, size), np.uint8)
-    rows = memory.reshape(place.ranks, row_bytes)
-    replay.join(place.rank, rows, _carrier(rows, place) if file is None else None)
-    return rows[place.rank, :8].view(np.uint64)
+    rows = memory.reshape(rank_info.ranks, row_bytes)
+    replay.join(rank_info.rank, rows, _carrier(rows, rank_info) if file is None else None)
+    return rows[rank_info.rank, :8].view(np.uint64)
 
 
-def _carrier(rows: Array, place: RankInfo) -> Callable[[int, int], None]:
+def _carrier(rows: Array, rank_info: RankInfo) -> Callable[[int, int], None]:
     import torch
 
     torch.set_num_threads(1)
     torch.distributed.init_process_group(
-        "gloo", place.rendezvous, rank=place.rank, world_size=place.ranks
+        "gloo", rank_info.rendezvous, rank=rank_info.rank, world_size=rank_info.ranks
     )
     memory = torch.from_numpy(rows)
 
     def carry(offset: int, size: int) -> None:
         boxes = list(memory[:, offset : offset + size])
-        torch.distributed.all_gather(boxes, boxes[place.rank].clone())
+        torch.distributed.all_gather(boxes, boxes[rank_info.rank].clone())
 
     return carry

@@ -43,7 +43,7 @@ class LoadedNetwork:
     def __init__(
         self,
         plan: NetworkPlan,
-        blocks: tuple[int, int],
+        blocks: tuple[int, ...],
         packer: Packer,
         target: "LoadedNetwork | None" = None,
     ) -> None:

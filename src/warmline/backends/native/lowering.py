@@ -58,7 +58,7 @@ class Lowering:
         return Stage.rows([self._row_op(op) for op in run])
 
     def _state(self, op: ops.Stateful) -> _native.State:
-        return _native.State(self.caches[op.layer], bool(op.state.reach))
+        return _native.State(self.caches[op.layer], op.state.group)
 
     def _linear(self, op: ops.Linear) -> _native.Linear:
         (matrix,), x, y = (

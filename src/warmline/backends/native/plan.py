@@ -2,6 +2,7 @@
 
 import os
 
+from warmline.backends.blocks import block_bytes
 from warmline.backends.memory import MemoryPlan
 from warmline.backends.native import _native
 from warmline.backends.native.adapters import AdapterLayout
@@ -9,10 +10,10 @@ from warmline.backends.native.backend import NativeBackend
 from warmline.backends.native.formats import block_layouts
 from warmline.backends.native.link import link_bytes
 from warmline.backends.native.loaded import NetworkPlan
-from warmline.backends.plan import LoadContext
+from warmline.backends.plan import BackendConfig, LoadContext
 from warmline.errors import LoadError
 from warmline.lora.patch import Patch
-from warmline.runtime.options import Options
+from warmline.program.ops import CacheGroup
 from warmline.system.machine import free_memory, usable_cores
 from warmline.weights.network import Network
 
@@ -20,12 +21,11 @@ from warmline.weights.network import Network
 class NativePlan:
     shares_memory = True
 
-    def __init__(self, target: Network, drafter: Network | None, options: Options) -> None:
-        self._options, self._instruction_set = options, _instruction_set()
-        usual = "float32" if options.dtype == "float32" else "int16"
-        format = _native.CacheFormat[options.kv_cache_dtype.replace("auto", usual)]
+    def __init__(self, target: Network, drafter: Network | None, config: BackendConfig) -> None:
+        self._config, self._instruction_set = config, _instruction_set()
+        format = _native.CacheFormat[config.kv_cache_dtype.replace("auto", "int16")]
         self._networks = networks = [
-            NetworkPlan(network, options.max_num_batched_tokens, format)
+            NetworkPlan(network, config.max_num_batched_tokens, format)
             for network in (target, drafter)
             if network
         ]
@@ -33,8 +33,10 @@ class NativePlan:
             networks[0].blocks,
             block_layouts(target.whole.programs, format),
         )
-        self.draft_block_bytes = sum(plan.blocks[True].size for plan in networks[1:])
-        threads = options.threads or max(1, usable_cores() // options.tensor_parallel_size)
+        self.draft_state_bytes = sum(
+            plan.blocks[CacheGroup.RECURRENT].size for plan in networks[1:]
+        )
+        threads = config.threads or max(1, usable_cores() // config.ranks)
         self.summary: dict[str, object] = {
             "backend": "native",
             "instruction_set": self._instruction_set,
@@ -47,8 +49,7 @@ class NativePlan:
             drafter=sum(plan.weights.arrays.size for plan in networks[1:]),
             adapters=0,
             scratch=sum(plan.scratch for plan in networks) + samplers + link_bytes(networks),
-            block=sum(plan.blocks[False].size for plan in networks),
-            passing_block=self.blocks[True].size,
+            block_bytes=block_bytes([plan.blocks for plan in networks]),
         )
 
     def free_memory(self) -> int:
@@ -58,8 +59,8 @@ class NativePlan:
         return AdapterLayout(patches, self._networks[0].weights).arrays.size
 
     def load(self, context: LoadContext) -> NativeBackend:
-        given = context.place.cores if context.place else None
-        threads = self._options.threads or min(usable_cores(), given or usable_cores())
+        given = context.rank_info.cores if context.rank_info else None
+        threads = self._config.threads or min(usable_cores(), given or usable_cores())
         return NativeBackend(
             _native.Replay(self._instruction_set, threads), self._networks, context
         )

@@ -11,7 +11,7 @@ import torch
 from warmline.backends.blocks import BlockLayout
 from warmline.backends.memory import size_text
 from warmline.backends.packed_file import Store
-from warmline.backends.plan import LoadContext
+from warmline.backends.plan import BackendConfig, LoadContext
 from warmline.backends.torch import reference_kernels
 from warmline.backends.torch.adapters import Bank
 from warmline.backends.torch.batch import Batch
@@ -23,7 +23,7 @@ from warmline.backends.torch.weights import Weight, load_weights
 from warmline.engine.step import BLOCK_TOKENS, Backend, Outcome, Step
 from warmline.errors import LoadError
 from warmline.lora.reader import Adapter
-from warmline.runtime.options import Options
+from warmline.program.ops import CacheGroup
 from warmline.weights.network import Network
 
 LAYOUT_VERSION = 1  # raise it with any change to what a block holds
@@ -43,27 +43,25 @@ class TorchBackend(Backend):
         networks: Sequence[Network],
         layouts: Sequence[list[BlockLayout]],
         cache_dtype: torch.dtype,
-        options: Options,
+        config: BackendConfig,
         context: LoadContext,
     ) -> None:
         """The target, then any drafter."""
-        self._context, self._device = context, _take_device(options, context)
-        device, memory, target = self._device, context.memory, networks[0]
+        self._context, self._device = context, _take_device(config, context)
+        device, target = self._device, networks[0]
         taken_before = torch.cuda.memory_reserved() if device.type == "cuda" else 0
         self._fingerprint = _fingerprint(
             target.whole, Store(context.folder), (cache_dtype, device.type)
         )
-        self._bank, self._graphs = Bank(target, options.resident_adapters, device), Graphs(device)
+        self._bank, self._graphs = Bank(target, config.lora_slots, device), Graphs(device)
 
         kernels, programs = kernels_for(device), list[Interpreter]()
         weights: dict[str, Weight] = {}
         self._caches: list[Caches] = []
-        for network, layout, passing in zip(
-            networks, layouts, (memory.passing_blocks, context.draft_blocks), strict=False
+        for network, layout, num_blocks in zip(
+            networks, layouts, (context.num_blocks, context.num_draft_blocks), strict=False
         ):
-            self._caches.append(
-                Caches(network.programs, layout, (memory.blocks, passing), cache_dtype, device)
-            )
+            self._caches.append(Caches(network.programs, layout, num_blocks, cache_dtype, device))
             # A drafter may use the target's weights and stores.
             weights, parts = (
                 weights | load_weights(network, device),
@@ -73,11 +71,9 @@ class TorchBackend(Backend):
                 Interpreter(p, weights, parts, self._bank, kernels) for p in network.programs
             ]
 
-        (program,), rows = target.programs, options.max_num_batched_tokens
-        positions = min(program.context_length, memory.blocks * BLOCK_TOKENS)
-        batch = Batch(
-            min(rows, options.max_num_seqs), rows, positions, program.logits.width, device
-        )
+        (program,), rows = target.programs, config.max_num_batched_tokens
+        positions = min(program.context_length, context.num_blocks[CacheGroup.FULL] * BLOCK_TOKENS)
+        batch = Batch(min(rows, config.max_num_seqs), rows, positions, program.logits.width, device)
         self._rounds = Rounds(programs, batch, self._graphs, kernels)
         self._underway: list[tuple[Underway, int, float]] = []
         self._seconds_a_round = 0.01
@@ -91,14 +87,14 @@ class TorchBackend(Backend):
     def progress(self) -> int:
         return self._graphs.launches
 
-    def block_bytes(self, is_passing: bool) -> int:
-        return int(self._caches[0].blocks[is_passing].shape[1])
+    def block_bytes(self, group: CacheGroup) -> int:
+        return int(self._caches[0].blocks[group].shape[1])
 
-    def read_block(self, is_passing: bool, block: int) -> bytes:
-        return bytes(self._caches[0].blocks[is_passing][block].cpu().numpy().data)
+    def read_block(self, group: CacheGroup, block: int) -> bytes:
+        return bytes(self._caches[0].blocks[group][block].cpu().numpy().data)
 
-    def write_block(self, is_passing: bool, block: int, contents: memoryview) -> None:
-        self._caches[0].blocks[is_passing][block] = torch.tensor(np.frombuffer(contents, np.uint8))
+    def write_block(self, group: CacheGroup, block: int, contents: memoryview) -> None:
+        self._caches[0].blocks[group][block] = torch.tensor(np.frombuffer(contents, np.uint8))
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         self._bank.load(slot, self._context.adapter_reader.read(adapter.folder, adapter).patches)
@@ -125,7 +121,7 @@ class TorchBackend(Backend):
 
     def _rounds_for(self, step: Step) -> int:
         rounds = min(step.rounds, max(1, int(step.limits.max())))
-        if rounds > 1 and self._context.place:  # the ranks must agree
+        if rounds > 1 and self._context.rank_info:  # the ranks must agree
             seconds = torch.tensor(self._seconds_a_round, device=self._device)
             torch.distributed.broadcast(seconds, 0)
             self._seconds_a_round = seconds.item()
@@ -134,30 +130,30 @@ class TorchBackend(Backend):
     def _warm_up(self, taken_before: int) -> None:
         if self._device.type != "cuda":
             return
-        memory = self._context.memory
+        usable = self._context.usable_memory
         torch.cuda.reset_peak_memory_stats()
         self._rounds.capture()
-        if (
-            peak := torch.cuda.max_memory_reserved() - taken_before
-        ) > memory.free - memory.adapters:
+        if (peak := torch.cuda.max_memory_reserved() - taken_before) > usable:
             raise LoadError(
-                f"warm-up took {size_text(peak)} of the card's {size_text(memory.free)}; "
+                f"warm-up took {size_text(peak)} of the card's {size_text(usable)}; "
                 "lower kv_cache_memory_bytes or max_num_batched_tokens"
             )
 
 
-def _take_device(options: Options, context: LoadContext) -> torch.device:
-    place, device = context.place, torch.device("cpu")
-    if options.device == "cuda":
+def _take_device(config: BackendConfig, context: LoadContext) -> torch.device:
+    rank_info, device = context.rank_info, torch.device("cpu")
+    if config.device == "cuda":
         # Ray shows each rank only its own card.
-        device = torch.device("cuda", place.rank % torch.cuda.device_count() if place else 0)
+        device = torch.device(
+            "cuda", rank_info.rank % torch.cuda.device_count() if rank_info else 0
+        )
         torch.cuda.set_device(device)
-    elif threads := options.threads or (place and place.cores):
+    elif threads := config.threads or (rank_info and rank_info.cores):
         torch.set_num_threads(threads)
-    if place:
-        kind = "nccl" if options.device == "cuda" else "gloo"
+    if rank_info:
+        kind = "nccl" if config.device == "cuda" else "gloo"
         torch.distributed.init_process_group(
-            kind, place.rendezvous, rank=place.rank, world_size=place.ranks
+            kind, rank_info.rendezvous, rank=rank_info.rank, world_size=rank_info.ranks
         )
     return device
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from warmline.engine.step import BLOCK_TOKENS, NO_ADAPTER, Ragged, Step
+from warmline.program.ops import CacheGroup
 
 MOST_SAMPLES = 65  # of one sequence in one round
 
@@ -66,7 +67,7 @@ class Batch:
         self.columns = dict(zip(_INTEGERS + _FLOATS, [*self._integers, *self._floats], strict=True))
         self.tokens = zeros(sequences, positions + MOST_SAMPLES, dtype=torch.int32)
         self.tables = zeros(
-            2, sequences, math.ceil(positions / BLOCK_TOKENS) + 8, dtype=torch.int32
+            len(CacheGroup), sequences, math.ceil(positions / BLOCK_TOKENS) + 8, dtype=torch.int32
         )
         self.stops = zeros(sequences, vocabulary, dtype=torch.bool)
         self.biases = zeros(sequences, vocabulary, dtype=torch.float32)
@@ -94,7 +95,7 @@ class Batch:
             _send(values, columns)
         for ragged, table in (
             (step.tokens, self.tokens),
-            *zip((step.blocks, step.passing_blocks), self.tables, strict=True),
+            *zip(step.block_tables, self.tables, strict=True),
         ):
             _send(_padded(ragged), table)
         self._scatter(self.stops, step.stop_tokens, np.ones(len(step.stop_tokens.values), np.bool_))
@@ -143,17 +144,17 @@ class Rows:
 
     starts: Tensor  # by sequence, as are the next two
     counts: Tensor
-    tables: Tensor  # lasting blocks, then passing ones
+    tables: Tensor  # block tables, by KV cache group
     sequence: Tensor
     position: Tensor
     token: Tensor
     slot: Tensor
     is_live: Tensor
 
-    def blocks(self, cache: Tensor, is_passing: bool, position: Tensor) -> Tensor:
+    def blocks(self, cache: Tensor, group: CacheGroup, position: Tensor) -> Tensor:
         """That holds this position of each row's sequence, or the spare one if there is none."""
         index = (position // BLOCK_TOKENS).clamp(0, self.tables.shape[2] - 1)
-        found = self.tables[int(is_passing)][self.sequence, index]
+        found = self.tables[group][self.sequence, index]
         return torch.where(self.is_live & (position >= 0), found, len(cache) - 1).long()
 
 

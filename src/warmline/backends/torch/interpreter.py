@@ -13,7 +13,7 @@ from warmline.backends.torch.batch import Rows
 from warmline.backends.torch.weights import Weight
 from warmline.engine.step import BLOCK_TOKENS
 from warmline.program import ops
-from warmline.program.ops import Op, Value
+from warmline.program.ops import CacheGroup, Op, Value
 from warmline.program.program import Program
 
 _ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
@@ -151,13 +151,15 @@ class Interpreter:
             case ops.DeltaRule():
                 return self._kernels.delta_rule(op, *_delta_inputs(op.state, *x), cache, rows)
             case ops.Keep():
-                cache[rows.blocks(cache, False, rows.position), rows.position % BLOCK_TOKENS] = x[
-                    0
-                ].to(cache.dtype)
+                cache[
+                    rows.blocks(cache, CacheGroup.FULL, rows.position), rows.position % BLOCK_TOKENS
+                ] = x[0].to(cache.dtype)
                 return x[0][:, :0]
             case ops.Recall():
                 position = rows.position - op.lag
-                return cache[rows.blocks(cache, False, position), position % BLOCK_TOKENS].float()
+                return cache[
+                    rows.blocks(cache, CacheGroup.FULL, position), position % BLOCK_TOKENS
+                ].float()
         return _convolve(x[0], x[1][0], cache, rows)
 
     def _plain(self, op: Op, x: list[Tensor], rows: Rows) -> Tensor:
@@ -227,12 +229,17 @@ def _convolve(x: Tensor, weights: Tensor, cache: Tensor, rows: Rows) -> Tensor:
     start, end = rows.starts[rows.sequence], (rows.starts + rows.counts)[rows.sequence]
     for back in range(taps.shape[1]):
         position = rows.position - back
-        stored = cache[rows.blocks(cache, True, position), :, position % BLOCK_TOKENS].flatten(1)
+        stored = cache[
+            rows.blocks(cache, CacheGroup.RECURRENT, position), :, position % BLOCK_TOKENS
+        ].flatten(1)
         stored = torch.where((position >= 0)[:, None], stored, 0)
         y += torch.where((position >= start)[:, None], x.roll(back, 0), stored) * taps[:, back]
     # Where neighbouring blocks are the same memory, only the later row may write.
-    blocks, later = rows.blocks(cache, True, rows.position), rows.position + BLOCK_TOKENS
-    is_replaced = (later < end) & (rows.blocks(cache, True, later) == blocks)
+    blocks, later = (
+        rows.blocks(cache, CacheGroup.RECURRENT, rows.position),
+        rows.position + BLOCK_TOKENS,
+    )
+    is_replaced = (later < end) & (rows.blocks(cache, CacheGroup.RECURRENT, later) == blocks)
     blocks = torch.where(is_replaced, len(cache) - 1, blocks)
     cache[blocks, :, rows.position % BLOCK_TOKENS] = x.unflatten(1, (cache.shape[1], -1))
     return y

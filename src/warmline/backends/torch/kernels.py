@@ -33,7 +33,7 @@ def turn_and_store(
     size, position = op.state.head_size, rows.position - op.lag
     q, k, v = [x.contiguous() for x in inputs] + [None] * (3 - len(inputs))
     assert q is not None
-    y, blocks = torch.empty_like(q), rows.blocks(cache, bool(op.state.reach), position)
+    y, blocks = torch.empty_like(q), rows.blocks(cache, op.state.group, position)
     heads, key_heads = q.shape[1] // size, 0 if k is None else op.state.heads
     half = 0 if angles is None else angles.shape[1] // 2
     sources.turn_and_store[(len(q), heads + key_heads)](
@@ -67,7 +67,7 @@ def attend(op: Attention, queries: Tensor, cache: Tensor, rows: Rows) -> Tensor:
     left = (rows.counts[sequence] - index * tokens).clamp(max=tokens) * is_live
     position = rows.starts[sequence] + index * tokens - op.lag
     described = torch.stack([sequence, first_row, left, position], 1)
-    y, table = torch.zeros_like(queries), rows.tables[int(bool(op.state.reach))]
+    y, table = torch.zeros_like(queries), rows.tables[op.state.group]
     sources.attend[(tiles, heads)](
         queries,
         y,
@@ -91,7 +91,11 @@ def attend(op: Attention, queries: Tensor, cache: Tensor, rows: Rows) -> Tensor:
 def delta_rule(
     op: DeltaRule, queries: Tensor, records: Tensor, cache: Tensor, rows: Rows
 ) -> Tensor:
-    state, table, firsts = op.state, rows.tables[1], rows.counts.cumsum(0) - rows.counts
+    state, table, firsts = (
+        op.state,
+        rows.tables[op.state.group],
+        rows.counts.cumsum(0) - rows.counts,
+    )
     keys, values = state.key_size, state.head_size
     y = records.new_zeros((len(records), state.heads * values))
     sources.delta_rule[(len(firsts), state.heads)](

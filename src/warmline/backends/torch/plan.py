@@ -7,9 +7,9 @@ from functools import partial
 
 import torch
 
-from warmline.backends.blocks import BlockLayout
+from warmline.backends.blocks import BlockLayout, block_bytes
 from warmline.backends.memory import MARGIN, MemoryPlan
-from warmline.backends.plan import LoadContext
+from warmline.backends.plan import BackendConfig, LoadContext
 from warmline.backends.torch.adapters import patch_bytes
 from warmline.backends.torch.backend import TorchBackend
 from warmline.backends.torch.rounds import LOGIT_ROWS
@@ -17,8 +17,8 @@ from warmline.backends.torch.state import head_bytes
 from warmline.backends.torch.weights import weight_bytes
 from warmline.errors import LoadError, require_extra
 from warmline.lora.patch import Patch
+from warmline.program.ops import CacheGroup
 from warmline.program.program import Program
-from warmline.runtime.options import Options
 from warmline.system.machine import free_memory
 from warmline.weights.network import Network
 
@@ -26,19 +26,19 @@ GRAPHS_MARGIN = 10**9  # on a card, for captured graphs, compiled kernels and li
 
 
 class TorchPlan:
-    def __init__(self, target: Network, drafter: Network | None, options: Options) -> None:
-        self._options, self._networks = options, [n for n in (target, drafter) if n]
-        self.shares_memory = options.device != "cuda"
-        if "int4" in target.precision.values() or options.kv_cache_dtype == "int8":
+    def __init__(self, target: Network, drafter: Network | None, config: BackendConfig) -> None:
+        self._config, self._networks = config, [n for n in (target, drafter) if n]
+        self.shares_memory = config.device != "cuda"
+        if "int4" in target.precision.values() or config.kv_cache_dtype == "int8":
             raise LoadError("int4 weights and an int8 cache need the native backend, on a CPU")
-        is_float32 = "float32" in (options.kv_cache_dtype, options.dtype)
+        is_float32 = config.kv_cache_dtype == "float32"
         self._cache_dtype = torch.float32 if is_float32 else torch.bfloat16
         self.blocks, self.whole_blocks = (
             self._layouts(target.programs),
             self._layouts(target.whole.programs),
         )
         drafters = [self._layouts(network.programs) for network in self._networks[1:]]
-        self.draft_block_bytes = sum(passing.size for _, passing in drafters)
+        self.draft_state_bytes = sum(drafter[CacheGroup.RECURRENT].size for drafter in drafters)
         self.summary: dict[str, object] = {
             "backend": "torch",
             "device": "cpu" if self.shares_memory else "cuda",
@@ -49,33 +49,32 @@ class TorchPlan:
             drafter=sum(map(weight_bytes, self._networks[1:])),
             adapters=0,
             scratch=self._scratch_bytes(),
-            block=sum(lasting.size for lasting, _ in [self.blocks, *drafters]),
-            passing_block=self.blocks[True].size,
+            block_bytes=block_bytes([self.blocks, *drafters]),
             margin=MARGIN if self.shares_memory else GRAPHS_MARGIN,
             cache_share=0.25 if self.shares_memory else 0.9,
         )
 
     def free_memory(self) -> int:
-        return free_memory() if self.shares_memory else _free_on_card(self._options)
+        return free_memory() if self.shares_memory else _free_on_card(self._config)
 
     def adapter_bytes(self, patches: list[Patch]) -> int:
         return patch_bytes(patches, self._networks[0])
 
     def load(self, context: LoadContext) -> TorchBackend:
         layouts = [self._layouts(network.programs) for network in self._networks]
-        return TorchBackend(self._networks, layouts, self._cache_dtype, self._options, context)
+        return TorchBackend(self._networks, layouts, self._cache_dtype, self._config, context)
 
     def _layouts(self, programs: Sequence[Program]) -> list[BlockLayout]:
         element = self._cache_dtype.itemsize
         size = partial(head_bytes, element=element)
-        return [BlockLayout(programs, is_passing, size, element) for is_passing in (False, True)]
+        return [BlockLayout(programs, group, size, element) for group in CacheGroup]
 
     def _scratch_bytes(self) -> int:
         """An upper estimate, which warm-up checks against the peak that it measures."""
-        (program,), rows = self._networks[0].programs, self._options.max_num_batched_tokens
+        (program,), rows = self._networks[0].programs, self._config.max_num_batched_tokens
         body = program.ops[: program.ops.index(program.head)]
         widest, vocabulary = max(op.output.width for op in body), program.logits.width
-        sequences = min(rows, self._options.max_num_seqs)
+        sequences = min(rows, self._config.max_num_seqs)
         tables = sequences * 6 * (vocabulary + program.context_length) + rows * math.ceil(
             vocabulary / 8
         )
@@ -83,7 +82,7 @@ class TorchPlan:
         return rows * widest * 4 * 10 + tables + sampler
 
 
-def _free_on_card(options: Options) -> int:
+def _free_on_card(config: BackendConfig) -> int:
     if not torch.cuda.is_available():
         why = (
             "PyTorch finds no GPU or driver"
@@ -92,8 +91,8 @@ def _free_on_card(options: Options) -> int:
         )
         raise LoadError(f'device is "cuda", but {why}')
     require_extra("torch", "triton")
-    ranks, cards = options.tensor_parallel_size, torch.cuda.device_count()
-    if options.distributed_executor_backend == "mp" and ranks > cards:
+    ranks, cards = config.ranks, torch.cuda.device_count()
+    if config.are_ranks_local and ranks > cards:
         raise LoadError(f"{ranks} ranks need a GPU each, but this host has {cards}")
     if torch.cuda.is_initialized():  # a closed model's memory is still PyTorch's
         gc.collect()

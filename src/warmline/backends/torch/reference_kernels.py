@@ -10,7 +10,7 @@ from warmline.backends.torch.adapters import Bank
 from warmline.backends.torch.batch import Rows
 from warmline.backends.torch.weights import Weight
 from warmline.engine.step import BLOCK_TOKENS
-from warmline.program.ops import Attention, DeltaRule
+from warmline.program.ops import Attention, CacheGroup, DeltaRule
 
 GOLDEN = 0x9E3779B97F4A7C15 - 2**64  # these are csrc/runtime/sampler.cpp's, as signed numbers
 
@@ -34,7 +34,7 @@ def turn_and_store(
             turned = [a * cosines - b * sines, b * cosines + a * sines, x[..., angles.shape[1] :]]
             heads[index] = torch.cat(turned, 2)
     position = rows.position - op.lag
-    blocks = rows.blocks(cache, bool(op.state.reach), position)
+    blocks = rows.blocks(cache, op.state.group, position)
     for part, x in enumerate(heads[1:]):
         cache[blocks, :, part, position % BLOCK_TOKENS] = x.to(cache.dtype)
     return heads[0].flatten(1)
@@ -42,7 +42,7 @@ def turn_and_store(
 
 def attend(op: Attention, queries: Tensor, cache: Tensor, rows: Rows) -> Tensor:
     y, window = torch.zeros_like(queries), op.window or 2**31
-    for own, start, table in _sequences(rows, bool(op.state.reach)):
+    for own, start, table in _sequences(rows, op.state.group):
         asking = torch.arange(own.stop - own.start, device=y.device) + start - op.lag
         seen = torch.arange(
             max(0, start - op.lag - window + 1), int(asking[-1]) + 1, device=y.device
@@ -75,7 +75,7 @@ def delta_rule(
         return decay * matrix + key.mT * (rate * (value - key @ (decay * matrix)))
 
     y = records.new_zeros((*records.shape[:2], values))
-    for own, start, table in _sequences(rows, is_passing=True):
+    for own, start, table in _sequences(rows, op.state.group):
         block = table[max(start - 1, 0) // BLOCK_TOKENS]
         matrix = matrices[block].clone() if start else torch.zeros_like(matrices[0])
         for slot in range((start - 1) % BLOCK_TOKENS + 1 if start else 0):
@@ -131,12 +131,12 @@ def _shifted(x: Tensor, bits: int) -> Tensor:
     return x >> bits & (1 << 64 - bits) - 1
 
 
-def _sequences(rows: Rows, is_passing: bool) -> Iterator[tuple[slice, int, Tensor]]:
+def _sequences(rows: Rows, group: CacheGroup) -> Iterator[tuple[slice, int, Tensor]]:
     """The rows, first position and blocks of each that has rows."""
     first = 0
     for index, (start, count) in enumerate(
         zip(rows.starts.tolist(), rows.counts.tolist(), strict=True)
     ):
         if count:
-            yield slice(first, first + count), start, rows.tables[int(is_passing), index].long()
+            yield slice(first, first + count), start, rows.tables[group, index].long()
         first += count

@@ -1,4 +1,4 @@
-"""From logits to tokens and log probabilities, as csrc/runtime/sampler.cpp does and with its noise."""
+"""Samples as csrc/runtime/sampler.cpp does, with the same noise."""
 
 from types import ModuleType
 

@@ -1,126 +1,136 @@
-"""Gives sequences blocks, and moves their cursors over what was computed before."""
+"""Gives sequences blocks in every KV cache group, and moves them past cached prefixes."""
 
-import math
 import time
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from warmline.engine.kv_cache.block_store import BlockStore
-from warmline.engine.kv_cache.groups import PassingBlocks
+from warmline.engine.kv_cache.full_attention import FullAttentionGroup
+from warmline.engine.kv_cache.group import KVCacheGroup
+from warmline.engine.kv_cache.recurrent import RecurrentGroup
+from warmline.engine.kv_cache.sliding_window import SlidingWindowGroup
+from warmline.engine.kv_cache.spec import WindowSpec
 from warmline.engine.sequence import Sequence
 from warmline.engine.step import BLOCK_TOKENS
+from warmline.program.ops import CacheGroup
+
+_GROUPS = {CacheGroup.WINDOW: SlidingWindowGroup, CacheGroup.RECURRENT: RecurrentGroup}
 
 
-class Cache:
-    def __init__(self, lasting: BlockStore, passing: PassingBlocks, keeps: bool) -> None:
-        """Unless it `keeps` blocks, nothing is reused."""
-        self.pool, self.passing = lasting.pool, passing
-        self._lasting, self._keeps = lasting, keeps
+@dataclass(frozen=True)
+class KVCacheConfig:
+    enable_prefix_caching: bool
+    max_num_batched_tokens: int
+
+
+class KVCacheManager:
+    """Only `load_prefix` waits for the disk. The scheduler calls the rest."""
+
+    def __init__(
+        self,
+        stores: Mapping[CacheGroup, BlockStore],
+        specs: list[WindowSpec],
+        config: KVCacheConfig,
+    ) -> None:
+        is_caching, chunk_tokens = config.enable_prefix_caching, config.max_num_batched_tokens
+        # Every model has this group, whose chain of blocks says which prefixes have been seen.
+        self.full = FullAttentionGroup(stores[CacheGroup.FULL], is_caching)
+        self.groups: list[KVCacheGroup] = [
+            self.full,
+            *(_GROUPS[s.group](stores[s.group], is_caching, s, chunk_tokens) for s in specs),
+        ]
+        self._is_caching = is_caching
+        self._is_recurrent = any(spec.group is CacheGroup.RECURRENT for spec in specs)
 
     def admit(self, sequence: Sequence) -> bool:
-        """Only with room for all of its tokens."""
-        if not self.passing.admit(sequence):
-            return False
+        """Shares the prefix that is in memory, and allocates the rest. False if it doesn't fit."""
         cached_before = sequence.cached_tokens
-        self._aim(sequence)
-        while sequence.computed < sequence.aim and self._share_block(sequence):
-            pass
-        if not (has_room := self.grow(sequence, len(sequence.tokens))):
-            sequence.cached_tokens = cached_before
-            self.release(sequence)
-        return has_room
+        if all(group.admit(sequence) for group in self.groups):
+            self._find_hit(sequence, on_disk=False)
+            while sequence.is_loading and self.full.share_next_block(sequence):
+                self._skip_block(sequence)
+            if self.allocate_all(sequence):
+                return True
+        sequence.cached_tokens = cached_before
+        self.free(sequence)
+        return False
 
-    def grow(self, sequence: Sequence, positions: int) -> bool:
-        missing = math.ceil(positions / BLOCK_TOKENS) - len(sequence.blocks)
-        if missing > self.pool.available:
-            return False
-        sequence.blocks.extend(self.pool.allocate() for _ in range(missing))
-        return True
+    def allocate_all(self, sequence: Sequence) -> bool:
+        """Full-attention blocks for all of its tokens; or none, if there are too few."""
+        if fits := self.full.can_allocate(sequence, len(sequence.tokens)):
+            self.full.allocate(sequence, len(sequence.tokens))
+        return fits
 
-    def reserve(self, sequence: Sequence, positions: int) -> int:
-        """Up to that many, from the blocks that are to spare. Returns how many."""
-        positions = min(positions, (len(sequence.blocks) + self.pool.available) * BLOCK_TOKENS)
-        self.grow(sequence, positions)
-        return self.passing.extend(sequence, positions)
+    def allocate(self, sequence: Sequence, positions: int) -> int:
+        """Blocks in every group for up to that many positions. Returns how many they cover."""
+        for group in self.groups:
+            positions = group.allocate(sequence, positions)
+        return positions
 
-    def catch_up(self, sequence: Sequence, deadline: float) -> bool:
-        """Skips what is in memory or on disk. False if time ran out, and there is more."""
-        if sequence.computed >= sequence.aim:
-            self._aim(sequence)
-        while sequence.computed < sequence.aim:
-            if self._share_block(sequence):
-                continue
-            if not self._restore_block(sequence):
-                sequence.aim = sequence.computed
-            elif time.monotonic() > deadline:
-                return False
-        return True
+    def load_prefix(self, sequence: Sequence, deadline: float) -> bool:
+        """Moves its cursor over what is on disk, or was computed since it was admitted.
 
-    def resume(self, sequence: Sequence) -> bool:
-        """False if a passing block was evicted or damaged after all. It must then start over."""
-        if not (is_whole := self.passing.resume(sequence)):
-            self.passing.drop(sequence)
-            sequence.reuse_limit, sequence.cached_tokens = sequence.computed - 1, 0
-        return is_whole
+        At the deadline it is left `is_loading`, for the next call. Returns False if a block turned
+        out to be evicted or damaged: the sequence must then be preempted, to try a shorter prefix.
+        """
+        if not (sequence.is_decoding or sequence.is_loading):
+            self._find_hit(sequence, on_disk=True)
+        while sequence.is_loading:
+            if self.full.share_next_block(sequence):
+                self._skip_block(sequence)
+            elif self.full.load_next_block(sequence):
+                self._skip_block(sequence)
+                if sequence.is_loading and time.monotonic() > deadline:
+                    return True
+            else:
+                sequence.hit_length = sequence.computed
+        if all(group.resume(sequence) for group in self.groups):
+            return True
+        sequence.max_hit_length, sequence.cached_tokens = sequence.computed - 1, 0
+        return False
 
-    def awaited_key(self, sequence: Sequence) -> bytes | None:
-        """Of a block that, if another sequence is about to compute it, is worth waiting for."""
+    def next_needed_hash(self, sequence: Sequence) -> bytes | None:
+        """Of the block to wait for, if another sequence is about to compute it."""
         index, end = sequence.computed // BLOCK_TOKENS, sequence.reusable_blocks
-        if not self._keeps or index >= end:
+        if not self._is_caching or index >= end:
             return None
-        return sequence.key(end - 1 if self.passing.reach.is_recurrent else index)
+        # Recurrent state is cached only at snapshots, of which the prompt's end is sure to be one.
+        return sequence.block_hash(end - 1 if self._is_recurrent else index)
 
-    def commit(self, sequence: Sequence, full_before: int) -> None:
-        filled = range(full_before, sequence.computed // BLOCK_TOKENS)
-        if self._keeps and filled:
-            self._lasting.publish(
-                {sequence.key(i): sequence.blocks[i] for i in filled}, sequence.owner
-            )
-        self.passing.commit(sequence, filled)
+    def commit(self, sequence: Sequence, computed_before: int) -> None:
+        filled = range(computed_before // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS)
+        for group in self.groups:
+            group.commit(sequence, filled)
 
-    def retire(self, sequence: Sequence) -> None:
-        if self._keeps:
-            self._lasting.mark_used(sequence.keys(), sequence.owner)
-        self.release(sequence)
+    def finish(self, sequence: Sequence) -> None:
+        self.full.mark_used(sequence)
+        self.free(sequence)
 
-    def release(self, sequence: Sequence) -> None:
-        self.passing.release(sequence)
-        self.pool.release(sequence.blocks)
-        del sequence.blocks[:]
-        sequence.computed = sequence.aim = 0
+    def free(self, sequence: Sequence) -> None:
+        for group in self.groups:
+            group.free(sequence)
+        sequence.computed = sequence.hit_length = 0
 
-    def forget(self) -> None:
-        self.pool.forget()
-        self.passing.tier.pool.forget()
+    def reset_prefix_cache(self) -> None:
+        for group in self.groups:
+            group.pool.reset_prefix_cache()
 
-    def _aim(self, sequence: Sequence) -> None:
-        """Finds the furthest position at which every kind of state is at hand."""
-        first = last = sequence.computed // BLOCK_TOKENS
-        while (
-            self._keeps
-            and last < sequence.reusable_blocks
-            and self._lasting.has(sequence.key(last))
-        ):
-            last += 1
-        sequence.branch = max(sequence.branch, last if last > first else 0)
-        sequence.aim = self.passing.last_stop(sequence, first, last) * BLOCK_TOKENS
+    def _find_hit(self, sequence: Sequence, on_disk: bool) -> None:
+        """Sets `hit_length` to the furthest position at which every group can resume."""
+        first = sequence.computed // BLOCK_TOKENS
+        last = sequence.reusable_blocks if self._is_caching else first
+        hit = self.full.longest_hit(sequence, first, last, on_disk)
+        sequence.common_blocks = max(sequence.common_blocks, hit if hit > first else 0)
+        # One group's shorter hit may be a place where another can't resume, so go round again.
+        while hit != (shorter := self._shortest_hit(sequence, first, hit, on_disk)):
+            hit = shorter
+        sequence.hit_length = hit * BLOCK_TOKENS
 
-    def _share_block(self, sequence: Sequence) -> bool:
-        index = sequence.computed // BLOCK_TOKENS
-        if (block := self.pool.share(sequence.key(index))) is None:
-            return False
-        if index < len(sequence.blocks):
-            self.pool.release([sequence.blocks[index]])
-            sequence.blocks[index] = block
-        else:
-            sequence.blocks.append(block)
-        self._skip_block(sequence)
-        return True
-
-    def _restore_block(self, sequence: Sequence) -> bool:
-        index = sequence.computed // BLOCK_TOKENS
-        if is_there := self._lasting.restore(sequence.key(index), sequence.blocks[index]):
-            self._skip_block(sequence)
-        return is_there
+    def _shortest_hit(self, sequence: Sequence, first: int, last: int, on_disk: bool) -> int:
+        hits = (group.longest_hit(sequence, first, last, on_disk) for group in self.groups[1:])
+        return min(hits, default=last)
 
     def _skip_block(self, sequence: Sequence) -> None:
-        self.passing.drop(sequence)
+        for group in self.groups:
+            group.skip(sequence)
         sequence.skip_block()

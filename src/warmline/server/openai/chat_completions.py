@@ -133,7 +133,7 @@ class _Completion:
             "model": model.name,
         }
         if body.truncation == "auto":
-            self._head["dropped_messages"] = request.delivery.dropped_messages
+            self._head["dropped_messages"] = request.options.dropped_messages
 
     async def whole(self) -> Json:
         choices = []
@@ -170,7 +170,7 @@ class _Completion:
     def _logprobs(self, output: CompletionOutput) -> Json | None:
         if output.logprobs is None:
             return None
-        token_bytes = self._served.loaded.plan.tokenizer.token_bytes
+        token_bytes = self._served.loaded.tokenizer.token_bytes
         content = []
         for token, row in zip(output.token_ids, output.logprobs, strict=True):
             entries = {

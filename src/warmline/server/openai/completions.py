@@ -9,7 +9,7 @@ from typing import ClassVar
 from fastapi import APIRouter, Response
 from pydantic import Field, StrictInt
 
-from warmline.engine.request import Delivery
+from warmline.engine.request import RequestOptions
 from warmline.errors import InputError
 from warmline.outputs import CompletionOutput, Logprob, RequestOutput
 from warmline.server.openai.fields import DONE, Sampled, usage_body
@@ -56,9 +56,9 @@ class _Completion:
         params = body.sampling_params(
             logprobs=body.logprobs, prompt_logprobs=body.logprobs if body.echo else None
         )
-        delivery = Delivery(is_streamed=body.stream, cache_salt=body.cache_salt)
+        delivery = RequestOptions(is_streamed=body.stream, cache_salt=body.cache_salt)
         self._requests = loaded.requests(prompts, params, model.adapter, delivery)
-        self._served, self._body, self._tokenizer = served, body, loaded.plan.tokenizer
+        self._served, self._body, self._tokenizer = served, body, loaded.tokenizer
         self._first_outputs: dict[str, RequestOutput] = {}  # which have the prompt's scores
         self._offsets: dict[int, int] = {}  # characters so far, by choice
         self.usage = Usage()

@@ -84,7 +84,7 @@ class _Response:
             "object": "response",
             "created_at": int(time.time()),
             "model": model.name,
-            "dropped_messages": self._turn.request.delivery.dropped_messages,
+            "dropped_messages": self._turn.request.options.dropped_messages,
             **dict.fromkeys(("error", "incomplete_details", "usage")),
         }
 

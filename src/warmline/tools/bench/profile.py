@@ -48,7 +48,7 @@ def measure_ceilings(llm: LLM) -> Ceilings:
         zeros = allocate(rows * _native.quantized_row_bytes(WIDTH)).reshape(rows, -1)
         stage = _native.Stage.linears([_native.Linear(0, weights, x, zeros, y)])
         step, best = (
-            Step.of([Entry(array("i", [0] * rows), array("i", [0] * rows), 0, rows)]),
+            Step.of([Entry(array("i", [0] * rows), [[0] * rows], 0, rows)]),
             math.inf,
         )
         for _ in range(repeats):

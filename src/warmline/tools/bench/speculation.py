@@ -57,6 +57,6 @@ class Decoding(NamedTuple):
 
 def decode(llm: LLM, prompt: str, max_tokens: int, temperature: float = 0) -> Decoding:
     params = SamplingParams(max_tokens=max_tokens, min_tokens=2, temperature=temperature, seed=0)
-    if llm._loaded.plan.template.sources:
+    if llm._loaded.template.sources:
         return Decoding.of(llm.chat([{"role": "user", "content": prompt}], params)[0])
     return Decoding.of(llm.generate(prompt, params)[0])

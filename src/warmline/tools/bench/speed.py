@@ -33,10 +33,11 @@ def tokens_a_second(
     llm: LLM, load: Load, random: np.random.Generator, adapters: Sequence[str] = ()
 ) -> float:
     """The streams take `adapters` in turn."""
-    model_config = llm._loaded.plan.model_config
+    model_config = llm._loaded.model_config
     if load.prompt_tokens + load.new_tokens >= model_config.context_length:
         raise ContextLengthError(
-            f"the {load.name} load does not fit in the context of {model_config.context_length} tokens"
+            f"the {load.name} load does not fit in the context of "
+            f"{model_config.context_length} tokens"
         )
     prompts = random.integers(model_config.vocabulary, size=(load.streams, load.prompt_tokens))
     # The first token comes with the prompt.
