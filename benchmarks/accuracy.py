@@ -27,7 +27,7 @@ def measure(model: str, extra_texts: list[Path], chunks: int, stack: ExitStack) 
         return stack.enter_context(closing(LoadedModel(model, for_scoring(Options(**options)))))
 
     exact, ours = load(dtype="float32"), [load(**each) for each in OURS.values()]
-    setup = (WORKSPACE, exact.plan.folder, Path(model).name, usable_cores())
+    setup = (WORKSPACE, exact.plan.source.path, Path(model).name, usable_cores())
     peers = [LlamaCpp(*setup, weights) for weights in THEIRS]
     # Equal perplexities show that both engines scored the same tokens.
     print_row(model, *OURS, *THEIRS, "float32 perplexity in each", is_header=True)

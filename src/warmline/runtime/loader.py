@@ -13,9 +13,7 @@ from warmline.backends.plan import BackendConfig, BackendPlan
 from warmline.engine.kv_cache.spec import window_specs
 from warmline.engine.request import ModelConfig
 from warmline.errors import InputError, LoadError, require_extra
-from warmline.inputs.chat_template import ChatTemplate, read_templates
 from warmline.inputs.grammar import GrammarCompiler
-from warmline.inputs.tokenizer import Tokenizer, special_tokens
 from warmline.lora.reader import CONFIG, WEIGHTS, Adapter, AdapterReader, about_adapter
 from warmline.models import read_family
 from warmline.models.family import Config
@@ -28,16 +26,13 @@ from warmline.spec_decode.draft_state import DRAFT_STATE_BUFFERS, buffer_blocks
 from warmline.spec_decode.loading import read_drafter
 from warmline.spec_decode.speculator import MAX_DRAFT_TOKENS
 from warmline.system.progress import track
-from warmline.weights.checkpoint import (
-    QUANTIZED_ADVICE,
-    Checkpoint,
-    RandomCheckpoint,
-    stored_tensors,
-)
+from warmline.weights.checkpoint import Checkpoint, RandomCheckpoint
 from warmline.weights.network import Network
 from warmline.weights.precision import plan_precision
-from warmline.weights.sources.hub import find_folder, find_model, read_json
-from warmline.weights.text_model import open_checkpoint, stored_naming
+from warmline.weights.sources.folder import FolderSource
+from warmline.weights.sources.hub import find_folder, find_model
+from warmline.weights.sources.safetensors import QUANTIZED_ADVICE
+from warmline.weights.sources.source import ModelSource
 
 logger = logging.getLogger("warmline")
 
@@ -59,24 +54,23 @@ class ModelPlan:
         self.name, self.options = str(model), options
         self.config = config = RuntimeConfig.resolve(options)
         is_dummy = options.load_format == "dummy"
-        self.folder = find_model(model, options.revision, with_weights=not is_dummy)
-        outer = Config(read_json(self.folder / "config.json"), options.max_model_len)
+        self.source: ModelSource = FolderSource(find_model(model, options.revision, not is_dummy))
+        outer = Config(self.source.config(), options.max_model_len)
         if outer.get("quantization_config") or outer.get("quantization"):
             raise LoadError(f"{model} has a quantization_config: {QUANTIZED_ADVICE}")
         family, self.hf_config = read_family(outer)
         self.program = family.trace(self.hf_config)
         self.checkpoint: Checkpoint = RandomCheckpoint()
         if not is_dummy:
-            stored = stored_tensors(self.folder)
-            self.program = self.program.renamed(stored_naming(stored))
-            self.checkpoint = open_checkpoint(self.folder, stored, self.program, family)
+            self.program, self.checkpoint = self.source.open_checkpoint(self.program, family)
         modules = self.program.modules
         self.precision = plan_precision(
             modules, self.checkpoint, config.precision, family.keep_in_fp32
         )
-        self.tokenizer, self.template = self._read_text_files()
+        self.tokenizer = self.source.tokenizer()
+        self.template = self.source.chat_template(self.tokenizer)
 
-        target = Network(self.folder, (self.program,), self.checkpoint, self.precision)
+        target = Network(self.source.path, (self.program,), self.checkpoint, self.precision)
         self.drafter, kept = None, keeps(self.program) if keeps else {}
         if config.speculative.model not in ("ngram", "none"):
             self.drafter = read_drafter(config.speculative, target, self.tokenizer)
@@ -95,9 +89,7 @@ class ModelPlan:
         self.memory = memory or plan_kv_cache(
             self._needs(), self.program.context_length, self.window_specs, config.memory
         )
-        self.model_config = self._model_config(
-            outer, read_json(self.folder / "generation_config.json")
-        )
+        self.model_config = self._model_config(outer, self.source.generation_config())
 
     def _plan_ranks(self, target: Network) -> list[BackendPlan]:
         config, ranks = self.config.backend, self.config.backend.ranks
@@ -137,17 +129,6 @@ class ModelPlan:
             drafter=needs.drafter + draft_state,
             adapters=self._resident_bytes(self.adapters),
         )
-
-    def _read_text_files(self) -> tuple[Tokenizer, ChatTemplate]:
-        config = {
-            name: value
-            for file in ("special_tokens_map.json", "chat_template.json", "tokenizer_config.json")
-            for name, value in read_json(self.folder / file).items()
-            if value is not None
-        }
-        special = special_tokens(config)
-        template = ChatTemplate(read_templates(self.folder, config.get("chat_template")), special)
-        return Tokenizer(self.folder / "tokenizer.json", special), template
 
     def read_adapter(self, name: str, source: str | Path) -> Adapter:
         """Checks all of it, and keeps none of its weights."""
@@ -189,7 +170,7 @@ class ModelPlan:
         try:
             defaults = SamplingParams.from_generation_config(generation)
         except InputError as error:
-            raise LoadError(f"in {self.folder / 'generation_config.json'}, {error}") from error
+            raise LoadError(f"in {self.source.path / 'generation_config.json'}, {error}") from error
         return ModelConfig(
             tokenizer=self.tokenizer,
             vocabulary=vocabulary,

@@ -108,7 +108,7 @@ def _load_rank(
 
 def _load_ranks(plan: ModelPlan) -> DistributedBackend:
     config = plan.config.backend
-    model: str | Path = plan.folder
+    model: str | Path = plan.source.path
     launch: Callable[[], list[Handle]] = partial(mp_executor.launch, config.ranks)
     if not config.are_ranks_local:
         require_extra("the ray executor", "ray", "ray", "torch")

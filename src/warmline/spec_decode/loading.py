@@ -19,17 +19,17 @@ from warmline.program.ops import Tensor, Value
 from warmline.program.program import Program
 from warmline.spec_decode.heads import eagle, eagle3, medusa, mlp_speculator, mtp
 from warmline.spec_decode.heads.head import HeadSource
-from warmline.weights.checkpoint import (
-    Checkpoint,
+from warmline.weights.checkpoint import Checkpoint
+from warmline.weights.network import Network
+from warmline.weights.precision import PrecisionConfig, plan_precision
+from warmline.weights.sources.folder import stored_naming
+from warmline.weights.sources.hub import INDEX, find_folder, read_json
+from warmline.weights.sources.safetensors import (
     SafetensorsCheckpoint,
     StoredTensor,
     list_tensors,
     stored_tensors,
 )
-from warmline.weights.network import Network
-from warmline.weights.precision import PrecisionConfig, plan_precision
-from warmline.weights.sources.hub import INDEX, find_folder, read_json
-from warmline.weights.text_model import stored_naming
 
 # EAGLE-3 has all the tensors that EAGLE is known by, so it comes first.
 HEADS = MappingProxyType(

@@ -9,7 +9,7 @@ from warmline.models.family import Config
 from warmline.program.ops import Embed, Join, Module, Value
 from warmline.program.program import Program
 from warmline.program.tracer import Tracer
-from warmline.weights.checkpoint import StoredTensor
+from warmline.weights.sources.safetensors import StoredTensor
 
 HIDDEN = "hidden"  # the store of the target's last hidden state, after its final norm
 STATE = "state"  # the store in which a head leaves its own, for its next guess

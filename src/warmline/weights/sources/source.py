@@ -1,0 +1,30 @@
+"""What the loader asks of a model's files, whichever format they are in."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from warmline.inputs.chat_template import ChatTemplate
+from warmline.inputs.tokenizer import Tokenizer
+from warmline.models.family import Family
+from warmline.program.program import Program
+from warmline.weights.checkpoint import Checkpoint
+
+
+class ModelSource(Protocol):
+    """Everything is given in transformers' terms: its config fields, tensor names and layouts."""
+
+    path: Path  # a folder or a file, from which another process can open the same model
+
+    def config(self) -> Mapping[str, Any]:
+        """As config.json would have it."""
+
+    def generation_config(self) -> Mapping[str, Any]:
+        """As generation_config.json would have it: end tokens, and default sampling settings."""
+
+    def tokenizer(self) -> Tokenizer: ...
+
+    def chat_template(self, tokenizer: Tokenizer) -> ChatTemplate: ...
+
+    def open_checkpoint(self, program: Program, family: Family) -> tuple[Program, Checkpoint]:
+        """Checks the stored tensors against the program, which it returns under their names."""
