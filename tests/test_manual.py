@@ -245,7 +245,7 @@ def test_limits_are_the_codes(llama, adapter, family_folder, tmp_path):
         "A grammar's masks": [grammar.MASK_SECONDS_A_TOKEN, grammar.MASK_SECONDS],
         "A template's time": [
             chat_template.SECONDS,
-            chat_template.SECONDS_A_MESSAGE,
+            chat_template.SECONDS_PER_MESSAGE,
             chat_template.MOST_SECONDS,
         ],
         "A template's output": [chat_template.MAX_CHARACTERS],

@@ -5,15 +5,15 @@ from dataclasses import replace
 from datetime import datetime
 from itertools import accumulate
 
-from warmline.chat.conversation import Chat, Renderer
+from warmline.chat.conversation import Chat
 from warmline.chat.formats.format import Messages
+from warmline.chat.prompt import PromptBuilder
 from warmline.chat.reasoning import Reasoning
+from warmline.chat.renderer import Renderer
 from warmline.chat.reply import Delta, Reply
 from warmline.chat.tool_choice import reply_grammar
-from warmline.chat.truncation import drop_oldest_turns
 from warmline.engine.request import RequestOptions
-from warmline.errors import ContextLengthError, InputError
-from warmline.inputs.chat_template import normalize_messages
+from warmline.errors import InputError
 from warmline.inputs.grammar import Grammar
 from warmline.outputs import CompletionOutput
 from warmline.runtime.loaded_model import LoadedModel
@@ -54,10 +54,10 @@ class Turn:
 
         self._messages = [*(transcript.messages if transcript else ()), *storable(chat.messages)]
         self._is_continued = chat.continue_final_message
-        everything = normalize_messages([*(preface or ()), *self._messages])
-        shown = self._fit(everything, renderer, params) if chat.truncate else everything
-        text = renderer.render(shown)
-        tokens, self._marks = self._encode(text)
+        prompt = PromptBuilder(loaded, renderer, self._history).build(
+            [*(preface or ()), *self._messages], chat.truncate, params.max_tokens
+        )
+        text, tokens, self._marks = prompt.text, prompt.token_ids, prompt.marks
 
         reasoning = Reasoning.of(text, plan.template.source, self._is_continued)
         self._reasoning = reasoning
@@ -75,7 +75,7 @@ class Turn:
                 cache_salt=chat.cache_salt,
                 owner=transcript.owner if transcript and will_save else None,
                 markers=tuple(markers),
-                dropped_messages=len(everything) - len(shown),
+                dropped_messages=prompt.dropped_messages,
             ),
             grammar and reasoning.before(grammar, spell),
         )
@@ -122,35 +122,3 @@ class Turn:
         self._loaded.sessions.save_turn(
             replace(self._transcript, messages=messages, history=history, response=response)
         )
-
-    def _encode(self, text: str) -> tuple[list[int], list[Mark]]:
-        """Keeps the ids of each earlier turn that the template still writes as it was."""
-        history = self._history
-        marks = [m for m in history.marks if text.startswith(history.text[: m.characters])]
-        last = max(marks, key=lambda mark: mark.tokens, default=Mark(0, 0, 0, 0))
-        # The template writes any special tokens itself.
-        new, tokenizer = text[last.characters :], self._loaded.tokenizer
-        rest = self._loaded.encode(new, add_special_tokens=False)
-        has_gained_space = rest and tokenizer.token_bytes(rest[0])[:1] == b" " and new[0] != " "
-        if last.characters and has_gained_space:  # which SentencePiece puts before a text
-            rest = tokenizer.encode_fragment(new)
-        return history.token_ids[: last.tokens] + rest, marks
-
-    def _fit(self, messages: Messages, renderer: Renderer, params: SamplingParams) -> Messages:
-        context = self._loaded.model_config.context_length
-        room = context // 4 if params.max_tokens is None else min(params.max_tokens, context // 2)
-
-        def fits(shown: Messages) -> bool:
-            try:
-                return len(self._encode(renderer.render(shown))[0]) + room <= context
-            except ContextLengthError:
-                return False
-
-        # At about four characters a token, a cut frees a quarter of the context.
-        return messages if fits(messages) else drop_oldest_turns(messages, context, fits)
-
-
-def prompt_tokens(loaded: LoadedModel, chat: Chat) -> list[int]:
-    """Of a stateless chat, whether or not they fit."""
-    text = Renderer(loaded.template, chat, None).render(normalize_messages(chat.messages))
-    return loaded.encode(text, add_special_tokens=False)

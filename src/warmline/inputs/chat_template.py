@@ -10,7 +10,7 @@ from warmline.inputs.model_json import read_model_json
 from warmline.system.sandbox import OverLimit, Sandbox, WorkerError
 
 # Of processor time. Some real templates go through all the messages for each of them.
-SECONDS, SECONDS_A_MESSAGE, MOST_SECONDS = 0.5, 0.001, 5.0
+SECONDS, SECONDS_PER_MESSAGE, MOST_SECONDS = 0.5, 0.001, 5.0
 MAX_CHARACTERS = 2**25
 
 _WORKER = Sandbox(Path(__file__).with_name("template_child.py"))
@@ -50,7 +50,7 @@ class ChatTemplate:
             "tools": tools,
             "add_generation_prompt": add_generation_prompt,
         }
-        seconds = min(SECONDS + SECONDS_A_MESSAGE * len(messages), MOST_SECONDS)
+        seconds = min(SECONDS + SECONDS_PER_MESSAGE * len(messages), MOST_SECONDS)
         moment = (now or datetime.now()).isoformat()
         try:
             text = _WORKER.call(

@@ -1,4 +1,4 @@
-"""Renders Jinja templates as transformers does, in a confined process.
+"""Renders Jinja templates as transformers does, in a sandboxed process.
 
 Jinja's sandbox keeps a checkpoint's template from running code, but not from running for ever or
 filling the memory.

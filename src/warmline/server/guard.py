@@ -16,14 +16,14 @@ from warmline.server.wire import failure_response
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_NESTING = 64
-# A body is parsed on the event loop, in a time that goes by these more than by its size.
+# Bodies are parsed on the event loop, and these counts bound that time better than the size does.
 MAX_CONTAINERS, MAX_VALUES = 2**15, 2**21
 BODY_SECONDS = 60
 UNREAD_SECONDS = 60  # that a client may leave its reply unread, once the buffers are full
 
 # These hold nothing private. The page asks for the key itself.
 _OPEN_PATHS = re.compile(r"/|/health|/page/[\w.]+")
-# Cheap, and wanted most when the server is full.
+# These don't count towards `max_requests`: they are cheap, and wanted most on a full server.
 _UNQUEUED_PATHS = re.compile(r"/(de)?tokenize|/v1/(sessions.*|(un)?load_lora_adapter)", re.DOTALL)
 
 

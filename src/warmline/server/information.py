@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import StrictInt
 
-from warmline.chat.turn import prompt_tokens
+from warmline.chat.prompt import prompt_tokens
 from warmline.server.failures import Failure
 from warmline.server.openai.chat_completions import ChatFields
 from warmline.server.served import Served, Server

@@ -15,8 +15,8 @@ _COUNTERS = {
     "prefix_cache_queries": "Prompt tokens looked up in the cache.",
     "prefix_cache_hits": "Prompt tokens found in the cache, in memory or on disk.",
     "num_preemptions": "Times that a sequence gave up its blocks.",
-    "spec_decode_num_draft_tokens": "Guesses that were checked.",
-    "spec_decode_num_accepted_tokens": "Guesses that were right.",
+    "spec_decode_num_draft_tokens": "Draft tokens that were verified.",
+    "spec_decode_num_accepted_tokens": "Draft tokens that were accepted.",
 }
 _HISTOGRAMS = {
     "request_queue_time_seconds": "From arrival to the first step.",
@@ -60,7 +60,7 @@ class Metrics:
         self._add_adapter_metrics(loaded)
 
     def _add_adapter_metrics(self, loaded: LoadedModel) -> None:
-        """Only two series an adapter, since there may be thousands."""
+        """Only two series per adapter, since there may be thousands."""
         registry, pool = self._registry, loaded.engine.scheduler.lora_slots
         gauges: dict[str, tuple[str, Callable[[], float]]] = {
             "registered": ("Adapters that can be named.", lambda: len(loaded.adapters.by_name)),

@@ -34,7 +34,7 @@ from warmline.storage.transcripts import Transcripts
 
 logger = logging.getLogger("warmline")
 
-CONVERSATIONS = 1024  # that a replica is remembered to have
+CONVERSATIONS = 1024  # per replica, that the router remembers sending there
 _SCOPE_FIELDS = ("type", "method", "path", "raw_path", "query_string", "headers", "scheme")
 
 # Loaded and unloaded while serving: by name, a path or None, and the change's number.
@@ -98,7 +98,7 @@ class _Replica:
     def _follow(self, changes: Changes) -> None:
         adapters = self._loaded.adapters
         for name, (path, number) in changes.items():
-            if number <= self._changes.get(name, (None, 0))[1]:  # a request may be overtaken
+            if number <= self._changes.get(name, (None, 0))[1]:  # requests may arrive out of order
                 continue
             self._changes[name] = (path, number)
             try:

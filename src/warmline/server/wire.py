@@ -19,7 +19,7 @@ Json = dict[str, Any]
 
 
 def _stop_at_first_error(schema: object) -> None:
-    """Or a long list takes gigabytes: an error an item, for each union member that it isn't."""
+    """Otherwise pydantic keeps an error per item and union member: gigabytes for a long list."""
     if isinstance(schema, dict):
         if schema.get("type") in ("list", "dict"):
             schema["fail_fast"] = True
@@ -32,7 +32,7 @@ class Body(BaseModel):
     """Null means absent. Unknown fields pass, but not known ones that can't be honoured."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
-    # Each with the values that ask for nothing.
+    # Fields that are refused, each with the values that ask for nothing and so pass.
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
 
     @model_validator(mode="before")
@@ -80,7 +80,7 @@ def event(data: Json) -> str:
 
 
 class EventStream(Response):
-    """Server-sent events. A comment keeps the connection alive while a long prompt is read."""
+    """Server-sent events. A comment keeps the connection alive during a long prefill."""
 
     def __init__(
         self,

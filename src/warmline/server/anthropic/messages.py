@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from fastapi import APIRouter, Response
 
+from warmline.chat.prompt import prompt_tokens
 from warmline.chat.reply import Part
-from warmline.chat.turn import Turn, prompt_tokens
+from warmline.chat.turn import Turn
 from warmline.inputs.model_json import read_model_json
 from warmline.outputs import CompletionOutput
 from warmline.server.anthropic.messages_input import SIGNATURE_PREFIX, CountBody, MessageBody
