@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import tiny
 from checks import bits, greedy, reference_model
 from commands import warmline
-from drafting import guess_logprobs, save_head
+from drafting import draft_logprobs, save_head
 from warmline import LLM, LoadError
 from warmline.tools.drafter_training.heads import KINDS
 
@@ -21,8 +21,8 @@ PROMPT = tiny.random_tokens(random.Random(0), 45)
 WEIGHTS = "model.safetensors"
 
 
-def guesses_of(model, drafter, **options):
-    """For each draft: the tokens before it, and its guesses with their log probabilities."""
+def drafts_of(model, drafter, **options):
+    """For each draft: the tokens before it, and its draft tokens with their log probabilities."""
     drafts = []
     fixed = {"speculative_model": drafter, "num_speculative_tokens": 3, "dtype": "float32"}
     with LLM(model, **fixed | options) as llm:
@@ -50,11 +50,11 @@ def test_a_head_equals_its_pytorch_version_also_after_a_disk_hit(kind, family, r
     model = request.getfixturevalue(family)
     head, reference = save_head(model, kind, tmp_path), reference_model(model)
     for cached, rows in ((0, 17), (32, 512)):
-        drafts, output = guesses_of(model, tmp_path, max_num_batched_tokens=rows)
+        drafts, output = drafts_of(model, tmp_path, max_num_batched_tokens=rows)
         assert output.num_cached_tokens == cached
-        for tokens, guesses in drafts:
-            expected = guess_logprobs(reference, head, tokens, [token for token, _ in guesses])
-            for row, (token, logprob) in zip(expected, guesses, strict=True):
+        for tokens, drafted in drafts:
+            expected = draft_logprobs(reference, head, tokens, [token for token, _ in drafted])
+            for row, (token, logprob) in zip(expected, drafted, strict=True):
                 assert abs(row[token] - logprob) < 2e-3
                 assert row.max() - logprob < 2e-3
 
@@ -96,11 +96,11 @@ def untied(folder):
         ("mlp_speculator", untied),
     ],
 )
-def test_other_published_layouts_guess_the_same(kind, change, llama, tmp_path):
+def test_other_published_layouts_draft_the_same(kind, change, llama, tmp_path):
     save_head(llama, kind, tmp_path)
-    expected, _ = guesses_of(llama, tmp_path)
+    expected, _ = drafts_of(llama, tmp_path)
     change(tmp_path)
-    assert guesses_of(llama, tmp_path)[0] == expected
+    assert drafts_of(llama, tmp_path)[0] == expected
 
 
 @pytest.mark.parametrize("vocabulary", [400, 450])

@@ -1,4 +1,4 @@
-"""Whatever is guessed, a request gives the bits of plain decoding."""
+"""Whatever is drafted, a request gives the bits of plain decoding."""
 
 import math
 import random
@@ -71,7 +71,7 @@ def test_any_drafter_with_any_setting_equals_plain_decoding(name, seed, llama, d
 
 
 @pytest.mark.parametrize("temperature", [0, 1.5])
-def test_a_model_accepts_all_of_its_own_guesses_whatever_the_noise(llama, temperature):
+def test_a_model_accepts_all_of_its_own_draft_tokens_whatever_the_noise(llama, temperature):
     params = SamplingParams(max_tokens=61, temperature=temperature, top_p=0.9, ignore_eos=True)
     params = replace(params, frequency_penalty=0.5)
     options = {"speculative_config": {"model": str(llama), "num_speculative_tokens": 4}}
@@ -82,7 +82,7 @@ def test_a_model_accepts_all_of_its_own_guesses_whatever_the_noise(llama, temper
     assert all(r.metrics.num_accepted_tokens == r.metrics.num_draft_tokens > 30 for r in results)
 
 
-def test_everything_ends_at_a_stop_inside_accepted_guesses(llama, tmp_path):
+def test_everything_ends_at_a_stop_inside_accepted_draft_tokens(llama, tmp_path):
     def turn(**options):
         with LLM(llama, state_dir=tmp_path, **options) as llm:
             whole = llm.session().send("Hi", greedy(30)).outputs[0]
@@ -98,7 +98,7 @@ def test_everything_ends_at_a_stop_inside_accepted_guesses(llama, tmp_path):
     assert drafted[0][1][0].finish_reason == "stop"
 
 
-def test_a_draft_model_does_not_read_a_shared_prefix_again(llama):
+def test_a_draft_model_does_not_prefill_a_shared_prefix_again(llama):
     with LLM(llama, speculative_model=llama, num_speculative_tokens=1) as llm:
         llm.generate(PROMPT * 4, greedy(3))
         steps = record_steps(llm)
@@ -124,7 +124,7 @@ def test_a_prediction_over_http(llama, smollm):
 
 
 class Scripted:
-    """Guesses 7, and says that it takes a tenth of a round."""
+    """Drafts token 7, and says that it takes a tenth of a round."""
 
     def __init__(self):
         self.calls = 0

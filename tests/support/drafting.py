@@ -1,4 +1,4 @@
-"""Random heads of each kind, and what they guess according to PyTorch and transformers."""
+"""Random heads of each kind, and what they draft according to PyTorch and transformers."""
 
 import torch
 
@@ -25,14 +25,14 @@ def save_head(model, kind, folder):
 
 
 @torch.no_grad()
-def guess_logprobs(model, head, tokens, guesses):
-    """Of each guess's whole vocabulary, after `tokens` and the guesses before it."""
-    everything = torch.tensor([tokens + guesses])
+def draft_logprobs(model, head, tokens, drafted):
+    """Over the whole vocabulary, for each draft token, after `tokens` and earlier ones."""
+    everything = torch.tensor([tokens + drafted])
     states = model(everything, output_hidden_states=True).hidden_states
     hidden = (
         torch.cat([states[i] for i in LAYER_IDS], -1) if isinstance(head, Eagle3) else states[-1]
     )
-    rows = torch.full((len(guesses), len(head.target.head)), -torch.inf)
-    for depth, state in enumerate(head(hidden, everything)[: len(guesses)]):
+    rows = torch.full((len(drafted), len(head.target.head)), -torch.inf)
+    for depth, state in enumerate(head(hidden, everything)[: len(drafted)]):
         rows[depth, head.target.ids] = head.logits(state[0, len(tokens) - 2], depth).log_softmax(-1)
     return rows

@@ -38,7 +38,7 @@ def fit_drafter(
     *,
     options: Options,
 ) -> None:
-    """Fit a draft head on the model's own replies, for use as --speculative-model."""
+    """Train a draft head on the model's own replies, for use as --speculative-model."""
     check_choice("--kind", kind, KINDS)
     require_extra("fit-drafter", "torch", "torch")
     if output.exists() and any(output.iterdir()):
@@ -50,7 +50,7 @@ def fit_drafter(
     if len(jobs) < 2:
         raise InputError("give at least two prompts: some are held out, to measure the head")
     output.mkdir(parents=True, exist_ok=True)  # so that a bad path is reported before the work
-    # Held-out prompts are answered greedily, so that a guess is plainly right or wrong.
+    # Held-out prompts are answered greedily, so that a draft token is plainly right or wrong.
     held_out = max(1, min(len(jobs), replies) // 20)
     jobs = [*jobs[:held_out], *islice(cycle(jobs[held_out:]), replies - held_out)]
     jobs = [
@@ -62,11 +62,10 @@ def fit_drafter(
     with closing(LoadedModel(model, replace(options, disk_cache_bytes=0))) as loaded:
         outputs = _answer(loaded, jobs)
     found = samples.with_hidden_states(model, options, outputs)
-    head = training.fit(kind, loaded.plan, found[held_out:], epochs)
+    head = training.train(kind, loaded.plan, found[held_out:], epochs)
     training.save(head, output)
-    print(
-        f"First guesses right, on held-out replies: {training.accuracy(head, found[:held_out]):.1%}"
-    )
+    accepted = training.accuracy(head, found[:held_out])
+    print(f"First draft tokens accepted, on held-out replies: {accepted:.1%}")
     print(f"Use it with --speculative-model {output.resolve()}")
 
 

@@ -1,1 +1,1 @@
-"""Draft heads, one file a kind. A head's row at position p reads token p and hidden state p - 1."""
+"""Draft heads, a file per kind. At position p, a head reads token p and hidden state p - 1."""

@@ -17,7 +17,7 @@ def trace(source: HeadSource) -> Head:
     hidden = source.shape("fc.weight", 0)
     source.check_hidden_size(hidden)
 
-    def guess(store: str) -> Program:
+    def draft_step(store: str) -> Program:
         t = Tracer()
         decoder = Decoder(layer_config(source), t, lag=1)
         both = t.join(source.embed(t, "embed_tokens"), t.recall(store, hidden, lag=1))
@@ -29,11 +29,11 @@ def trace(source: HeadSource) -> Head:
         t.keep(x, STATE)
         return source.logits(t, x, "lm_head")
 
-    return Head([guess(HIDDEN), guess(STATE)], True, {HIDDEN: source.target.hidden})
+    return Head([draft_step(HIDDEN), draft_step(STATE)], True, {HIDDEN: source.target.hidden})
 
 
 def layer_config(source: HeadSource) -> Config:
-    """The `speculators` format nests it."""
+    """The config of the head's decoder layers, which the `speculators` format nests."""
     nested = source.config.get("transformer_layer_config", source.config.fields)
     if not isinstance(nested, Mapping):
         raise source.config.refuse("transformer_layer_config", "it must be an object")

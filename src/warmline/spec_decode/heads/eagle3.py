@@ -23,7 +23,7 @@ def trace(source: HeadSource) -> Head:
     ids = offsets and [index + offset for index, offset in enumerate(offsets)]
     norm_first = config.flag("norm_before_residual", "speculators_model_type" in config.fields)
 
-    def guess(is_first: bool) -> Program:
+    def draft_step(is_first: bool) -> Program:
         t = Tracer()
         decoder = Decoder(layer_config(source), t, lag=1)
         if is_first:
@@ -45,18 +45,18 @@ def trace(source: HeadSource) -> Head:
         t.keep(normed if config.flag("norm_output", False) else x, STATE)
         return source.logits(t, normed, "lm_head", ids or None)
 
-    return Head([guess(True), guess(False)], True, reads)
+    return Head([draft_step(True), draft_step(False)], True, reads)
 
 
 def layers_read(config: Config, target: Program) -> dict[str, Value]:
-    """The inputs of these layers of the target, by store."""
+    """The target's hidden states that the head reads, by the name of their store."""
     count, nested = len(target.layer_inputs) - 1, config.get("eagle_config")
     nested_ids = nested.get(LAYER_IDS) if isinstance(nested, dict) else None
     ids = config.get(LAYER_IDS) or nested_ids or [2, count // 2, count - 3]
     if not isinstance(ids, list) or not all(type(id) is int and 0 <= id <= count for id in ids):
         raise config.refuse(LAYER_IDS, f"it must list some of the model's {count} layers")
     if not config.get(LAYER_IDS) and nested_ids and ids[0] == 1 and max(ids) < count:
-        ids = [id + 1 for id in ids]  # SGLang's, which number the layers' outputs
+        ids = [id + 1 for id in ids]  # SGLang numbers layers' outputs, not their inputs
     return {
         f"input {place}, of layer {id}": target.layer_inputs[id] for place, id in enumerate(ids)
     }

@@ -1,4 +1,4 @@
-"""What a head's file is given, and what it gives back."""
+"""A draft head's checkpoint, and the programs that it is traced into."""
 
 import re
 from collections.abc import Mapping
@@ -12,27 +12,27 @@ from warmline.program.tracer import Tracer
 from warmline.weights.sources.safetensors import StoredTensor
 
 HIDDEN = "hidden"  # the store of the target's last hidden state, after its final norm
-STATE = "state"  # the store in which a head leaves its own, for its next guess
+STATE = "state"  # the store in which a head leaves its own, for its next draft token
 
 
 @dataclass(frozen=True)
 class Head:
-    programs: list[Program]  # one for each guess
-    repeats_last: bool  # for any further guesses
-    reads: Mapping[str, Value]  # of the target, by store
+    programs: list[Program]  # one for each draft token
+    repeats_last: bool  # whether the last program also drafts any further tokens
+    reads: Mapping[str, Value]  # the target's hidden states, by store
 
 
 @dataclass(frozen=True)
 class HeadSource:
-    """Sizes come from the tensors where they can, since configs are often wrong."""
+    """A head's files. Sizes come from its tensors where they can, since configs are often wrong."""
 
     config: Config
     tensors: Mapping[str, StoredTensor]
     target: Program
-    borrowed: set[str] = field(default_factory=set)  # grows as the head is traced
+    borrowed: set[str] = field(default_factory=set)  # the target's modules that it uses, so far
 
     def count(self, pattern: str) -> int:
-        """How many numbers the pattern's group takes, over the tensors' names."""
+        """How many distinct values the pattern's group matches in the tensors' names."""
         return len({found[1] for name in self.tensors if (found := re.match(pattern, name))})
 
     def shape(self, name: str, axis: int) -> int:
@@ -50,17 +50,17 @@ class HeadSource:
         return t.linear(x, name, width, bias=f"{name}.bias" in self.tensors)
 
     def embed(self, t: Tracer, name: str) -> Value:
-        """Its own table, or else the target's."""
+        """Embeds the token by the head's own table, or else by the target's."""
         if f"{name}.weight" in self.tensors:
             return t.embed(name, self.target.logits.width, self.shape(f"{name}.weight", 1))
         table = next(m for m in self.target.modules if isinstance(m, Embed) and not m.by_position)
         x = self._borrow(t, table)
-        # Some families scale it at once, and their heads were trained on that.
+        # Some families scale the embedding, and their heads were trained on that.
         after = self.target.ops[self.target.ops.index(table) + 1]
         return t.join(x, factor=after.factor) if isinstance(after, Join) else x
 
     def logits(self, t: Tracer, x: Value, name: str, ids: list[int] | None = None) -> Program:
-        """By its own matrix, which may cover only `ids`, or else by the target's."""
+        """Ends the program with its own LM head, which may cover only `ids`, or the target's."""
         vocabulary = self.target.logits.width
         if f"{name}.weight" not in self.tensors:
             self._borrow(t, self.target.head, x)

@@ -1,4 +1,4 @@
-"""Medusa: for each guess, residual layers and a matrix of its own, over one hidden state."""
+"""Medusa: for each draft token, residual layers and an LM head, over one hidden state."""
 
 from warmline.errors import check_integer
 from warmline.program.program import Program
@@ -19,7 +19,7 @@ def trace(source: HeadSource) -> Head:
     check_integer("its number of heads", heads, 1, 64)
     layers = source.count(layer_name.format(0, r"(\d+)"))
 
-    def guess(index: int) -> Program:
+    def draft_step(index: int) -> Program:
         t = Tracer()
         x = t.recall(HIDDEN, hidden, lag=index + 1)
         for layer in range(layers):
@@ -30,4 +30,4 @@ def trace(source: HeadSource) -> Head:
         name = own if f"{own}.weight" in source.tensors else "lm_head"
         return source.logits(t, x, name, source.integers("token_map"))
 
-    return Head([*map(guess, range(heads))], False, {HIDDEN: source.target.hidden})
+    return Head([*map(draft_step, range(heads))], False, {HIDDEN: source.target.hidden})

@@ -1,4 +1,4 @@
-"""The MLP speculator: each guess mixes the last state with the last token's embedding."""
+"""The MLP speculator: each draft step mixes the last state with the last token's embedding."""
 
 import math
 
@@ -17,18 +17,18 @@ def trace(source: HeadSource) -> Head:
     config = source.config
     inner, hidden = source.shape("proj.0.weight", 0), source.shape("proj.0.weight", 1)
     source.check_hidden_size(hidden)
-    guesses = config.size("n_predict", source.count(r"proj\.(\d+)\."), most=15)
-    # So that half of the last guess's state still comes from the target's.
-    state_weight = 0.5 ** (0.5 / guesses)
+    steps = config.size("n_predict", source.count(r"proj\.(\d+)\."), most=15)
+    # So that half of the last step's state still comes from the target's.
+    state_weight = 0.5 ** (0.5 / steps)
     token_weight = math.sqrt((1 - state_weight**2) * inner / 2)
 
-    def guess(index: int) -> Program:
+    def draft_step(index: int) -> Program:
         def name(part: str) -> str:
             """Of tied modules, a checkpoint holds any one. `proj.0` is never tied."""
             first = int(part == "proj")
             if not config.flag("tie_weights", False) or index < first:
                 return f"{part}.{index}"
-            names = [f"{part}.{other}" for other in range(first, guesses)]
+            names = [f"{part}.{other}" for other in range(first, steps)]
             return next((n for n in names if f"{n}.weight" in source.tensors), names[0])
 
         t = Tracer()
@@ -44,4 +44,4 @@ def trace(source: HeadSource) -> Head:
         t.linear(x, name("head"), source.target.logits.width)
         return t.program(source.target.context_length)
 
-    return Head([*map(guess, range(guesses))], False, {HIDDEN: source.target.hidden})
+    return Head([*map(draft_step, range(steps))], False, {HIDDEN: source.target.hidden})

@@ -1,4 +1,4 @@
-"""Qwen3.5's own head, stored in its checkpoint: one more of its attention layers."""
+"""Multi-token prediction: one more decoder layer, stored in the model's own checkpoint."""
 
 from warmline.models import read_family
 from warmline.models.family import Config
@@ -22,7 +22,7 @@ def trace(source: HeadSource) -> Head:
     if layers != 1:
         raise config.refuse("mtp_num_hidden_layers", "only a head of one layer is supported")
 
-    def guess(store: str) -> Program:
+    def draft_step(store: str) -> Program:
         t = Tracer()
         decoder = kind(config, t, lag=1)
         token = decoder.norm(source.embed(t, "mtp.embed_tokens"), "mtp.pre_fc_norm_embedding")
@@ -33,4 +33,4 @@ def trace(source: HeadSource) -> Head:
         t.keep(x, STATE)
         return source.logits(t, x, "mtp.lm_head")
 
-    return Head([guess(HIDDEN), guess(STATE)], True, {HIDDEN: source.target.hidden})
+    return Head([draft_step(HIDDEN), draft_step(STATE)], True, {HIDDEN: source.target.hidden})

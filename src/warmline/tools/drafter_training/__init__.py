@@ -1,1 +1,1 @@
-"""Fits a draft head on a model's own output. Needs PyTorch."""
+"""Trains a draft head on a model's own output. Needs PyTorch."""

@@ -2,7 +2,7 @@
 
 Each takes hidden states and tokens, shaped (text, position, ...), and gives a state for each depth.
 At position i and depth d, it has read hidden state i and tokens up to i + 1 + d, and `logits` of
-that state guess the token after those.
+that state predict the token after those.
 """
 
 import math
@@ -20,7 +20,7 @@ EPSILON = 1e-6
 
 @dataclass(frozen=True)
 class Target:
-    """What a head is built around."""
+    """The parts of the target model that a head is initialised from."""
 
     embedding: Tensor
     head: Tensor
@@ -34,10 +34,10 @@ class Target:
 
 class Head(nn.Module):
     target: Target
-    depth: int  # that it is trained to
+    depth: int  # how many draft tokens it is trained for
 
     def logits(self, state: Tensor, depth: int) -> Tensor:
-        """Over the target's `ids`."""
+        """Logits over the reduced vocabulary, `target.ids`."""
         raise NotImplementedError
 
     def saved(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -138,20 +138,20 @@ class _Layer(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(hidden, EPSILON)
 
     def forward(self, x: Tensor, normed: Tensor, earlier: list[tuple[Tensor, Tensor]]) -> Tensor:
-        """A guess sees the text up to its position, and the guesses that led from there to it."""
+        """A draft token attends to the text up to its position, and to earlier draft tokens."""
         q, k, v = (
             self.self_attn[f"{name}_proj"](normed).unflatten(-1, (-1, HEAD_SIZE)).transpose(1, 2)
             for name in "qkv"
         )
-        q, k = _rotate(q, len(earlier)) / math.sqrt(HEAD_SIZE), _rotate(k, len(earlier))
+        q, k = _apply_rope(q, len(earlier)) / math.sqrt(HEAD_SIZE), _apply_rope(k, len(earlier))
         earlier.append((k, v))
-        (text_keys, text_values), *guesses = earlier
+        (text_keys, text_values), *drafted = earlier
         length = x.shape[1]
         scores = q @ text_keys.mT + torch.full((length, length), -math.inf).triu(1)
-        own = [(q * key).sum(-1, keepdim=True) for key, _ in guesses]
+        own = [(q * key).sum(-1, keepdim=True) for key, _ in drafted]
         weights = torch.cat([scores, *own], -1).softmax(-1)
         mixed = weights[..., :length] @ text_values
-        for index, (_, value) in enumerate(guesses, length):
+        for index, (_, value) in enumerate(drafted, length):
             mixed = mixed + weights[..., index, None] * value
         x = x + self.self_attn["o_proj"](mixed.transpose(1, 2).flatten(2))
         normed = self.post_attention_layernorm(x)
@@ -242,7 +242,7 @@ KINDS = {"eagle3": Eagle3, "eagle": Eagle, "medusa": Medusa, "mlp_speculator": M
 
 
 def _ahead(tokens: Tensor, distance: int) -> Tensor:
-    """What wraps around lands where nothing is guessed."""
+    """Shifts tokens left. Those that wrap around land on positions that have no loss."""
     return tokens.roll(-distance, 1)
 
 
@@ -250,7 +250,7 @@ def _normalize(x: Tensor) -> Tensor:
     return functional.rms_norm(x, x.shape[-1:], eps=EPSILON)
 
 
-def _rotate(x: Tensor, offset: int) -> Tensor:
+def _apply_rope(x: Tensor, offset: int) -> Tensor:
     frequencies = ROPE_THETA ** -(torch.arange(0, HEAD_SIZE, 2) / HEAD_SIZE)
     angles = (torch.arange(x.shape[2]) + offset)[:, None] * frequencies
     a, b = x.chunk(2, -1)

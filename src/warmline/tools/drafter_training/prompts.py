@@ -1,4 +1,4 @@
-"""Questions to fit a head on, when the user has none of their own."""
+"""Prompts to train a head on, when the user has none of their own."""
 
 import random
 from itertools import product

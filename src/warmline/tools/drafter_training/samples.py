@@ -35,12 +35,12 @@ _IN_PROCESS: dict[str, Any] = {
 class Sample:
     tokens: Tensor
     prompt_length: int
-    hidden: Tensor  # what the model's head reads, a row a token
+    hidden: Tensor  # what the model's head reads, a row per token
     layers: Tensor  # the inputs that EAGLE-3 reads, side by side
 
 
 def layer_ids(program: Program) -> list[int]:
-    """EAGLE-3's usual ones, kept within a model of few layers."""
+    """The layers that EAGLE-3 usually reads, clamped for a model of few layers."""
     count = len(program.layer_inputs) - 1
     return [min(2, count - 1), count // 2, max(count - 3, 0)]
 
@@ -55,7 +55,7 @@ def with_hidden_states(
     samples = []
     with closing(LoadedModel(model, replace(options, **_IN_PROCESS), keeps=keeps)) as loaded:
         wanted = RequestOptions(hidden_states=tuple(keeps(loaded.plan.program)))
-        for reply in track(replies, "Reading hidden states"):
+        for reply in track(replies, "Collecting hidden states"):
             tokens = reply.prompt_token_ids + reply.outputs[0].token_ids
             request = loaded.request(tokens, SamplingParams(max_tokens=0), wanted)
             list(loaded.run([request]))

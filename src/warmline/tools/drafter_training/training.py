@@ -1,4 +1,4 @@
-"""Teaches a head the target's own probabilities, over the tokens that the target used most."""
+"""Distils the target's probabilities into a head, over the tokens that the target used most."""
 
 import json
 import random
@@ -17,20 +17,20 @@ from warmline.system.progress import track
 from warmline.tools.drafter_training.heads import KINDS, Eagle3, Head, Target
 from warmline.tools.drafter_training.samples import Sample, layer_ids
 
-MOST_IDS = 8192
-TEXTS_A_STEP = 2
-SHARPNESS = 1.5  # on the target's logits: only its likeliest tokens are ever worth guessing
+DRAFT_VOCABULARY = 8192
+BATCH_SIZE = 2
+SHARPNESS = 1.5  # multiplies the target's logits: only its likeliest tokens are worth drafting
 
 
-def fit(kind: str, model: ModelPlan, samples: Sequence[Sample], epochs: int) -> Head:
+def train(kind: str, model: ModelPlan, samples: Sequence[Sample], epochs: int) -> Head:
     torch.manual_seed(0)
     target = target_of(model, samples)
     head, teacher = KINDS[kind](target), target.head[target.ids] * SHARPNESS
-    # Layers' channels differ in size a thousandfold. The head learns on even ones.
+    # Hidden channels differ in size a thousandfold, so EAGLE-3 trains on standardised ones.
     sizes = torch.cat([s.layers[s.prompt_length :] for s in samples[:32]]).float().std(0) + 1e-6
 
     shuffled = [random.Random(epoch).sample(samples, len(samples)) for epoch in range(epochs)]
-    batches = [e[at : at + TEXTS_A_STEP] for e in shuffled for at in range(0, len(e), TEXTS_A_STEP)]
+    batches = [e[at : at + BATCH_SIZE] for e in shuffled for at in range(0, len(e), BATCH_SIZE)]
     rate = 1e-3 * min(1, 768 / target.hidden)
     optimizer = torch.optim.AdamW(
         head.parameters(), rate, (0.9, 0.95), weight_decay=0.1, fused=True
@@ -38,14 +38,14 @@ def fit(kind: str, model: ModelPlan, samples: Sequence[Sample], epochs: int) -> 
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 20, 1 - step / len(batches))
     )
-    for batch in track(batches, "Fitting"):
+    for batch in track(batches, "Training"):
         hidden = pad_sequence([sample.hidden for sample in batch], batch_first=True)
         losses = [
             0.7**depth
             * functional.cross_entropy(
-                logits, (hidden.roll(-1 - depth, 1)[guessed].float() @ teacher.T).softmax(-1)
+                logits, (hidden.roll(-1 - depth, 1)[is_scored].float() @ teacher.T).softmax(-1)
             )
-            for depth, (guessed, logits) in enumerate(_guesses(head, batch, sizes))
+            for depth, (is_scored, logits) in enumerate(_draft_logits(head, batch, sizes))
             if len(logits)
         ]
         if losses:
@@ -64,17 +64,19 @@ def target_of(model: ModelPlan, samples: Sequence[Sample]) -> Target:
     table = next(m for m in modules if isinstance(m, Embed) and not m.by_position)
     embedding, head = (torch.tensor(model.checkpoint.read(m.weight)) for m in (table, modules[-1]))
     ids, counts = torch.cat([sample.tokens for sample in samples]).unique(return_counts=True)
-    commonest = ids[counts.argsort(descending=True, stable=True)[:MOST_IDS]].sort().values
+    commonest = ids[counts.argsort(descending=True, stable=True)[:DRAFT_VOCABULARY]].sort().values
     return Target(embedding, head, commonest, layer_ids(model.program))
 
 
 @torch.no_grad()
 def accuracy(head: Head, samples: Sequence[Sample]) -> float:
-    """The share of first guesses that are right, over greedy replies."""
+    """The share of first draft tokens that are accepted, over greedy replies."""
     hits: list[bool] = []
     for sample in samples:
-        guessed, logits = next(_guesses(head, [sample], 1))
-        hits += (head.target.ids[logits.argmax(-1)] == sample.tokens.roll(-2)[guessed[0]]).tolist()
+        is_scored, logits = next(_draft_logits(head, [sample], 1))
+        hits += (
+            head.target.ids[logits.argmax(-1)] == sample.tokens.roll(-2)[is_scored[0]]
+        ).tolist()
     return sum(hits) / max(1, len(hits))
 
 
@@ -87,10 +89,10 @@ def save(head: Head, folder: Path) -> None:
     )
 
 
-def _guesses(
+def _draft_logits(
     head: Head, batch: Sequence[Sample], sizes: Tensor | int
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each depth: the positions that guess a token of a reply, and their logits."""
+    """For each depth: the positions that predict a token of a reply, and their logits."""
     read = [
         s.layers.float() / sizes if isinstance(head, Eagle3) else s.hidden.float() for s in batch
     ]
@@ -99,5 +101,5 @@ def _guesses(
     lengths = torch.tensor([[len(sample.tokens)] for sample in batch])
     positions = torch.arange(tokens.shape[1])
     for depth, state in enumerate(head(pad_sequence(read, batch_first=True), tokens)):
-        guessed = (positions >= firsts) & (positions + 2 + depth < lengths)
-        yield guessed, head.logits(state[guessed], depth)
+        is_scored = (positions >= firsts) & (positions + 2 + depth < lengths)
+        yield is_scored, head.logits(state[is_scored], depth)
