@@ -101,9 +101,9 @@ def test_adapters_equal_peft(kind, load, request, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["eagle3", "eagle", "medusa", "mlp_speculator"])
-def test_heads_guess_as_on_the_native_backend(kind, load, llama, tmp_path):
+def test_heads_draft_as_on_the_native_backend(kind, load, llama, tmp_path):
     save_head(llama, kind, tmp_path)
-    options, guessed = (
+    options, drafted = (
         {"speculative_model": tmp_path, "num_speculative_tokens": 3, "dtype": "float32"},
         [],
     )
@@ -111,8 +111,8 @@ def test_heads_guess_as_on_the_native_backend(kind, load, llama, tmp_path):
         with make(llama, **options) as llm:
             steps = record_steps(llm)
             llm.generate(PROMPT[:40], greedy(10))
-        guessed.append([step.tokens.values.tolist() for step in steps if step.drafts.any()])
-    assert guessed[0] == guessed[1] != []
+        drafted.append([step.tokens.values.tolist() for step in steps if step.drafts.any()])
+    assert drafted[0] == drafted[1] != []
 
 
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="ranks need a GPU each")

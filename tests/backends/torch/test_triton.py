@@ -1,4 +1,4 @@
-"""Each Triton kernel against its twin, on the arguments of real steps, and compiled for GPUs."""
+"""Each Triton kernel against its reference kernel on real steps, and compiled for GPUs."""
 
 import inspect
 import json
@@ -20,13 +20,13 @@ from warmline.backends.torch import reference_kernels
 
 NAMES = (
     "norm",
-    "turn_and_store",
-    "attend",
+    "rope_and_store",
+    "paged_attention",
     "delta_rule",
     "int8_linear",
     "experts",
-    "add_low_rank",
-    "race",
+    "add_lora",
+    "exponential_race",
 )
 HAS_GPU = torch.cuda.is_available()
 kernels = pytest.importorskip("warmline.backends.torch.kernels")
@@ -80,7 +80,7 @@ def run_steps(monkeypatch, model, tmp_path, stand_in, **options):
 
 
 @pytest.mark.parametrize(("name", "dtype"), CASES)
-def test_each_kernel_equals_its_twin(name, dtype, family_folder, gpt2, tmp_path, monkeypatch):
+def test_each_kernel_equals_its_reference(name, dtype, family_folder, gpt2, tmp_path, monkeypatch):
     calls = Counter()
 
     def checked(name, *arguments):
@@ -91,7 +91,7 @@ def test_each_kernel_equals_its_twin(name, dtype, family_folder, gpt2, tmp_path,
             return returned, written
 
         calls[name] += 1
-        if calls[name] > 12 and name in ("norm", "int8_linear", "add_low_rank", "experts"):
+        if calls[name] > 12 and name in ("norm", "int8_linear", "add_lora", "experts"):
             return getattr(reference_kernels, name)(*arguments)  # the interpreter is slow
         copies = [x.clone() if torch.is_tensor(x) else x for x in arguments]
         ours, theirs = (
@@ -141,7 +141,7 @@ def test_each_kernel_compiles_for_sm_80_and_sm_90(family_folder, tmp_path, monke
         getattr(kernels, name)(*copies)
         return getattr(reference_kernels, name)(*arguments)
 
-    names = [name for name in NAMES if name != "add_low_rank"] + ["low_rank_down", "low_rank_up"]
+    names = [name for name in NAMES if name != "add_lora"] + ["lora_shrink", "lora_expand"]
     monkeypatch.setattr(
         kernels, "sources", SimpleNamespace(**{name: Recorded(name) for name in names})
     )

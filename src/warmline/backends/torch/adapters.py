@@ -1,4 +1,4 @@
-"""Resident adapters, and the directory through which kernels find them."""
+"""LoRA adapters on the device, and the table of pointers through which kernels find them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,13 +12,14 @@ from warmline.lora.patch import Patch, own_rows
 from warmline.program.ops import Linear
 from warmline.weights.network import Network
 
-# What a step's adapters change. Graphs hold the first two, whichever adapters those are.
-Kind = Literal["nothing", "linears", "more"]
+# What a step's adapters change: nothing, only the low-rank updates of linears, or more (norms,
+# embeddings, whole weights). CUDA graphs are captured for the first two, and serve any adapter.
+LoraScope = Literal["nothing", "linears", "more"]
 
 
 @dataclass(frozen=True)
-class Resident:
-    """As weights/patch.py describes."""
+class DevicePatch:
+    """One adapter's change to one module. lora/patch.py describes the fields."""
 
     weight: Tensor | None = None
     down: Tensor | None = None
@@ -33,6 +34,7 @@ class Resident:
         return y if self.shift is None else y + self.shift
 
     def entry(self) -> list[int]:
+        """Its row in the directory: the LoRA rank, then four device addresses, 0 if absent."""
         parts = (self.down, self.up, self.scale, self.shift)
         rank = 0 if self.up is None else self.up.shape[1]
         return [rank, *(0 if part is None else part.data_ptr() for part in parts)]
@@ -51,17 +53,19 @@ def patch_bytes(patches: list[Patch], network: Network) -> int:
     )
 
 
-class Bank:
+class AdapterBank:
+    """The adapter in each LoRA slot. `directory` is [module][slot][5], for the LoRA kernels."""
+
     def __init__(self, network: Network, slots: int, device: torch.device) -> None:
         self._network, self._own = network, {module.name: module for module in network.modules}
         self.index_of = {name: index for index, name in enumerate(self._own)}
         self.directory = torch.zeros((len(self._own), slots, 5), dtype=torch.int64, device=device)
-        self.patches: dict[int, dict[str, Resident]] = {}
+        self.patches: dict[int, dict[str, DevicePatch]] = {}
         self.in_step: list[int] = []
-        self._kinds: dict[int, Kind] = {}
+        self._scopes: dict[int, LoraScope] = {}
 
     def example(self, module: str) -> Tensor:
-        """Of the type of the module's adapters' matrices."""
+        """A tensor whose dtype tells Triton the element type of this module's LoRA matrices."""
         return self.directory.view(_dtype(self._network, module))
 
     def load(self, slot: int, patches: list[Patch]) -> None:
@@ -77,7 +81,7 @@ class Bank:
             vectors = zip(
                 ("scale", "shift"), patch.scale_and_shift(self._network.checkpoint), strict=True
             )
-            residents[own.name] = Resident(
+            residents[own.name] = DevicePatch(
                 **matrices,
                 **{
                     r: torch.tensor(own_rows(v, own), dtype=torch.float32, device=device)
@@ -86,15 +90,15 @@ class Bank:
                 },
             )
         is_plain = all(isinstance(p.module, Linear) and p.weight is None for p in patches)
-        self.patches[slot], self._kinds[slot] = residents, "linears" if is_plain else "more"
+        self.patches[slot], self._scopes[slot] = residents, "linears" if is_plain else "more"
         self.directory[:, slot] = torch.tensor(
-            [residents.get(name, Resident()).entry() for name in self._own]
+            [residents.get(name, DevicePatch()).entry() for name in self._own]
         )
 
     def drop(self, slot: int) -> None:
         self.patches.pop(slot, None)
 
-    def begin_step(self, slots: Iterable[int]) -> Kind:
+    def begin_step(self, slots: Iterable[int]) -> LoraScope:
         self.in_step = sorted(set(slots) - {NO_ADAPTER})
-        kinds = {self._kinds[slot] for slot in self.in_step}
-        return "more" if "more" in kinds else "linears" if kinds else "nothing"
+        scopes = {self._scopes[slot] for slot in self.in_step}
+        return "more" if "more" in scopes else "linears" if scopes else "nothing"

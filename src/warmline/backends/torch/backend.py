@@ -13,11 +13,11 @@ from warmline.backends.memory import size_text
 from warmline.backends.packed_file import Store
 from warmline.backends.plan import BackendConfig, LoadContext
 from warmline.backends.torch import reference_kernels
-from warmline.backends.torch.adapters import Bank
+from warmline.backends.torch.adapters import AdapterBank
 from warmline.backends.torch.batch import Batch
 from warmline.backends.torch.graphs import Graphs
 from warmline.backends.torch.interpreter import Interpreter
-from warmline.backends.torch.rounds import Rounds, Underway
+from warmline.backends.torch.rounds import PendingStep, Rounds
 from warmline.backends.torch.state import Caches
 from warmline.backends.torch.weights import Weight, load_weights
 from warmline.engine.step import BLOCK_TOKENS, Backend, Outcome, Step
@@ -26,7 +26,7 @@ from warmline.lora.reader import Adapter
 from warmline.program.ops import CacheGroup
 from warmline.weights.network import Network
 
-LAYOUT_VERSION = 1  # raise it with any change to what a block holds
+LAYOUT_VERSION = 1  # raise it with any change to what a KV cache block holds
 
 
 def kernels_for(device: torch.device) -> ModuleType:
@@ -46,14 +46,14 @@ class TorchBackend(Backend):
         config: BackendConfig,
         context: LoadContext,
     ) -> None:
-        """The target, then any drafter."""
+        """`networks` and `layouts` have the target's first, then any drafter's."""
         self._context, self._device = context, _take_device(config, context)
         device, target = self._device, networks[0]
         taken_before = torch.cuda.memory_reserved() if device.type == "cuda" else 0
         self._fingerprint = _fingerprint(
             target.whole, Store(context.folder), (cache_dtype, device.type)
         )
-        self._bank, self._graphs = Bank(target, config.lora_slots, device), Graphs(device)
+        self._bank, self._graphs = AdapterBank(target, config.lora_slots, device), Graphs(device)
 
         kernels, programs = kernels_for(device), list[Interpreter]()
         weights: dict[str, Weight] = {}
@@ -62,7 +62,7 @@ class TorchBackend(Backend):
             networks, layouts, (context.num_blocks, context.num_draft_blocks), strict=False
         ):
             self._caches.append(Caches(network.programs, layout, num_blocks, cache_dtype, device))
-            # A drafter may use the target's weights and stores.
+            # A draft head may use the target's weights, and the hidden states that it stored.
             weights, parts = (
                 weights | load_weights(network, device),
                 self._caches[0].parts | self._caches[-1].parts,
@@ -75,8 +75,8 @@ class TorchBackend(Backend):
         positions = min(program.context_length, context.num_blocks[CacheGroup.FULL] * BLOCK_TOKENS)
         batch = Batch(min(rows, config.max_num_seqs), rows, positions, program.logits.width, device)
         self._rounds = Rounds(programs, batch, self._graphs, kernels)
-        self._underway: list[tuple[Underway, int, float]] = []
-        self._seconds_a_round = 0.01
+        self._pending: list[tuple[PendingStep, int, float]] = []
+        self._seconds_per_round = 0.01
         self._warm_up(taken_before)
 
     @property
@@ -104,16 +104,16 @@ class TorchBackend(Backend):
 
     def submit(self, step: Step) -> None:
         if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)  # which each thread has its own of
+            torch.cuda.set_device(self._device)  # the current device is per thread
         rounds, started = self._rounds_for(step), time.monotonic()
-        kind = self._bank.begin_step(step.adapter_slots.tolist())
-        self._underway.append((self._rounds.launch(step, rounds, kind), rounds, started))
+        scope = self._bank.begin_step(step.adapter_slots.tolist())
+        self._pending.append((self._rounds.launch(step, rounds, scope), rounds, started))
 
     def result(self) -> list[Outcome]:
-        underway, rounds, started = self._underway.pop(0)
-        outcomes = underway.outcomes()
-        if underway.step.rounds > 1:
-            self._seconds_a_round = (time.monotonic() - started) / rounds
+        pending, rounds, started = self._pending.pop(0)
+        outcomes = pending.outcomes()
+        if pending.step.rounds > 1:
+            self._seconds_per_round = (time.monotonic() - started) / rounds
         return outcomes
 
     def interrupt(self) -> None:
@@ -121,11 +121,11 @@ class TorchBackend(Backend):
 
     def _rounds_for(self, step: Step) -> int:
         rounds = min(step.rounds, max(1, int(step.limits.max())))
-        if rounds > 1 and self._context.rank_info:  # the ranks must agree
-            seconds = torch.tensor(self._seconds_a_round, device=self._device)
+        if rounds > 1 and self._context.rank_info:  # all ranks must run the same number of rounds
+            seconds = torch.tensor(self._seconds_per_round, device=self._device)
             torch.distributed.broadcast(seconds, 0)
-            self._seconds_a_round = seconds.item()
-        return int(min(rounds, step.seconds / self._seconds_a_round + 1))
+            self._seconds_per_round = seconds.item()
+        return int(min(rounds, step.seconds / self._seconds_per_round + 1))
 
     def _warm_up(self, taken_before: int) -> None:
         if self._device.type != "cuda":
@@ -135,7 +135,7 @@ class TorchBackend(Backend):
         self._rounds.capture()
         if (peak := torch.cuda.max_memory_reserved() - taken_before) > usable:
             raise LoadError(
-                f"warm-up took {size_text(peak)} of the card's {size_text(usable)}; "
+                f"warm-up took {size_text(peak)} of the GPU's {size_text(usable)}; "
                 "lower kv_cache_memory_bytes or max_num_batched_tokens"
             )
 
@@ -143,7 +143,7 @@ class TorchBackend(Backend):
 def _take_device(config: BackendConfig, context: LoadContext) -> torch.device:
     rank_info, device = context.rank_info, torch.device("cpu")
     if config.device == "cuda":
-        # Ray shows each rank only its own card.
+        # Ray shows each rank only its own GPU.
         device = torch.device(
             "cuda", rank_info.rank % torch.cuda.device_count() if rank_info else 0
         )

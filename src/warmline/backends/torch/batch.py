@@ -1,4 +1,4 @@
-"""A step on the device, in tensors that never move or change shape, as graphs need."""
+"""A step's inputs on the device, in static tensors that CUDA graphs can be replayed on."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from torch import Tensor
 from warmline.engine.step import BLOCK_TOKENS, NO_ADAPTER, Ragged, Step
 from warmline.program.ops import CacheGroup
 
-MOST_SAMPLES = 65  # of one sequence in one round
+MAX_SAMPLES = 65  # per sequence and round: one for each draft token, and one more
 
 _INTEGERS = (
     "start",
@@ -37,7 +37,7 @@ _FLOATS = (
 
 
 def bucket(count: int, most: int) -> int:
-    """Rows are padded to one of a few counts, so that there is a graph for each."""
+    """Pads a row count to a power of two, since a CUDA graph is captured for each batch size."""
     return min(most, 1 << max(count - 1, 0).bit_length())
 
 
@@ -45,8 +45,11 @@ def buckets(most: int) -> list[int]:
     return sorted({bucket(1 << power, most) for power in range(most.bit_length() + 1)})
 
 
-def spread(counts: Tensor, places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """With sequences end to end: each place's sequence, its index there, and if it has one."""
+def locate_rows(counts: Tensor, places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Locates rows in a ragged batch, where sequence i has `counts[i]` consecutive rows.
+
+    Returns each row's sequence, its index within it, and whether it is real (not padding).
+    """
     ends = counts.cumsum(0)
     sequence = torch.searchsorted(ends, places, right=True).clamp(max=len(counts) - 1)
     is_live = places < ends[-1]
@@ -54,7 +57,7 @@ def spread(counts: Tensor, places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class Batch:
-    """A column for each of a sequence's numbers. `known` counts its tokens, drafts aside."""
+    """Per-sequence state, as one vector per field. `known` is the length without draft tokens."""
 
     def __init__(
         self, sequences: int, rows: int, positions: int, vocabulary: int, device: torch.device
@@ -65,20 +68,20 @@ class Batch:
         self._integers = zeros(len(_INTEGERS), sequences, dtype=torch.int64)
         self._floats = zeros(len(_FLOATS), sequences, dtype=torch.float32)
         self.columns = dict(zip(_INTEGERS + _FLOATS, [*self._integers, *self._floats], strict=True))
-        self.tokens = zeros(sequences, positions + MOST_SAMPLES, dtype=torch.int32)
+        self.tokens = zeros(sequences, positions + MAX_SAMPLES, dtype=torch.int32)
         self.tables = zeros(
             len(CacheGroup), sequences, math.ceil(positions / BLOCK_TOKENS) + 8, dtype=torch.int32
         )
         self.stops = zeros(sequences, vocabulary, dtype=torch.bool)
         self.biases = zeros(sequences, vocabulary, dtype=torch.float32)
-        self.masks = zeros(rows, math.ceil(vocabulary / 8), dtype=torch.uint8)  # a row a sample
+        self.masks = zeros(rows, math.ceil(vocabulary / 8), dtype=torch.uint8)  # per sample
         self.is_masked = zeros(rows, dtype=torch.bool)
 
     def __getitem__(self, name: str) -> Tensor:
         return self.columns[name]
 
     def load(self, step: Step, samples: NDArray[Any]) -> None:
-        """`samples` counts each sequence's in the first round."""
+        """`samples` is how many tokens each sequence samples in the first round."""
         given = {
             "start": step.starts,
             "end": step.ends,
@@ -124,7 +127,7 @@ class Batch:
 
     def rows(self, count: int) -> "Rows":
         counts = self["end"] - self["start"]
-        sequence, index, is_live = spread(counts, torch.arange(count, device=counts.device))
+        sequence, index, is_live = locate_rows(counts, torch.arange(count, device=counts.device))
         position = (self["start"][sequence] + index) * is_live
         slot = torch.where(is_live, self["slot"][sequence], NO_ADAPTER)
         token = self.tokens[sequence, position] * is_live
@@ -140,9 +143,9 @@ class Batch:
 
 @dataclass(frozen=True)
 class Rows:
-    """Of one round. Padding rows come last, have no adapter, and write only to the spare block."""
+    """One forward pass's tokens. Padding comes last, has no adapter, and writes the spare block."""
 
-    starts: Tensor  # by sequence, as are the next two
+    starts: Tensor  # per sequence, as are the next two; the rest are per row
     counts: Tensor
     tables: Tensor  # block tables, by KV cache group
     sequence: Tensor
@@ -152,7 +155,7 @@ class Rows:
     is_live: Tensor
 
     def blocks(self, cache: Tensor, group: CacheGroup, position: Tensor) -> Tensor:
-        """That holds this position of each row's sequence, or the spare one if there is none."""
+        """Per row, the block that holds this position of its sequence, or else the spare block."""
         index = (position // BLOCK_TOKENS).clamp(0, self.tables.shape[2] - 1)
         found = self.tables[group][self.sequence, index]
         return torch.where(self.is_live & (position >= 0), found, len(cache) - 1).long()

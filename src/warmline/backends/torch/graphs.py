@@ -6,11 +6,11 @@ import torch
 
 
 class Graphs:
-    """Work must read and write only tensors that outlive it. What has no graph is simply run."""
+    """Captured work may use only tensors that outlive it. Work with no graph runs eagerly."""
 
     def __init__(self, device: torch.device) -> None:
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
-        # They run one at a time and leave nothing in it, so they can share their memory.
+        # Graphs run one at a time and keep no results in the memory pool, so they can share one.
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
         self.launches = 0
 
@@ -21,7 +21,7 @@ class Graphs:
     def capture(self, key: Hashable, work: Callable[[], None]) -> None:
         if self._pool is None:
             return
-        work()  # compiles, which a capture can't
+        work()  # Triton compiles on first use, which is not allowed during capture
         torch.cuda.synchronize()
         self._graphs[key] = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graphs[key], self._pool, capture_error_mode="thread_local"):

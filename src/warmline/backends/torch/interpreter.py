@@ -1,4 +1,4 @@
-"""Runs a program's ops. Values are float32, and only matrix products round them."""
+"""Runs a program's ops. Activations are float32, and only matmuls use a narrower dtype."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warmline.backends.torch.adapters import Bank, Kind, Resident
+from warmline.backends.torch.adapters import AdapterBank, DevicePatch, LoraScope
 from warmline.backends.torch.batch import Rows
 from warmline.backends.torch.weights import Weight
 from warmline.engine.step import BLOCK_TOKENS
@@ -28,20 +28,20 @@ _ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
 
 
 class Interpreter:
-    """`kernels` is that module, or its reference_kernels."""
+    """`kernels` is the module kernels.py on a GPU, and reference_kernels.py on a CPU."""
 
     def __init__(
         self,
         program: Program,
         weights: Mapping[str, Weight],
         caches: Mapping[int | str, Tensor],
-        bank: Bank,
+        bank: AdapterBank,
         kernels: ModuleType,
     ) -> None:
         self._weights, self._caches, self._bank, self._kernels = weights, caches, bank, kernels
         cut, device = program.ops.index(program.head), bank.directory.device
         self.program, self._body, self._tail = program, program.ops[:cut], program.ops[cut:]
-        # A rope is left to the attention that reads it, which turns and stores in one kernel.
+        # RoPE is fused into the attention that reads it: one kernel rotates and writes the cache.
         self._ropes = {op.output.source: op for op in program.ops if isinstance(op, ops.Rope)}
         self._last_reader = {value.source: op for op in program.ops for value in self._inputs(op)}
         self._constants = {
@@ -52,11 +52,11 @@ class Interpreter:
             if isinstance(op, ops.Spread | ops.Angles)
         }
 
-    def hidden(self, rows: Rows, kind: Kind) -> Tensor:
-        return _read(self._run(self._body, {}, rows, kind), self.program.hidden)
+    def hidden(self, rows: Rows, scope: LoraScope) -> Tensor:
+        return _read(self._run(self._body, {}, rows, scope), self.program.hidden)
 
-    def logits(self, hidden: Tensor, rows: Rows, kind: Kind) -> Tensor:
-        values = self._run(self._tail, {self.program.hidden.source: hidden}, rows, kind)
+    def logits(self, hidden: Tensor, rows: Rows, scope: LoraScope) -> Tensor:
+        values = self._run(self._tail, {self.program.hidden.source: hidden}, rows, scope)
         return _read(values, self.program.logits)
 
     def _inputs(self, op: Op) -> list[Value]:
@@ -66,7 +66,7 @@ class Interpreter:
         return [*(rope.inputs[0] for rope in ropes), *op.inputs[len(ropes) :], ropes[0].inputs[1]]
 
     def _run(
-        self, section: Sequence[Op], values: dict[int, Tensor], rows: Rows, kind: Kind
+        self, section: Sequence[Op], values: dict[int, Tensor], rows: Rows, scope: LoraScope
     ) -> dict[int, Tensor]:
         for op in section:
             if isinstance(op, ops.Rope):
@@ -74,7 +74,7 @@ class Interpreter:
             inputs = self._inputs(op)
             x = [_read(values, value) for value in inputs]
             if isinstance(op, ops.Module):
-                values[op.output.source] = self._module(op, x, rows, kind)
+                values[op.output.source] = self._module(op, x, rows, scope)
             elif isinstance(op, ops.Stateful | ops.Keep | ops.Recall):
                 values[op.output.source] = self._stateful(op, x, rows)
             else:
@@ -85,7 +85,7 @@ class Interpreter:
                 del values[source]
         return values
 
-    def _module(self, op: ops.Module, x: list[Tensor], rows: Rows, kind: Kind) -> Tensor:
+    def _module(self, op: ops.Module, x: list[Tensor], rows: Rows, scope: LoraScope) -> Tensor:
         weight, kernels = self._weights[op.name], self._kernels
         match op:
             case ops.Vector():
@@ -95,44 +95,46 @@ class Interpreter:
                 return kernels.experts(slots, x[1][:, : op.slots].long(), weight)
             case ops.Norm():
                 y = kernels.norm(x[0], weight.values, weight.bias, op.centre, op.epsilon)
-                for patch, is_its in self._patches(op, rows, kind):
+                for patch, uses_patch in self._patches(op, rows, scope):
                     scale = weight.values if patch.scale is None else patch.scale
                     shift = weight.bias if patch.shift is None else patch.shift
                     y = torch.where(
-                        is_its, kernels.norm(x[0], scale, shift, op.centre, op.epsilon), y
+                        uses_patch, kernels.norm(x[0], scale, shift, op.centre, op.epsilon), y
                     )
                 return y
             case ops.Embed():
                 ids = (rows.position if op.by_position else rows.token).long()
                 y = weight.values[0, ids].float()
-                for patch, is_its in self._patches(op, rows, kind):
+                for patch, uses_patch in self._patches(op, rows, scope):
                     found = y if patch.weight is None else patch.weight[ids].float()
                     y = torch.where(
-                        is_its,
+                        uses_patch,
                         patch.finish(
                             found, None if patch.down is None else patch.down[ids].float()
                         ),
                         y,
                     )
                 return y
-        y = self._product(x[0], weight)
-        for patch, is_its in self._patches(op, rows, kind):
+        y = self._matmul(x[0], weight)
+        for patch, uses_patch in self._patches(op, rows, scope):
             if patch.weight is not None:
-                y = torch.where(is_its, self._product(x[0], Weight(patch.weight[None])), y)
-        if kind != "nothing":
-            kernels.add_low_rank(x[0], y, self._bank, op.name, rows.slot)
+                y = torch.where(uses_patch, self._matmul(x[0], Weight(patch.weight[None])), y)
+        if scope != "nothing":
+            kernels.add_lora(x[0], y, self._bank, op.name, rows.slot)
         return y
 
-    def _patches(self, op: ops.Module, rows: Rows, kind: Kind) -> Iterator[tuple[Resident, Tensor]]:
-        for slot in self._bank.in_step if kind == "more" else ():
+    def _patches(
+        self, op: ops.Module, rows: Rows, scope: LoraScope
+    ) -> Iterator[tuple[DevicePatch, Tensor]]:
+        for slot in self._bank.in_step if scope == "more" else ():
             if patch := self._bank.patches[slot].get(op.name):
                 yield patch, (rows.slot == slot)[:, None]
 
-    def _product(self, x: Tensor, weight: Weight) -> Tensor:
+    def _matmul(self, x: Tensor, weight: Weight) -> Tensor:
         dtype = weight.values.dtype
         if weight.scales is not None:
             y = self._kernels.int8_linear(x.bfloat16() if x.is_cuda else x, weight)
-        elif dtype == torch.float16:  # whose range activations can pass
+        elif dtype == torch.float16:  # scale each row, since activations can overflow float16
             size = x.abs().amax(1, keepdim=True).clamp(min=1)
             y = functional.linear((x / size).half(), weight.values[0]) * size
         else:
@@ -146,8 +148,8 @@ class Interpreter:
         match op:
             case ops.Attention():
                 angles = x.pop() if len(x) > len(op.inputs) else None
-                queries = self._kernels.turn_and_store(op, x, angles, cache, rows)
-                return self._kernels.attend(op, queries, cache, rows)
+                queries = self._kernels.rope_and_store(op, x, angles, cache, rows)
+                return self._kernels.paged_attention(op, queries, cache, rows)
             case ops.DeltaRule():
                 return self._kernels.delta_rule(op, *_delta_inputs(op.state, *x), cache, rows)
             case ops.Keep():
@@ -208,7 +210,7 @@ def _read(values: Mapping[int, Tensor], value: Value) -> Tensor:
 
 
 def _delta_inputs(state: ops.RecurrentState, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """Queries and records, for each value head."""
+    """Per value head: the L2-normalised query, and a record of key, value, decay and beta."""
     q, k, v, decays, rates, logs, shifts = inputs
 
     def unit(x: Tensor) -> Tensor:
@@ -234,7 +236,7 @@ def _convolve(x: Tensor, weights: Tensor, cache: Tensor, rows: Rows) -> Tensor:
         ].flatten(1)
         stored = torch.where((position >= 0)[:, None], stored, 0)
         y += torch.where((position >= start)[:, None], x.roll(back, 0), stored) * taps[:, back]
-    # Where neighbouring blocks are the same memory, only the later row may write.
+    # A recurrent block table may repeat a block, so two rows can share a slot: the later one wins.
     blocks, later = (
         rows.blocks(cache, CacheGroup.RECURRENT, rows.position),
         rows.position + BLOCK_TOKENS,

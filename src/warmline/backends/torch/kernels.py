@@ -1,7 +1,7 @@
 """Launches the Triton kernels. reference_kernels.py says what each function does.
 
-None waits for the device, and no argument that varies between steps is one that Triton compiles
-for, so a graph can hold them and warm-up has compiled them all.
+None synchronises with the device, and Triton specialises on no argument that varies between steps.
+So CUDA graphs can capture them, and warm-up compiles every variant.
 """
 
 import torch
@@ -9,8 +9,8 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from warmline.backends.torch import triton_sources as sources
-from warmline.backends.torch.adapters import Bank
-from warmline.backends.torch.batch import Rows, spread
+from warmline.backends.torch.adapters import AdapterBank
+from warmline.backends.torch.batch import Rows, locate_rows
 from warmline.backends.torch.weights import Weight
 from warmline.lora.peft_config import MAX_RANK
 from warmline.program.ops import Attention, DeltaRule
@@ -27,7 +27,7 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, centre: bool, epsilon: 
     return y
 
 
-def turn_and_store(
+def rope_and_store(
     op: Attention, inputs: list[Tensor], angles: Tensor | None, cache: Tensor, rows: Rows
 ) -> Tensor:
     size, position = op.state.head_size, rows.position - op.lag
@@ -36,7 +36,7 @@ def turn_and_store(
     y, blocks = torch.empty_like(q), rows.blocks(cache, op.state.group, position)
     heads, key_heads = q.shape[1] // size, 0 if k is None else op.state.heads
     half = 0 if angles is None else angles.shape[1] // 2
-    sources.turn_and_store[(len(q), heads + key_heads)](
+    sources.rope_and_store[(len(q), heads + key_heads)](
         q,
         k,
         v,
@@ -55,20 +55,20 @@ def turn_and_store(
     return y
 
 
-def attend(op: Attention, queries: Tensor, cache: Tensor, rows: Rows) -> Tensor:
+def paged_attention(op: Attention, queries: Tensor, cache: Tensor, rows: Rows) -> Tensor:
     size, heads = op.state.head_size, op.state.heads
     group, width = queries.shape[1] // size // heads, max(16, next_power_of_2(size))
     height = max(16 if width > 128 else 32, next_power_of_2(group))
-    tokens = height // group  # in a tile, all of one sequence
+    tokens = height // group  # per tile; a tile never spans two sequences
     tiles = min(len(queries), len(queries) // tokens + len(rows.counts))
     places = torch.arange(tiles, device=queries.device)
-    sequence, index, is_live = spread((rows.counts + tokens - 1) // tokens, places)
+    sequence, index, is_live = locate_rows((rows.counts + tokens - 1) // tokens, places)
     first_row = (rows.counts.cumsum(0) - rows.counts)[sequence] + index * tokens
     left = (rows.counts[sequence] - index * tokens).clamp(max=tokens) * is_live
     position = rows.starts[sequence] + index * tokens - op.lag
     described = torch.stack([sequence, first_row, left, position], 1)
     y, table = torch.zeros_like(queries), rows.tables[op.state.group]
-    sources.attend[(tiles, heads)](
+    sources.paged_attention[(tiles, heads)](
         queries,
         y,
         cache,
@@ -154,22 +154,22 @@ def experts(x: Tensor, chosen: Tensor, weight: Weight) -> Tensor:
     return y
 
 
-def add_low_rank(x: Tensor, y: Tensor, bank: Bank, module: str, slots: Tensor) -> None:
+def add_lora(x: Tensor, y: Tensor, bank: AdapterBank, module: str, slots: Tensor) -> None:
     directory, like = bank.directory[bank.index_of[module]], bank.example(module)
     low = x.new_empty((len(x), MAX_RANK))
-    sources.low_rank_down[(len(x), 4)](
+    sources.lora_shrink[(len(x), 4)](
         x.contiguous(), low, directory, slots, like, x.shape[1], MAX_RANK, 4, 512
     )
-    sources.low_rank_up[(len(x), cdiv(y.shape[1], 256))](
+    sources.lora_expand[(len(x), cdiv(y.shape[1], 256))](
         low, y, directory, slots, like, y.shape[1], MAX_RANK, 256, 16
     )
 
 
-def race(weights: Tensor, keys: Tensor) -> Tensor:
+def exponential_race(weights: Tensor, keys: Tensor) -> Tensor:
     pieces = cdiv(weights.shape[1], 1024)
     times = torch.empty((len(keys), pieces), dtype=torch.float64, device=keys.device)
     winners = torch.empty_like(times, dtype=torch.int64)
-    sources.race[times.shape](
+    sources.exponential_race[times.shape](
         weights.contiguous(), keys, times, winners, weights.shape[1], pieces, 1024
     )
     return winners.gather(1, times.argmin(1, keepdim=True))[:, 0]

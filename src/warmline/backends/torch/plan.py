@@ -1,4 +1,4 @@
-"""All that the torch backend can know without allocating."""
+"""The torch backend's memory plan and KV cache layouts, computed before anything is loaded."""
 
 import gc
 import math
@@ -22,7 +22,7 @@ from warmline.program.program import Program
 from warmline.system.machine import free_memory
 from warmline.weights.network import Network
 
-GRAPHS_MARGIN = 10**9  # on a card, for captured graphs, compiled kernels and library workspaces
+GRAPHS_MARGIN = 10**9  # bytes on a GPU, for CUDA graphs, compiled kernels and library workspaces
 
 
 class TorchPlan:
@@ -55,7 +55,7 @@ class TorchPlan:
         )
 
     def free_memory(self) -> int:
-        return free_memory() if self.shares_memory else _free_on_card(self._config)
+        return free_memory() if self.shares_memory else _free_on_gpu(self._config)
 
     def adapter_bytes(self, patches: list[Patch]) -> int:
         return patch_bytes(patches, self._networks[0])
@@ -82,7 +82,7 @@ class TorchPlan:
         return rows * widest * 4 * 10 + tables + sampler
 
 
-def _free_on_card(config: BackendConfig) -> int:
+def _free_on_gpu(config: BackendConfig) -> int:
     if not torch.cuda.is_available():
         why = (
             "PyTorch finds no GPU or driver"

@@ -1,4 +1,4 @@
-"""Each of kernels.py's functions in plain PyTorch: what runs on a CPU, and what they must equal."""
+"""Plain PyTorch versions of kernels.py. They run on a CPU, and the Triton kernels must match."""
 
 from collections.abc import Iterator
 
@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warmline.backends.torch.adapters import Bank
+from warmline.backends.torch.adapters import AdapterBank
 from warmline.backends.torch.batch import Rows
 from warmline.backends.torch.weights import Weight
 from warmline.engine.step import BLOCK_TOKENS
 from warmline.program.ops import Attention, CacheGroup, DeltaRule
 
-GOLDEN = 0x9E3779B97F4A7C15 - 2**64  # these are csrc/runtime/sampler.cpp's, as signed numbers
+GOLDEN = 0x9E3779B97F4A7C15 - 2**64  # SplitMix64's increment, signed since torch has no uint64
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, centre: bool, epsilon: float) -> Tensor:
@@ -22,17 +22,17 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, centre: bool, epsilon: 
     return (y if bias is None else y + bias).flatten(1)
 
 
-def turn_and_store(
+def rope_and_store(
     op: Attention, inputs: list[Tensor], angles: Tensor | None, cache: Tensor, rows: Rows
 ) -> Tensor:
-    """Turns queries and keys, stores any keys and values, and returns the queries."""
+    """Applies RoPE, writes any keys and values to the KV cache, and returns the queries."""
     heads = [x.unflatten(1, (-1, op.state.head_size)) for x in inputs]
     if angles is not None:
         cosines, sines = angles[:, None].chunk(2, 2)
         for index, x in enumerate(heads[:2]):
             a, b = x[..., : angles.shape[1]].chunk(2, 2)
-            turned = [a * cosines - b * sines, b * cosines + a * sines, x[..., angles.shape[1] :]]
-            heads[index] = torch.cat(turned, 2)
+            rotated = [a * cosines - b * sines, b * cosines + a * sines, x[..., angles.shape[1] :]]
+            heads[index] = torch.cat(rotated, 2)
     position = rows.position - op.lag
     blocks = rows.blocks(cache, op.state.group, position)
     for part, x in enumerate(heads[1:]):
@@ -40,19 +40,19 @@ def turn_and_store(
     return heads[0].flatten(1)
 
 
-def attend(op: Attention, queries: Tensor, cache: Tensor, rows: Rows) -> Tensor:
+def paged_attention(op: Attention, queries: Tensor, cache: Tensor, rows: Rows) -> Tensor:
     y, window = torch.zeros_like(queries), op.window or 2**31
     for own, start, table in _sequences(rows, op.state.group):
-        asking = torch.arange(own.stop - own.start, device=y.device) + start - op.lag
-        seen = torch.arange(
-            max(0, start - op.lag - window + 1), int(asking[-1]) + 1, device=y.device
+        query_at = torch.arange(own.stop - own.start, device=y.device) + start - op.lag
+        key_at = torch.arange(
+            max(0, start - op.lag - window + 1), int(query_at[-1]) + 1, device=y.device
         )
         keys, values = (
-            cache[table[seen // BLOCK_TOKENS], :, :, seen % BLOCK_TOKENS]
+            cache[table[key_at // BLOCK_TOKENS], :, :, key_at % BLOCK_TOKENS]
             .float()
             .permute(2, 1, 0, 3)
         )
-        distance = asking[:, None] - seen
+        distance = query_at[:, None] - key_at
         heads = queries[own].unflatten(1, (-1, op.state.head_size)).transpose(0, 1)
         mask = (distance >= 0) & (distance < window)
         mixed = functional.scaled_dot_product_attention(
@@ -65,7 +65,7 @@ def attend(op: Attention, queries: Tensor, cache: Tensor, rows: Rows) -> Tensor:
 def delta_rule(
     op: DeltaRule, queries: Tensor, records: Tensor, cache: Tensor, rows: Rows
 ) -> Tensor:
-    """Both are [row][head]. A record is a key, a value, a decay and a rate."""
+    """Gated DeltaNet. Both inputs are [row][head]; a record is key, value, decay and beta."""
     keys, values = op.state.key_size, op.state.head_size
     matrices = cache[..., : keys * values].unflatten(2, (keys, values))
     kept = cache[..., keys * values :].unflatten(2, (BLOCK_TOKENS, -1))
@@ -104,8 +104,8 @@ def experts(x: Tensor, chosen: Tensor, weight: Weight) -> Tensor:
     return y.flatten(1)
 
 
-def add_low_rank(x: Tensor, y: Tensor, bank: Bank, module: str, slots: Tensor) -> None:
-    """Each row's own adapter's, in place."""
+def add_lora(x: Tensor, y: Tensor, bank: AdapterBank, module: str, slots: Tensor) -> None:
+    """Adds to each row of y the LoRA update of that row's own adapter, in place."""
     for slot in bank.in_step:
         if patch := bank.patches[slot].get(module):
             own = slots == slot
@@ -114,14 +114,18 @@ def add_low_rank(x: Tensor, y: Tensor, bank: Bank, module: str, slots: Tensor) -
             )
 
 
-def race(weights: Tensor, keys: Tensor) -> Tensor:
-    """Samples each row in proportion to its weights, with the noise of its key."""
+def exponential_race(weights: Tensor, keys: Tensor) -> Tensor:
+    """Samples each row in proportion to its weights: the argmin of Exp(1) noise / weight.
+
+    This equals the Gumbel-max trick. The noise is a hash of the row's key and the token.
+    """
     tokens = torch.arange(weights.shape[1], device=weights.device)
     uniform = (_shifted(mix(keys[:, None] + tokens * GOLDEN), 12).double() + 0.5) * 2.0**-52
     return (-torch.log1p(-uniform) / weights).argmin(1)
 
 
 def mix(x: Tensor) -> Tensor:
+    """SplitMix64's finaliser, as in csrc/runtime/sampler.cpp."""
     x = (x ^ _shifted(x, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
     x = (x ^ _shifted(x, 27)) * (0x94D049BB133111EB - 2**64)
     return x ^ _shifted(x, 31)
@@ -132,7 +136,7 @@ def _shifted(x: Tensor, bits: int) -> Tensor:
 
 
 def _sequences(rows: Rows, group: CacheGroup) -> Iterator[tuple[slice, int, Tensor]]:
-    """The rows, first position and blocks of each that has rows."""
+    """The rows, first position and block table of each sequence in this forward pass."""
     first = 0
     for index, (start, count) in enumerate(
         zip(rows.starts.tolist(), rows.counts.tolist(), strict=True)

@@ -1,4 +1,4 @@
-"""A step's rounds, which feed on their own samples without waiting for the device."""
+"""Multi-step decoding: each forward pass (round) reads the last one's samples on the device."""
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
@@ -13,23 +13,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from warmline.backends.torch import sampler
-from warmline.backends.torch.adapters import Kind
-from warmline.backends.torch.batch import MOST_SAMPLES, Batch, bucket, buckets, spread
+from warmline.backends.torch.adapters import LoraScope
+from warmline.backends.torch.batch import MAX_SAMPLES, Batch, bucket, buckets, locate_rows
 from warmline.backends.torch.graphs import Graphs
 from warmline.backends.torch.interpreter import Interpreter
 from warmline.engine.step import NO_ADAPTER, Outcome, Score, Step
 
-LOGIT_ROWS = 64  # computed at a time
+LOGIT_ROWS = 64  # rows of logits computed at a time, which bounds their memory
 
 Work = tuple[Hashable, Callable[[], None]]
 
 
 @dataclass
-class Underway:
+class PendingStep:
     """A submitted step, and what will be read from the device once it is over."""
 
     step: Step
-    # Each has rows' sequences (-1 for padding), lengths, ranks, tokens and log probabilities.
+    # Chunks of rows: their sequences (-1 for padding), lengths, ranks, tokens and logprobs.
     prompt_scores: list[tuple[Tensor, ...]] = field(default_factory=list)
     scores: list[tuple[Tensor, ...]] = field(default_factory=list)
     ending: tuple[Tensor, ...] = ()  # each sequence's length, failure and new tokens
@@ -53,7 +53,7 @@ class Underway:
 
 
 def _by_sequence(chunks: list[tuple[Tensor, ...]], counts: NDArray[Any]) -> list[dict[int, Score]]:
-    """And by length, where a later round's takes the place of a rejected guess's."""
+    """Scores by sequence, then by length. A later round overwrites a rejected draft token's."""
     found: list[dict[int, Score]] = [{} for _ in counts]
     for chunk in chunks:
         for index, length, rank, tokens, logprobs in zip(
@@ -74,7 +74,7 @@ class Rounds:
         widths = {interpreter.program.hidden.width for interpreter in programs}
         self._hidden = {width: torch.zeros((self._rows, width), device=device) for width in widths}
         self._logits = torch.zeros((self._logit_rows, batch.stops.shape[1]), device=device)
-        # Of the samples of a round, and after them, of the padding: sequence, length and token.
+        # The sequence, length and token of each sample in a round, with room for padding.
         self._samples = torch.zeros(
             (3, self._rows + self._logit_rows), dtype=torch.int64, device=device
         )
@@ -82,81 +82,81 @@ class Rounds:
         self._failed = torch.zeros(len(batch.tokens), dtype=torch.bool, device=device)
 
     def capture(self) -> None:
-        """On padding alone. The largest come first, so that the rest reuse their memory."""
+        """Captures each CUDA graph on padding rows, largest first so the rest reuse its memory."""
         for program in range(len(self._programs)):
-            kinds: list[Kind] = ["nothing"] if program else ["linears", "nothing"]
-            for rows, kind in product(buckets(self._rows)[::-1], kinds):
-                self._graphs.capture(*self._body(program, rows, kind))
-            for rows, kind, is_plain in product(
-                buckets(self._logit_rows)[::-1], kinds, (False, True)
+            scopes: list[LoraScope] = ["nothing"] if program else ["linears", "nothing"]
+            for rows, scope in product(buckets(self._rows)[::-1], scopes):
+                self._graphs.capture(*self._body(program, rows, scope))
+            for rows, scope, is_plain in product(
+                buckets(self._logit_rows)[::-1], scopes, (False, True)
             ):
-                self._graphs.capture(*self._tail(program, rows, kind, is_plain))
+                self._graphs.capture(*self._tail(program, rows, scope, is_plain))
         self._graphs.capture("advance", self._advance)
 
-    def launch(self, step: Step, rounds: int, kind: Kind) -> Underway:
-        batch, known, underway = self._batch, step.tokens.lengths - step.drafts, Underway(step)
+    def launch(self, step: Step, rounds: int, scope: LoraScope) -> PendingStep:
+        batch, known, pending = self._batch, step.tokens.lengths - step.drafts, PendingStep(step)
         counts = np.minimum(step.ends - known + 1, step.limits).clip(min=0)
         batch.load(step, counts)
         self._failed.zero_()
         first_new, is_plain = batch["known"][:, None].clone(), sampler.is_plain(step)
         rows, samples = int((step.ends - step.starts).sum()), int(counts.sum())
         for round in range(rounds):
-            self._graphs.run(*self._body(step.program, bucket(rows, self._rows), kind))
+            self._graphs.run(*self._body(step.program, bucket(rows, self._rows), scope))
             if round == 0:
-                underway.prompt_scores += self._score_prompts(step, kind)
+                pending.prompt_scores += self._score_prompts(step, scope)
             for first in range(0, samples, self._logit_rows):
                 height = bucket(samples - first, self._logit_rows)
                 self._first_sample.fill_(first)
-                self._graphs.run(*self._tail(step.program, height, kind, is_plain))
+                self._graphs.run(*self._tail(step.program, height, scope, is_plain))
                 if (listed := int(step.settings["logprobs"].max())) >= 0:
                     sequence, length, token = self._samples[:, first : first + height].clone()
-                    underway.scores.append(
+                    pending.scores.append(
                         (sequence, length, *sampler.score(self._logits[:height], token, listed))
                     )
             self._graphs.run("advance", self._advance)
             rows = samples = int((counts > 0).sum())
         new = first_new + torch.arange(int(step.limits.max()), device=first_new.device)
         tokens = batch.tokens.gather(1, new.clamp(max=batch.tokens.shape[1] - 1))
-        underway.ending = (batch["known"].clone(), self._failed.clone(), tokens)
-        return underway
+        pending.ending = (batch["known"].clone(), self._failed.clone(), tokens)
+        return pending
 
-    def _body(self, program: int, count: int, kind: Kind) -> Work:
+    def _body(self, program: int, count: int, scope: LoraScope) -> Work:
         interpreter = self._programs[program]
 
         def work() -> None:
-            hidden = interpreter.hidden(self._batch.rows(count), kind)
+            hidden = interpreter.hidden(self._batch.rows(count), scope)
             self._hidden[hidden.shape[1]][:count] = hidden
 
-        return ("body", program, count, kind), work
+        return ("body", program, count, scope), work
 
-    def _tail(self, program: int, count: int, kind: Kind, is_plain: bool) -> Work:
-        return ("tail", program, count, kind, is_plain), partial(
-            self._sample, program, count, kind, is_plain
+    def _tail(self, program: int, count: int, scope: LoraScope, is_plain: bool) -> Work:
+        return ("tail", program, count, scope, is_plain), partial(
+            self._sample, program, count, scope, is_plain
         )
 
-    def _sample(self, program: int, count: int, kind: Kind, is_plain: bool) -> None:
+    def _sample(self, program: int, count: int, scope: LoraScope, is_plain: bool) -> None:
         batch = self._batch
         places = self._first_sample + torch.arange(count, device=self._logits.device)
-        sequence, index, is_live = spread(batch.sample_counts(), places)
+        sequence, index, is_live = locate_rows(batch.sample_counts(), places)
         length = batch["known"][sequence] + index
-        self._logits[:count] = logits = self._logits_of(program, sequence, length, is_live, kind)
+        self._logits[:count] = logits = self._logits_of(program, sequence, length, is_live, scope)
         token = sampler.sample(
             logits, batch, sequence, length, places * is_live, is_plain, self._kernels
         )
         self._samples[:, places] = torch.stack([torch.where(is_live, sequence, -1), length, token])
 
     def _logits_of(
-        self, program: int, sequence: Tensor, length: Tensor, is_live: Tensor, kind: Kind
+        self, program: int, sequence: Tensor, length: Tensor, is_live: Tensor, scope: LoraScope
     ) -> Tensor:
-        """For the token that follows that many of each sequence's."""
+        """The logits of the token that follows the first `length` tokens of each `sequence`."""
         batch, interpreter = self._batch, self._programs[program]
         rows = batch.rows(len(sequence))
         row = (rows.counts.cumsum(0) - batch["end"])[sequence] + length - 1
         hidden = self._hidden[interpreter.program.hidden.width][row * is_live]
         slot = torch.where(is_live, batch["slot"][sequence], NO_ADAPTER)
-        return interpreter.logits(hidden, replace(rows, slot=slot), kind)
+        return interpreter.logits(hidden, replace(rows, slot=slot), scope)
 
-    def _score_prompts(self, step: Step, kind: Kind) -> Iterator[tuple[Tensor, ...]]:
+    def _score_prompts(self, step: Step, scope: LoraScope) -> Iterator[tuple[Tensor, ...]]:
         settings = step.settings
         firsts, ends = (
             np.maximum(step.starts, step.scored_from),
@@ -172,7 +172,7 @@ class Rounds:
             sequence, length = torch.tensor(
                 wanted[first : first + self._logit_rows], device=self._logits.device
             ).T
-            logits = self._logits_of(step.program, sequence, length, sequence >= 0, kind)
+            logits = self._logits_of(step.program, sequence, length, sequence >= 0, scope)
             token = self._batch.tokens[sequence, length].long()
             yield (
                 sequence,
@@ -181,17 +181,17 @@ class Rounds:
             )
 
     def _advance(self) -> None:
-        """Keeps each sequence's samples up to the first that differs from its draft."""
+        """Verifies drafts: accepts samples up to and including the first that differs."""
         batch, counts = self._batch, self._batch.sample_counts()[:, None]
-        index = torch.arange(MOST_SAMPLES, device=counts.device)
+        index = torch.arange(MAX_SAMPLES, device=counts.device)
         tokens = self._samples[2][(counts.cumsum(0) - counts + index) * (index < counts)]
         positions, is_finite = batch["known"][:, None] + index, tokens >= 0
         positions = positions.clamp(max=batch.tokens.shape[1] - 1)
-        guesses, tokens = batch.tokens.gather(1, positions), tokens.clamp(min=0)
+        drafted, tokens = batch.tokens.gather(1, positions), tokens.clamp(min=0)
         goes_on = is_finite & ~batch.stops.gather(1, tokens) & (index + 1 < batch["limit"][:, None])
-        leads_on = goes_on & (index + 1 < counts) & (tokens == guesses)
+        leads_on = goes_on & (index + 1 < counts) & (tokens == drafted)
         last, has_sampled = leads_on.cumprod(1).sum(1, keepdim=True), counts[:, 0] > 0
-        batch.tokens.scatter_(1, positions, torch.where(index < counts, tokens.int(), guesses))
+        batch.tokens.scatter_(1, positions, torch.where(index < counts, tokens.int(), drafted))
 
         has_failed = has_sampled & ~is_finite.gather(1, last)[:, 0]
         taken = (last[:, 0] + 1) * has_sampled - has_failed.long()

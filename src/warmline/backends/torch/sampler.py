@@ -13,7 +13,7 @@ LARGEST = 1e30  # keeps adjusted logits finite
 
 
 def is_plain(step: Step) -> bool:
-    """Whether temperature is all that its sequences ask for, which needs no sorting."""
+    """Whether the step samples by temperature alone, which needs no sort or penalties."""
     s, lengths = step.settings, step.tokens.lengths - step.drafts
     cuts = (s["temperature"] > 0) & ((s["top_k"] > 0) | (s["top_p"] < 1) | (s["min_p"] > 0))
     penalties = (
@@ -41,12 +41,14 @@ def sample(
     temperature = batch["temperature"][sequence]
     weights = ((logits - top[:, None]) / temperature.clamp(min=1e-30)[:, None]).exp()
     weights = weights if is_plain else _shortlisted(weights, logits, batch, sequence)
-    drawn = kernels.race(weights, mix(mix(batch["seed"][sequence] + GOLDEN) + length * GOLDEN))
+    drawn = kernels.exponential_race(
+        weights, mix(mix(batch["seed"][sequence] + GOLDEN) + length * GOLDEN)
+    )
     return torch.where(is_finite, torch.where(temperature > 0, drawn, likeliest), -1)
 
 
 def score(logits: Tensor, tokens: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each token's rank; it and the `count` likeliest; and their log probabilities."""
+    """Returns each token's rank, its id followed by the top `count` ids, and their logprobs."""
     tokens = tokens.clamp(min=0)[:, None]
     own, ids = logits.gather(1, tokens), torch.arange(logits.shape[1], device=logits.device)
     rank = 1 + ((logits > own) | ((logits == own) & (ids < tokens))).sum(1)
@@ -63,9 +65,8 @@ def _adjusted(
     history = batch.tokens[sequence].long()
     positions = torch.arange(history.shape[1], device=logits.device)
     is_past = positions < length[:, None]
-    history = torch.where(
-        is_past, history, positions % logits.shape[1]
-    )  # or they all contend for 0
+    # Padding adds zeros. Spreading it over the vocabulary avoids atomic contention on token 0.
+    history = torch.where(is_past, history, positions % logits.shape[1])
     seen, counts = (
         torch.zeros_like(logits).scatter_add_(1, history, among.float())
         for among in (is_past, is_past & (positions >= setting("prompt_length")))

@@ -1,4 +1,4 @@
-"""The cache as tensors. One block more than the pool has takes the writes of padding rows."""
+"""The KV cache as tensors. A spare block, past the pool's last, takes padding rows' writes."""
 
 from collections.abc import Sequence
 
@@ -12,11 +12,11 @@ from warmline.program.program import Program
 
 
 def head_bytes(state: State, element: int) -> int:
-    """In one block. `element` is the size of a key's or a value's numbers."""
+    """Bytes per head and block. `element` is the size in bytes of the KV cache's dtype."""
     if isinstance(state, PagedState):
         return 2 * BLOCK_TOKENS * state.head_size * element
     if isinstance(state, RecurrentState):
-        # The matrix at the block's start, then each position's key, value, decay and rate.
+        # The state matrix at the block's start, then each position's key, value, decay and beta.
         record = state.key_size + state.head_size + 2
         return 4 * (state.key_size * state.head_size + BLOCK_TOKENS * record)
     return 4 * BLOCK_TOKENS * state.head_size

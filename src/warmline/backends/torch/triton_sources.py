@@ -1,4 +1,4 @@
-"""The Triton kernels. Arrays are contiguous, and a cache block holds 16 positions."""
+"""The Triton kernels. Arrays are contiguous, and a KV cache block holds 16 positions."""
 
 import triton
 import triton.language as tl
@@ -29,22 +29,22 @@ def norm(
 
 
 @triton.jit
-def _turned(
+def _rotated(
     head: Array, angles: Array, row: Array, HALF: constexpr, SIZE: constexpr, WIDTH: constexpr
 ):
     columns = tl.arange(0, WIDTH)
     values = tl.load(head + columns, columns < SIZE, 0.0)
     if HALF > 0:
-        turns, is_first = columns < 2 * HALF, columns < HALF
-        other = tl.load(head + tl.where(is_first, columns + HALF, columns - HALF), turns, 0.0)
+        is_rotary, is_first = columns < 2 * HALF, columns < HALF
+        other = tl.load(head + tl.where(is_first, columns + HALF, columns - HALF), is_rotary, 0.0)
         own = angles + row * 2 * HALF + columns % HALF
-        sines = tl.load(own + HALF, turns, 0.0)
-        values = values * tl.load(own, turns, 1.0) + other * tl.where(is_first, -sines, sines)
+        sines = tl.load(own + HALF, is_rotary, 0.0)
+        values = values * tl.load(own, is_rotary, 1.0) + other * tl.where(is_first, -sines, sines)
     return values
 
 
 @triton.jit
-def turn_and_store(
+def rope_and_store(
     q: Array,
     k: Array,
     v: Array,
@@ -65,17 +65,17 @@ def turn_and_store(
     inside = columns < SIZE
     if head < HEADS:
         at = (row * HEADS + head) * SIZE
-        tl.store(y + at + columns, _turned(q + at, angles, row, HALF, SIZE, WIDTH), inside)
+        tl.store(y + at + columns, _rotated(q + at, angles, row, HALF, SIZE, WIDTH), inside)
     elif KEY_HEADS > 0:
         own = (row * KEY_HEADS + head - HEADS) * SIZE
         slot = (head - HEADS) * 32 + (tl.load(positions + row) & 15)
         to = cache + tl.load(blocks + row) * BLOCK_STRIDE + slot * SIZE + columns
-        tl.store(to, _turned(k + own, angles, row, HALF, SIZE, WIDTH), inside)
+        tl.store(to, _rotated(k + own, angles, row, HALF, SIZE, WIDTH), inside)
         tl.store(to + 16 * SIZE, tl.load(v + own + columns, inside), inside)
 
 
 @triton.jit
-def attend(
+def paged_attention(
     q: Array,
     y: Array,
     cache: Array,
@@ -92,7 +92,10 @@ def attend(
     WIDTH: constexpr,
     STEP: constexpr,
 ):
-    """A tile is some tokens of one sequence, times the query heads that share a key head."""
+    """FlashAttention over a paged KV cache, with an online softmax.
+
+    A tile's rows are some tokens of one sequence, times the query heads that share a KV head.
+    """
     tile, head = tiles + 4 * tl.program_id(0), tl.program_id(1)
     table, tokens, first = (
         tables + tl.load(tile) * TABLE_STRIDE,
@@ -142,8 +145,8 @@ def _advanced(
     lines, columns = tl.arange(0, HEIGHT), tl.arange(0, WIDTH)
     key = tl.load(record + lines, lines < KEYS, 0.0)[:, None]
     matrix *= tl.load(record + KEYS + VALUES)
-    surprise = tl.load(record + KEYS + columns, columns < VALUES, 0.0) - tl.sum(key * matrix, 0)
-    return matrix + key * (surprise * tl.load(record + KEYS + VALUES + 1))[None, :]
+    delta = tl.load(record + KEYS + columns, columns < VALUES, 0.0) - tl.sum(key * matrix, 0)
+    return matrix + key * (delta * tl.load(record + KEYS + VALUES + 1))[None, :]
 
 
 @triton.jit
@@ -164,7 +167,7 @@ def delta_rule(
     HEIGHT: constexpr,
     WIDTH: constexpr,
 ):
-    """The matrix stays in registers, so going over its block's earlier positions again is cheap."""
+    """Gated DeltaNet. A block stores the state at its start, and records to replay from there."""
     sequence, head = tl.program_id(0), tl.program_id(1)
     RECORD: constexpr = KEYS + VALUES + 2
     table, own = tables + sequence * TABLE_STRIDE, cache + head * (KEYS * VALUES + 16 * RECORD)
@@ -263,17 +266,17 @@ def experts(
     tl.store(y + choice * OUTPUTS + columns, total, inside)
 
 
-# A directory has a row a slot: the rank, then the addresses of down, up, scale and shift, or 0.
-# `like` only gives the matrices' type.
+# Batched LoRA, as Punica's shrink and expand. The directory has a row per LoRA slot: the rank, then
+# the addresses of down, up, scale and shift, or 0. `like` only gives the matrices' dtype.
 @triton.jit
-def low_rank_down(
+def lora_shrink(
     x: Array,
     low: Array,
     directory: Array,
     slots: Array,
     like: Array,
     INPUTS: constexpr,
-    MOST: constexpr,
+    MAX_RANK: constexpr,
     HEIGHT: constexpr,
     DEPTH: constexpr,
 ):
@@ -283,19 +286,19 @@ def low_rank_down(
     while start < rank:
         down, lines = tl.load(directory + 5 * slot + 1).to(like.dtype), start + tl.arange(0, HEIGHT)
         total = _times_vector(down, lines, lines < rank, x + row * INPUTS, INPUTS, DEPTH)
-        tl.store(low + row * MOST + lines, total, lines < rank)
+        tl.store(low + row * MAX_RANK + lines, total, lines < rank)
         start += tl.num_programs(1) * HEIGHT
 
 
 @triton.jit
-def low_rank_up(
+def lora_expand(
     low: Array,
     y: Array,
     directory: Array,
     slots: Array,
     like: Array,
     OUTPUTS: constexpr,
-    MOST: constexpr,
+    MAX_RANK: constexpr,
     WIDTH: constexpr,
     DEPTH: constexpr,
 ):
@@ -309,7 +312,7 @@ def low_rank_up(
             at = start + tl.arange(0, DEPTH)[None, :]
             weights = tl.load(up + columns[:, None] * rank + at, inside[:, None] & (at < rank), 0)
             total += tl.sum(
-                weights.to(tl.float32) * tl.load(low + row * MOST + at, at < rank, 0.0), 1
+                weights.to(tl.float32) * tl.load(low + row * MAX_RANK + at, at < rank, 0.0), 1
             )
             start += DEPTH
         scale, shift = tl.load(entry + 3), tl.load(entry + 4)
@@ -321,7 +324,7 @@ def low_rank_up(
 
 
 @triton.jit
-def race(
+def exponential_race(
     weights: Array,
     keys: Array,
     times: Array,

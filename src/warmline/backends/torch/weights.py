@@ -18,7 +18,7 @@ class Weight(NamedTuple):
     """A matrix is [expert][output][input], with one expert unless it is a mixture's."""
 
     values: Tensor
-    scales: Tensor | None = None  # of int8, one an output
+    scales: Tensor | None = None  # for int8: one per output channel
     bias: Tensor | None = None
 
 

@@ -29,7 +29,7 @@ class StoredTensor:
     name: str
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
-    inside: tuple[str, int, int] | None = None  # a stack of experts: its name, which, the first row
+    inside: tuple[str, int, int] | None = None  # in stacked experts: tensor, expert, first row
 
     def read(self, rows: slice = slice(None), *columns: slice) -> NDArray[np.float32]:
         name, index = self.name, list[int | slice]([rows, *columns])
