@@ -9,7 +9,7 @@ import psutil
 from models import LARGE, MEDIUM
 from report import print_row, spread
 from warmline import LLM, SamplingParams
-from warmline.program.ops import Gather
+from warmline.program.ops import AllGather
 from warmline.program.sharding import shard
 from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
@@ -47,7 +47,7 @@ def shares() -> None:
             for rank in psutil.Process().children()
             if "template_worker" not in rank.cmdline()[-1]
         ]
-    gathers = [op for op in shard(whole.program, 0, 2).ops if isinstance(op, Gather)]
+    gathers = [op for op in shard(whole.program, 0, 2).ops if isinstance(op, AllGather)]
     print_row("1.7B, two ranks", "Result", is_header=True)
     print_row(
         "Each rank's resident share of the weights",

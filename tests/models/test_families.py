@@ -48,7 +48,7 @@ def test_equals_transformers(family):
 
 
 def test_int8_is_of_the_order_of_q8_0(family):
-    """Random weights give balancing nothing to gain by. Medians, as a token may change expert."""
+    """SmoothQuant gains nothing on random weights. Medians, as a token may change expert."""
     with LLM(family) as llm:
         (result,) = llm.generate(PROMPT, greedy(1, prompt_logprobs=-1))
     exact = exact_table(reference_model(family), PROMPT)
@@ -115,7 +115,7 @@ def test_every_feature_gives_the_bits_of_a_request_alone(family, precision, tmp_
             assert_idle(llm)
 
 
-def test_a_fused_projection_is_not_spared_at_4_bits(family_folder):
+def test_int4_quantises_a_fused_qkv_projection(family_folder):
     plan = ModelPlan(family_folder("phi3"), Options(dtype="int4")).precision
     assert plan["model.layers.0.self_attn.qkv_proj"] == "int4"
 
@@ -255,7 +255,7 @@ def test_a_composite_and_a_plain_model_keep_their_own_plans(order, family_folder
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
-def test_the_built_in_head_equals_a_layer_of_transformers(name, family_folder, tmp_path):
+def test_the_mtp_head_equals_a_layer_of_transformers(name, family_folder, tmp_path):
     model = shutil.copytree(family_folder(name), tmp_path / "model")
     donor = save_family(
         name, tmp_path / "donor", num_hidden_layers=1, layer_types=["full_attention"]

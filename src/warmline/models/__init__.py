@@ -40,7 +40,7 @@ FAMILIES = MappingProxyType(
 
 
 def read_family(config: Config) -> tuple[Family, Config]:
-    """And its config, with the family's defaults. Of a composite model, the text model's."""
+    """The family, and its config with defaults filled in. For a composite, the text model's."""
     text = config
     if fields := config.section("text_config").fields:
         tied = {"tie_word_embeddings": True} if config.get("tie_word_embeddings") else {}

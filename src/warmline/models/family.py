@@ -63,11 +63,11 @@ class Config:
             raise self.refuse(name, f"it must divide the {heads} heads")
         return value
 
-    def experts(self, count: int, slots: int) -> tuple[int, int]:
-        """How many there are, and how many a token chooses. The arguments are defaults."""
+    def experts(self, count: int, top_k: int) -> tuple[int, int]:
+        """The number of experts, and the router's top k. The arguments are defaults."""
         name = "num_experts" if self.get("num_experts") else "num_local_experts"
         count = self.size(name, count, most=4096)
-        return count, self.size("num_experts_per_tok", slots, most=count)
+        return count, self.size("num_experts_per_tok", top_k, most=count)
 
     def for_layer(self, name: str, index: int, default: T, known: tuple[T, ...]) -> T:
         if (listed := self.get(name)) is None:
@@ -117,9 +117,9 @@ class Config:
 class Family:
     trace: Callable[[Config], Program]
     defaults: Mapping[str, Any] = field(default_factory=dict)  # of fields that a config leaves out
-    base_prefix: str = "model."  # which checkpoints saved without the head leave off their names
+    base_prefix: str = "model."  # absent from the names in a checkpoint that has no LM head
     keep_in_fp32: tuple[str, ...] = ()
-    implements: tuple[str, ...] = ()  # fields that other families refuse
+    implements: tuple[str, ...] = ()  # those of the `_NEUTRAL` fields that it supports
     spare: str = ""  # a regular expression for tensors that it is right to leave unused
 
     def check(self, config: Config) -> None:

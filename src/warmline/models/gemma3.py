@@ -1,4 +1,4 @@
-"""Gemma 3: mostly windowed layers, each kind with its own rope, and a norm after each part too."""
+"""Gemma 3: sliding-window and full layers, each kind with its own RoPE, and sandwich norms."""
 
 from collections.abc import Hashable
 from dataclasses import replace
@@ -11,12 +11,12 @@ from warmline.program.ops import Value
 
 
 class Gemma3(Decoder):
-    norm_plus = 1.0
-    norms_heads = True
+    norm_weight_offset = 1.0
+    has_qk_norm = True
     activation_field = "hidden_activation"
 
     def embed(self) -> Value:
-        return self.t.join(super().embed(), factor=self.hidden**0.5)
+        return self.t.concat(super().embed(), factor=self.hidden**0.5)
 
     def logits(self, x: Value) -> Value:
         logits, field = super().logits(x), "final_logit_softcapping"
@@ -37,7 +37,7 @@ class Gemma3(Decoder):
     def mlp_width(self, index: int) -> int:
         return self.config.size("intermediate_size")
 
-    def scale(self, index: int) -> float:
+    def attention_scale(self, index: int) -> float:
         return float(self.config.number("query_pre_attn_scalar", 256) ** -0.5)
 
     def window(self, index: int) -> int | None:
@@ -51,18 +51,18 @@ class Gemma3(Decoder):
     def rope(self, index: int) -> Rope:
         config, kind = self.config, SLIDING if self.window(index) else FULL
         settings = {
-            **self.usual_rope(kind),
+            **self.default_rope(kind),
             **config.section("rope_parameters").section(kind).fields,
         }
         fields = {
             "max_position_embeddings": config.get("max_position_embeddings"),
             "rope_parameters": settings,
         }
-        # The context is bounded by the full layers, whose rope may be stretched.
+        # The context is bounded by the full layers, whose RoPE may be scaled.
         asked = config.max_model_len if kind == FULL or index == self.layers - 1 else None
         return read_rope(replace(config, fields=fields, max_model_len=asked), self.head_size(index))
 
-    def usual_rope(self, kind: str) -> dict[str, Any]:
+    def default_rope(self, kind: str) -> dict[str, Any]:
         if kind == SLIDING:
             return {"rope_theta": self.config.number("rope_local_base_freq", 1e4)}
         return {

@@ -1,5 +1,5 @@
-"""Gemma 4: Gemma 3 with wider full heads, and as its size calls for: an embedding for each layer,
-later layers that reuse keys and values, keys that are values too, and experts beside the MLP."""
+"""Gemma 4: Gemma 3 with wider heads in full layers and, by size: per-layer embeddings, cross-layer
+KV sharing, one projection for both keys and values, and a mixture of experts beside the MLP."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from warmline.program.tracer import Tracer
 
 
 class Gemma4(gemma3.Gemma3):
-    norm_plus = 0.0
+    norm_weight_offset = 0.0
 
     def __init__(self, config: Config, t: Tracer | None = None, lag: int = 0) -> None:
         super().__init__(config, t, lag)
@@ -19,7 +19,7 @@ class Gemma4(gemma3.Gemma3):
             raise config.refuse("use_bidirectional_attention", "only causal attention is supported")
         shared = config.size("num_kv_shared_layers", 0, least=0, most=self.layers - 1)
         self._first_sharing = self.layers - shared
-        self._latest: dict[int | None, Value] = {}  # the last attention that stored, by window
+        self._latest: dict[int | None, Value] = {}  # the last layer to write a KV cache, by window
         self._layer_embeddings: list[Value] = []
 
     def embed(self) -> Value:
@@ -28,11 +28,11 @@ class Gemma4(gemma3.Gemma3):
             rows, width = self.config.size("vocab_size_per_layer_input", 262144), self.layers * size
             if rows < self.config.size("vocab_size"):
                 raise self.config.refuse("vocab_size_per_layer_input", "it must cover vocab_size")
-            own = t.join(t.embed("model.embed_tokens_per_layer", rows, width), factor=size**0.5)
+            own = t.concat(t.embed("model.embed_tokens_per_layer", rows, width), factor=size**0.5)
             shared = t.linear(x, "model.per_layer_model_projection", width)
-            shared = t.join(shared, factor=self.hidden**-0.5)
+            shared = t.concat(shared, factor=self.hidden**-0.5)
             both = t.add(self.norm(shared, "model.per_layer_projection_norm", size), own)
-            self._layer_embeddings = t.split(t.join(both, factor=0.5**0.5), *[size] * self.layers)
+            self._layer_embeddings = t.split(t.concat(both, factor=0.5**0.5), *[size] * self.layers)
         return x
 
     def layer(self, x: Value, normed: Value, name: str, index: int) -> Value:
@@ -62,12 +62,12 @@ class Gemma4(gemma3.Gemma3):
             if window not in self._latest:
                 raise self.config.refuse("num_kv_shared_layers", "a layer has none to share with")
             q = self.apply_rope(self.norm(q, f"{name}.q_norm", size), index)
-            return self.output(t.attention_as(q, self._latest[window]), name)
-        k = project("k", self.key_heads(index))
-        v = k if self._keys_are_values(index) else project("v", self.key_heads(index))
+            return self.o_proj(t.attention_as(q, self._latest[window]), name)
+        k = project("k", self.kv_heads(index))
+        v = k if self._keys_are_values(index) else project("v", self.kv_heads(index))
         v = t.rms_norm(v, f"{name}.v_norm", self.epsilon, head_size=size, fill=1)
         self._latest[window] = self.attend(q, k, v, name, index)
-        return self.output(self._latest[window], name)
+        return self.o_proj(self._latest[window], name)
 
     def feed_forward(self, x: Value, layer: str, index: int) -> Value:
         t, config, dense = self.t, self.config, super().feed_forward(x, layer, index)
@@ -95,21 +95,21 @@ class Gemma4(gemma3.Gemma3):
     def head_size(self, index: int) -> int:
         return self._own_fields(index).size("head_dim", super().head_size(index), most=4096)
 
-    def key_heads(self, index: int) -> int:
+    def kv_heads(self, index: int) -> int:
         own = self._own_fields(index)
         return (
             own.divisor("num_key_value_heads", self.heads)
             if own.get("num_key_value_heads")
-            else super().key_heads(index)
+            else super().kv_heads(index)
         )
 
-    def scale(self, index: int) -> float:
+    def attention_scale(self, index: int) -> float:
         return 1
 
     def window(self, index: int) -> int | None:
         return None if index == self.layers - 1 else super().window(index)
 
-    def usual_rope(self, kind: str) -> dict[str, Any]:
+    def default_rope(self, kind: str) -> dict[str, Any]:
         if kind == SLIDING or self.config.section("rope_parameters").get(FULL):
             return {}
         return {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
@@ -141,5 +141,5 @@ FAMILY = Family(
     gemma3.DEFAULTS | {"vocab_size": 262144, "num_hidden_layers": 30, "sliding_window": 512},
     keep_in_fp32=("router",),
     implements=("final_logit_softcapping", "use_bidirectional_attention", "per_layer_config"),
-    spare=r".*\.self_attn\.[kv]_(proj|norm)\..*",  # of the layers that share
+    spare=r".*\.self_attn\.[kv]_(proj|norm)\..*",  # in layers that share a KV cache
 )

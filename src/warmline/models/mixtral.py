@@ -8,8 +8,8 @@ from warmline.program.ops import Value
 class Mixtral(Mistral):
     def feed_forward(self, x: Value, layer: str, index: int) -> Value:
         config, name = self.config, f"{layer}.block_sparse_moe"
-        count, slots = config.experts(8, 2)
-        route = self.t.route(self.t.linear(x, f"{name}.gate", count), slots, sums_to_one=True)
+        count, top_k = config.experts(8, 2)
+        route = self.t.route(self.t.linear(x, f"{name}.gate", count), top_k, sums_to_one=True)
         return self.experts(
             x, route, name, count, config.size("intermediate_size"), ("w1", "w3", "w2")
         )

@@ -10,8 +10,8 @@ from warmline.program.ops import Value
 
 
 class Phi3(Mistral):
-    def project(self, x: Value, name: str, index: int) -> Sequence[Value]:
-        heads = (self.heads, self.key_heads(index), self.key_heads(index))
+    def qkv_proj(self, x: Value, name: str, index: int) -> Sequence[Value]:
+        heads = (self.heads, self.kv_heads(index), self.kv_heads(index))
         widths = [count * self.head_size(index) for count in heads]
         return self.t.split(self.t.linear(x, f"{name}.qkv_proj", sum(widths)), *widths)
 

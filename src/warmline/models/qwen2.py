@@ -12,7 +12,7 @@ class Qwen(Decoder):
 
 
 class Qwen2(Qwen):
-    def output(self, x: Value, name: str) -> Value:
+    def o_proj(self, x: Value, name: str) -> Value:
         return self.t.linear(x, f"{name}.o_proj", self.hidden)
 
 

@@ -1,11 +1,11 @@
-"""Qwen3: a norm on each head of the queries and keys."""
+"""Qwen3: Qwen2 with QK-norm, and without biases."""
 
 from warmline.models.family import Family
 from warmline.models.qwen2 import DEFAULTS, Qwen
 
 
 class Qwen3(Qwen):
-    norms_heads = True
+    has_qk_norm = True
 
 
 FAMILY = Family(Qwen3.trace, DEFAULTS | {"head_dim": 128})

@@ -1,4 +1,4 @@
-"""Qwen3.5: mostly recurrent layers, by the gated delta rule, and gated attention in the rest."""
+"""Qwen3.5: Gated DeltaNet (linear attention) in most layers, and gated attention in the rest."""
 
 from warmline.models.family import Family
 from warmline.models.layers.decoder import FULL, Decoder
@@ -8,25 +8,27 @@ RECURRENT = "linear_attention"
 
 
 class Qwen35(Decoder):
-    norm_plus = 1.0
-    norms_heads = True
+    norm_weight_offset = 1.0
+    has_qk_norm = True
     has_partial_rope = True
 
     def token_mixer(self, x: Value, layer: str, index: int) -> Value:
-        usual = RECURRENT if (index + 1) % self.config.size("full_attention_interval", 4) else FULL
-        if self.layer_type(index, usual, (FULL, RECURRENT)) == RECURRENT:
-            return self._recur(x, f"{layer}.linear_attn")
+        default = (
+            RECURRENT if (index + 1) % self.config.size("full_attention_interval", 4) else FULL
+        )
+        if self.layer_type(index, default, (FULL, RECURRENT)) == RECURRENT:
+            return self._gated_delta_net(x, f"{layer}.linear_attn")
         t, name, size = self.t, f"{layer}.self_attn", self.head_size(index)
         bias = self.config.flag("attention_bias", False)
         both = t.linear(x, f"{name}.q_proj", 2 * self.heads * size, bias=bias)
         k, v = (
-            t.linear(x, f"{name}.{part}_proj", self.key_heads(index) * size, bias=bias)
+            t.linear(x, f"{name}.{part}_proj", self.kv_heads(index) * size, bias=bias)
             for part in "kv"
         )
-        q, gate = (t.pick(both, 2 * size, offset, size) for offset in (0, size))
-        return self.output(t.activate(gate, "sigmoid", self.attend(q, k, v, name, index)), name)
+        q, gate = (t.strided_slice(both, 2 * size, offset, size) for offset in (0, size))
+        return self.o_proj(t.activate(gate, "sigmoid", self.attend(q, k, v, name, index)), name)
 
-    def _recur(self, x: Value, name: str) -> Value:
+    def _gated_delta_net(self, x: Value, name: str) -> Value:
         t, config = self.t, self.config
         heads = config.size("linear_num_value_heads", 32)
         key_size = config.size("linear_key_head_dim", 128, most=4096)
@@ -41,7 +43,7 @@ class Qwen35(Decoder):
         gates += [t.vector(f"{name}.{part}", heads) for part in ("A_log", "dt_bias")]
         weights = t.vector(f"{name}.conv1d.weight", sum(widths), 1, taps)
         filters = t.split(weights, *(width * taps for width in widths))
-        convolved = [*map(t.convolve, parts, filters, (key_size, key_size, value_size))]
+        convolved = [*map(t.causal_conv1d, parts, filters, (key_size, key_size, value_size))]
         q, k, v = (t.activate(part, self.activation) for part in convolved)
         mixed = t.delta_rule(q, k, v, gates, key_size)
         mixed = t.rms_norm(mixed, f"{name}.norm", self.epsilon, head_size=value_size)

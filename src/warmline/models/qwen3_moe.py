@@ -17,9 +17,9 @@ class Qwen3Moe(Qwen3):
             raise config.refuse("mlp_only_layers", "it must be a list of layers")
         if index in dense or (index + 1) % config.size("decoder_sparse_step", 1):
             return super().feed_forward(x, layer, index)
-        count, slots = config.experts(128, 8)
+        count, top_k = config.experts(128, 8)
         logits = self.t.linear(x, f"{name}.gate", count)
-        route = self.t.route(logits, slots, config.flag("norm_topk_prob", False))
+        route = self.t.route(logits, top_k, config.flag("norm_topk_prob", False))
         return self.experts(x, route, name, count, config.size("moe_intermediate_size"))
 
 

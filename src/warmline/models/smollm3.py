@@ -1,4 +1,4 @@
-"""SmolLM3: Llama, with no rotary embedding on some layers."""
+"""SmolLM3: Llama, with no RoPE (NoPE) in some layers."""
 
 from warmline.models.family import Family
 from warmline.models.layers.decoder import Decoder
@@ -14,8 +14,8 @@ class SmolLM3(Decoder):
 
     def _uses_rope(self, index: int) -> bool:
         """In spite of its name, the list has 1 for a layer that does."""
-        usual = (index + 1) % self.config.size("no_rope_layer_interval", 4) > 0
-        return self.config.for_layer("no_rope_layers", index, usual, (False, True))
+        default = (index + 1) % self.config.size("no_rope_layer_interval", 4) > 0
+        return self.config.for_layer("no_rope_layers", index, default, (False, True))
 
 
 DEFAULTS = {

@@ -1,4 +1,4 @@
-"""The ops that models are traced into. Values are float32, one row a token."""
+"""The ops that models are traced into. Values are float32, one row per token."""
 
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -17,7 +17,7 @@ class Value:
 
 
 class Part(NamedTuple):
-    """The rows of a tensor that one rank holds, one run after another."""
+    """The rows of a tensor that one tensor-parallel rank holds: these ranges, concatenated."""
 
     runs: tuple[range, ...]
     of: int  # rows in the whole
@@ -30,9 +30,9 @@ class Tensor:
     name: str
     shape: tuple[int, ...]
     transposed: bool = False  # stored as (inputs, outputs)
-    tied_to: str | None = None  # stands in when the checkpoint leaves this one out
+    tied_to: str | None = None  # the tensor to use if the checkpoint leaves this one out
     fill: float | None = None  # makes it a constant, which no checkpoint holds
-    plus: float = 0  # added to what is stored
+    plus: float = 0  # added to the stored values, as for Gemma's RMSNorm, which scales by 1 + w
     part: Part | None = None
 
     @property
@@ -56,7 +56,7 @@ class State:
     heads: int
     head_size: int
     window: int | None
-    first_head: int = field(default=0, kw_only=True)  # of the whole layer's, on this rank
+    first_head: int = field(default=0, kw_only=True)  # the index of this rank's first head
 
     @property
     def group(self) -> CacheGroup:
@@ -65,7 +65,7 @@ class State:
 
 @dataclass(frozen=True)
 class PagedState(State):
-    """A key and a value for each position."""
+    """A paged KV cache: a key and a value for each position."""
 
     @property
     def group(self) -> CacheGroup:
@@ -73,13 +73,13 @@ class PagedState(State):
 
 
 @dataclass(frozen=True)
-class RecentState(State):
-    """The input at each position."""
+class ConvState(State):
+    """The last `window` inputs of a short causal convolution."""
 
 
 @dataclass(frozen=True)
 class RecurrentState(State):
-    """A matrix for each head, from keys to values, into which earlier positions are folded."""
+    """The state of linear attention: one matrix of `key_size` by `head_size` per head."""
 
     key_size: int
 
@@ -104,7 +104,7 @@ class Module(Op):
 
     @property
     def channels(self) -> int:
-        """Of its output, or of the part that a norm repeats over."""
+        """The length of a per-channel scale or bias: the output's width, or a norm's weight's."""
         return self.weight.shape[0] if isinstance(self, Norm) else self.output.width
 
 
@@ -120,12 +120,13 @@ class Linear(Module):
 
 @dataclass(frozen=True)
 class Experts(Module):
-    """A linear for each of a row's chosen experts, which the second input names.
+    """A grouped GEMM: one linear for each expert that the second input, a `Route`, chose.
 
-    Their outputs lie side by side. So do their inputs, unless they share one.
+    A row's top-k outputs are concatenated. Its input is one vector for all k experts (gate_proj,
+    up_proj), or k concatenated vectors (down_proj).
     """
 
-    count: int  # `weight` is the first one's
+    count: int  # of experts; `weight` and `bias` name expert 0's
 
     @property
     def weights(self) -> list[Tensor]:
@@ -134,6 +135,7 @@ class Experts(Module):
 
     @property
     def slots(self) -> int:
+        """The router's top k."""
         return self.inputs[1].width // 2
 
     @property
@@ -148,15 +150,15 @@ class Vector(Module):
 
 @dataclass(frozen=True)
 class Norm(Module):
-    """Of each part of the input that is as wide as the weight."""
+    """RMSNorm or LayerNorm. With a weight narrower than the input, per head, as in QK-norm."""
 
-    centre: bool  # a layer norm, as opposed to an RMS norm
+    centre: bool  # subtracts the mean, which makes it LayerNorm
     epsilon: float
 
 
 @dataclass(frozen=True)
-class Angles(Op):
-    """The cosines, then the sines, of the position times each frequency, all times `factor`."""
+class RopeTable(Op):
+    """RoPE's cosines, then its sines, for the row's position, all times `factor`."""
 
     frequencies: tuple[float, ...]
     factor: float
@@ -164,7 +166,7 @@ class Angles(Op):
 
 @dataclass(frozen=True)
 class Rope(Op):
-    """Turns the start of each head of the first input by the angles in the second."""
+    """Applies RoPE (rotate-half) to each head's first channels. The second input is a table."""
 
     head_size: int
 
@@ -176,15 +178,15 @@ class Add(Op):
 
 @dataclass(frozen=True)
 class Activate(Op):
-    """The activation of the first input, times the second, which may be absent or one number."""
+    """act(first input), times the second if there is one, as in SwiGLU. It may be a scalar."""
 
     kind: ActivationKind
-    limit: float = 1.0  # divides the input, and multiplies the output
+    limit: float = 1.0  # gives limit * act(x / limit); with tanh, a soft cap
 
 
 @dataclass(frozen=True)
-class Pick(Op):
-    """The same columns of each `period`, from `offset` on."""
+class StridedSlice(Op):
+    """From every `period` columns, the same few, which start at `offset`."""
 
     period: int
     offset: int
@@ -198,70 +200,71 @@ class Route(Op):
 
 
 @dataclass(frozen=True)
-class Mix(Op):
-    """The sum of the chosen experts' outputs, weighted by the route in the second input."""
+class CombineExperts(Op):
+    """The sum of the top-k experts' outputs, weighted by the `Route` in the second input."""
 
 
 @dataclass(frozen=True)
 class Stateful(Op):
-    layer: int  # names its state
+    layer: int  # the index of its cache
     state: State
 
 
 @dataclass(frozen=True)
 class Attention(Stateful):
-    """Causal, over queries, keys and values; or over queries alone, and another's state."""
+    """Causal attention over queries, keys and values. With queries alone, it reads the KV cache
+    of an earlier layer (cross-layer KV sharing)."""
 
     scale: float
-    window: int | None = None  # positions that a query sees, its own among them
-    lag: int = 0  # positions at the start that never have a row
+    window: int | None = None  # the sliding window: positions that a query sees, its own included
+    lag: int = 0  # a draft head has no rows for a sequence's first `lag` positions
 
 
 @dataclass(frozen=True)
-class Convolve(Stateful):
-    """Causal, for each channel. The second input has each channel's taps, the present last."""
+class CausalConv1d(Stateful):
+    """Depthwise. The second input has each channel's taps, the current position's last."""
 
 
 @dataclass(frozen=True)
 class DeltaRule(Stateful):
-    """Gated, over queries, keys, values, decays, rates, and the decays' logs and shifts."""
+    """Gated DeltaNet. Inputs: queries, keys, values, the gates a and b, A_log and dt_bias."""
 
     state: RecurrentState
 
 
 @dataclass(frozen=True)
-class Gather(Op):
-    """Every rank's input, side by side. A row is `slots` vectors, each cut into `widths`."""
+class AllGather(Op):
+    """Concatenates every rank's columns. A row is `slots` vectors, each split into `widths`."""
 
     widths: tuple[int, ...]
     slots: int
 
 
 @dataclass(frozen=True)
-class Join(Op):
-    """The inputs side by side, times `factor`."""
+class Concat(Op):
+    """Concatenates its inputs, times `factor`. With one input it only scales."""
 
     factor: float = 1.0
 
 
 @dataclass(frozen=True)
-class Spread(Op):
-    """Logits over some of the vocabulary become logits over all of it."""
+class ScatterLogits(Op):
+    """Maps the logits of a draft head's reduced vocabulary to the target model's token ids."""
 
     ids: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Keep(Op):
-    """Writes its input to a store, which has a vector for each position. Its output is empty."""
+    """Saves a hidden state for a draft head, in a cache of one vector per position. No output."""
 
     store: str
-    every_row: bool  # or only those that give logits
+    every_row: bool  # False: only the rows that are sampled from
 
 
 @dataclass(frozen=True)
 class Recall(Op):
-    """What a store holds for the position `lag` before this one."""
+    """The hidden state that `Keep` saved `lag` positions before this one."""
 
     store: str
     lag: int

@@ -22,7 +22,7 @@ from warmline.program.ops import (
 class Program:
     ops: tuple[Op, ...]  # the last gives the logits
     context_length: int
-    layer_inputs: tuple[Value, ...] = ()  # the last is the final norm's
+    layer_inputs: tuple[Value, ...] = ()  # the residual stream before each layer, and at the end
 
     @property
     def head(self) -> Linear:
@@ -30,7 +30,7 @@ class Program:
 
     @property
     def hidden(self) -> Value:
-        """What the head reads."""
+        """The final hidden state: the LM head's input."""
         return self.head.inputs[0]
 
     @property
@@ -55,11 +55,11 @@ class Program:
 
     @property
     def stores(self) -> dict[str, int]:
-        """The width of each that it writes."""
+        """The width of each hidden state that it saves for a draft head, by name."""
         return {op.store: op.inputs[0].width for op in self.ops if isinstance(op, Keep)}
 
     def keeping(self, stores: Mapping[str, Value]) -> "Program":
-        """The same, but it also keeps these values."""
+        """The same program, which also saves these hidden states for a draft head."""
         ops: list[Op] = []
         sources = count(len(self.ops))
         for op in self.ops:

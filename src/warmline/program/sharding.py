@@ -1,8 +1,8 @@
-"""One rank's share of a program.
+"""Tensor parallelism: one rank's shard of a program.
 
-Linears are split by output, so no sum crosses ranks and the bits don't change. Ops that treat heads
-or columns apart go on with their rank's own; any other op gathers its input first, and then every
-rank computes the same.
+Every linear is column-parallel (split by output), so there is no all-reduce and the bits don't
+change. An op that works per head or per column runs on its rank's columns. Any other op is preceded
+by an all-gather, and is then computed whole on every rank.
 """
 
 import math
@@ -14,23 +14,23 @@ from warmline.program import ops
 from warmline.program.ops import Op, Part, Tensor, Value
 from warmline.program.program import Program
 
-PANEL = 16  # outputs that kernels compute together
+PANEL = 16  # output columns in a GEMM tile
 
 
 def shard(program: Program, rank: int, ranks: int) -> Program:
-    return Program(_Share(program, rank, ranks).ops, program.context_length)
+    return Program(_Shard(program, rank, ranks).ops, program.context_length)
 
 
 def _units(op: Op) -> int | None:
-    """How many equal runs of columns it treats apart."""
+    """Into how many independent heads or columns the op divides. None if it cannot be split."""
     match op:
-        case ops.Activate() | ops.Mix():
+        case ops.Activate() | ops.CombineExperts():
             return op.output.width
         case ops.Rope():
             return op.output.width // op.head_size
         case ops.Norm() if op.weight.shape[0] < op.output.width:
             return op.output.width // op.weight.shape[0]
-        case ops.Pick():
+        case ops.StridedSlice():
             return op.inputs[0].width // op.period
         case ops.DeltaRule():
             return op.inputs[1].width // op.state.key_size
@@ -40,13 +40,15 @@ def _units(op: Op) -> int | None:
 
 
 def _split_inputs(op: Op) -> tuple[Value, ...]:
-    """Those that are cut as its output is. They come first, and the rest are read whole."""
+    """The inputs that are sharded like the output. They come first; the rest are replicated."""
     is_scaling = isinstance(op, ops.Activate) and op.inputs[-1].width == 1
-    return op.inputs[:1] if is_scaling or isinstance(op, ops.Rope | ops.Mix) else op.inputs
+    return (
+        op.inputs[:1] if is_scaling or isinstance(op, ops.Rope | ops.CombineExperts) else op.inputs
+    )
 
 
 def _units_of_split_ops(program: Program, ranks: int) -> dict[int, int]:
-    """By source. Ops that feed each other or share state are cut alike, or not at all."""
+    """`_units` by op index. Ops that feed each other or share a cache are sharded alike."""
     producers = {op.output.source: op for op in program.ops}
     runs: dict[int, list[Op]] = {}
     writers: dict[int, int] = {}
@@ -71,7 +73,7 @@ def _in_panels(units: int, ranks: int) -> int:
     return units // PANEL if units % PANEL == 0 and units >= 8 * PANEL * ranks else units
 
 
-class _Share:
+class _Shard:
     def __init__(self, program: Program, rank: int, ranks: int) -> None:
         self._rank, self._ranks = rank, ranks
         self._units = _units_of_split_ops(program, ranks)
@@ -87,7 +89,7 @@ class _Share:
         self._ops: list[Op] = []
         self._whole: dict[int, Value] = {}  # by the original's source
         self._own: dict[tuple[Value, int], Value] = {}  # by the original, and its units
-        self._gathers: dict[int, ops.Gather] = {}  # for when the whole is first needed
+        self._gathers: dict[int, ops.AllGather] = {}  # for when the whole is first needed
         self._slots: dict[int, int] = {}
         for op in program.ops:
             self._add(op)
@@ -117,7 +119,7 @@ class _Share:
         rows, reads = op.weight.shape[0], [*dict.fromkeys(self._reads[op.output.source])]
         pieces, slots = [read for read in reads if read], op.output.width // rows
         if pieces == reads and any(value != op.output for value, _ in pieces):
-            # Several projections in one matrix: this rank takes its part of each.
+            # A fused projection, such as qkv_proj: this rank takes its part of each piece.
             runs = [self._cuts(v.width, units, v.offset)[self._rank] for v, units in pieces]
             output, offset = self._emit(_with_rows(op, runs), sum(map(len, runs))), 0
             for piece, run in zip(pieces, runs, strict=True):
@@ -132,7 +134,7 @@ class _Share:
     def _add_split(self, op: Op, units: int, slots: int) -> None:
         widths = tuple(map(len, self._cuts(op.output.width // slots, units)))
         own = self._own[op.output, units] = self._emit(op, slots * widths[self._rank])
-        self._gathers[op.output.source] = ops.Gather((own,), op.output, widths, slots)
+        self._gathers[op.output.source] = ops.AllGather((own,), op.output, widths, slots)
         self._slots[op.output.source] = slots
 
     def _read_whole(self, value: Value) -> Value:

@@ -23,7 +23,7 @@ class Tracer:
         self._layer_inputs.append(x)
 
     def borrow(self, module: ops.Module, *inputs: Value) -> Value:
-        """Applies a module of another program."""
+        """Applies a module of another program, as a draft head uses the target's LM head."""
         return self._record(replace(module, inputs=inputs, output=self._next(module.output.width)))
 
     def embed(
@@ -62,13 +62,13 @@ class Tracer:
         return self._record(ops.Experts((x, route), output, name, weight, None, count))
 
     def route(
-        self, logits: Value, slots: int, sums_to_one: bool, gains: Value | None = None
+        self, logits: Value, top_k: int, sums_to_one: bool, gains: Value | None = None
     ) -> Value:
         inputs = (logits, gains) if gains else (logits,)
-        return self._record(ops.Route(inputs, self._next(2 * slots), sums_to_one))
+        return self._record(ops.Route(inputs, self._next(2 * top_k), sums_to_one))
 
-    def mix(self, x: Value, route: Value) -> Value:
-        return self._record(ops.Mix((x, route), self._next(2 * x.width // route.width)))
+    def combine_experts(self, x: Value, route: Value) -> Value:
+        return self._record(ops.CombineExperts((x, route), self._next(2 * x.width // route.width)))
 
     def vector(self, name: str, *shape: int) -> Value:
         output, module = self._next(math.prod(shape)), name.removesuffix(".weight")
@@ -95,12 +95,12 @@ class Tracer:
         weight, bias = Tensor(f"{name}.weight", (x.width,)), Tensor(f"{name}.bias", (x.width,))
         return self._record(ops.Norm((x,), self._next(x.width), name, weight, bias, True, epsilon))
 
-    def angles(self, frequencies: Sequence[float], factor: float) -> Value:
+    def rope_table(self, frequencies: Sequence[float], factor: float) -> Value:
         output = self._next(2 * len(frequencies))
-        return self._record(ops.Angles((), output, tuple(frequencies), factor))
+        return self._record(ops.RopeTable((), output, tuple(frequencies), factor))
 
-    def rope(self, x: Value, angles: Value, head_size: int) -> Value:
-        return self._record(ops.Rope((x, angles), self._next(x.width), head_size))
+    def rope(self, x: Value, table: Value, head_size: int) -> Value:
+        return self._record(ops.Rope((x, table), self._next(x.width), head_size))
 
     def add(self, a: Value, b: Value) -> Value:
         return self._record(ops.Add((a, b), self._next(a.width)))
@@ -114,8 +114,10 @@ class Tracer:
     def soft_cap(self, x: Value, limit: float) -> Value:
         return self._record(ops.Activate((x,), self._next(x.width), "tanh", limit))
 
-    def pick(self, x: Value, period: int, offset: int, size: int) -> Value:
-        return self._record(ops.Pick((x,), self._next(x.width // period * size), period, offset))
+    def strided_slice(self, x: Value, period: int, offset: int, size: int) -> Value:
+        return self._record(
+            ops.StridedSlice((x,), self._next(x.width // period * size), period, offset)
+        )
 
     def attention(
         self,
@@ -133,15 +135,15 @@ class Tracer:
         )
 
     def attention_as(self, q: Value, earlier: Value) -> Value:
-        """Over the keys and values of the attention that gave `earlier`."""
+        """Cross-layer KV sharing: attends over the cache of the layer whose output is `earlier`."""
         return self._record(
             replace(self._ops[earlier.source], inputs=(q,), output=self._next(q.width))
         )
 
-    def convolve(self, x: Value, weights: Value, head_size: int) -> Value:
-        state = ops.RecentState(x.width // head_size, head_size, weights.width // x.width)
+    def causal_conv1d(self, x: Value, weights: Value, head_size: int) -> Value:
+        state = ops.ConvState(x.width // head_size, head_size, weights.width // x.width)
         return self._record(
-            ops.Convolve((x, weights), self._next(x.width), next(self._layers), state)
+            ops.CausalConv1d((x, weights), self._next(x.width), next(self._layers), state)
         )
 
     def delta_rule(
@@ -153,11 +155,11 @@ class Tracer:
             ops.DeltaRule((q, k, v, *gates), self._next(v.width), next(self._layers), state)
         )
 
-    def join(self, *parts: Value, factor: float = 1) -> Value:
-        return self._record(ops.Join(parts, self._next(sum(x.width for x in parts)), factor))
+    def concat(self, *parts: Value, factor: float = 1) -> Value:
+        return self._record(ops.Concat(parts, self._next(sum(x.width for x in parts)), factor))
 
-    def spread(self, logits: Value, ids: Sequence[int], vocabulary: int) -> Value:
-        return self._record(ops.Spread((logits,), self._next(vocabulary), tuple(ids)))
+    def scatter_logits(self, logits: Value, ids: Sequence[int], vocabulary: int) -> Value:
+        return self._record(ops.ScatterLogits((logits,), self._next(vocabulary), tuple(ids)))
 
     def keep(self, x: Value, store: str) -> None:
         self._record(ops.Keep((x,), self._next(0), store, every_row=False))

@@ -9,7 +9,7 @@ from warmline.backends.native.formats import PackedWeights, WeightLayout, block_
 from warmline.backends.native.lowering import Lowering
 from warmline.backends.native.packer import Packer
 from warmline.backends.native.schedule import Schedule, make_schedule
-from warmline.program.ops import Gather, Value
+from warmline.program.ops import AllGather, Value
 from warmline.weights.network import Network
 
 LOGIT_ROWS = 64  # computed at a time; enough that the head is bound by multiplying, not reading
@@ -31,7 +31,7 @@ class NetworkPlan:
                 s.rows * op.slots * max(op.widths)
                 for s in sections
                 for op in s.ops
-                if isinstance(op, Gather)
+                if isinstance(op, AllGather)
             ),
             default=0,
         )

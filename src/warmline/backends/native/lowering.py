@@ -40,14 +40,14 @@ class Lowering:
                 return Stage.attention(
                     x[0], k, v, size, op.scale, window, op.lag, cache, self.cache_format, y
                 )
-            case ops.Convolve():
+            case ops.CausalConv1d():
                 return Stage.convolve(x[0], x[1], op.state.head_size, self._state(op), y)
             case ops.DeltaRule():
                 q, k, v, decays, rates, logs, shifts = x
                 return Stage.delta_rule(
                     q, k, v, decays, rates, logs, shifts, op.state.key_size, self._state(op), y
                 )
-            case ops.Gather():
+            case ops.AllGather():
                 return Stage.gather(x[0], list(op.widths), op.slots, y)
             case ops.Linear():
                 return Stage.linears([self._linear(op) for op in run if isinstance(op, ops.Linear)])
@@ -89,7 +89,7 @@ class Lowering:
                 return RowOp.embed(
                     self._index(op), weights.matrices(op)[0], balance, op.by_position, y
                 )
-            case ops.Angles():
+            case ops.RopeTable():
                 return RowOp.angles(np.array(op.frequencies, np.float32), op.factor, y)
             case ops.Rope():
                 return RowOp.rope(x[0], x[1], op.head_size, y)
@@ -100,15 +100,15 @@ class Lowering:
                 return RowOp.norm(self._index(op), x[0], weight, bias, op.centre, op.epsilon, y)
             case ops.Activate():
                 return RowOp.activate(_native.Activation[op.kind], x[0], second, op.limit, y)
-            case ops.Pick():
+            case ops.StridedSlice():
                 return RowOp.pick(x[0], op.period, op.offset, y)
             case ops.Route():
                 return RowOp.route(x[0], second, op.sums_to_one, y)
-            case ops.Mix():
+            case ops.CombineExperts():
                 return RowOp.mix(x[0], x[1], y)
-            case ops.Join():
+            case ops.Concat():
                 return RowOp.join(x, op.factor, y)
-            case ops.Spread():
+            case ops.ScatterLogits():
                 return RowOp.spread(x[0], list(op.ids), y)
             case ops.Keep():
                 return RowOp.keep(x[0], self.caches[op.store])
@@ -130,7 +130,7 @@ def fused(scheduled: Sequence[ops.Op]) -> list[list[ops.Op]]:
 
 def _fusion_key(op: ops.Op) -> Hashable:
     """Equal for neighbours that need no barrier between them."""
-    if isinstance(op, ops.Stateful | ops.Gather):
+    if isinstance(op, ops.Stateful | ops.AllGather):
         return op.output
     # A linear's quantised input may be reused as the next op's output, so it is part of the key.
     return op.inputs if isinstance(op, ops.Linear | ops.Experts) else "rows"

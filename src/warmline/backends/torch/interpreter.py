@@ -46,10 +46,10 @@ class Interpreter:
         self._last_reader = {value.source: op for op in program.ops for value in self._inputs(op)}
         self._constants = {
             op.output.source: torch.tensor(
-                op.ids if isinstance(op, ops.Spread) else op.frequencies, device=device
+                op.ids if isinstance(op, ops.ScatterLogits) else op.frequencies, device=device
             )
             for op in program.ops
-            if isinstance(op, ops.Spread | ops.Angles)
+            if isinstance(op, ops.ScatterLogits | ops.RopeTable)
         }
 
     def hidden(self, rows: Rows, scope: LoraScope) -> Tensor:
@@ -172,17 +172,17 @@ class Interpreter:
                 activation = _ACTIVATIONS[op.kind]
                 y = activation(x[0]) if op.limit == 1 else activation(x[0] / op.limit) * op.limit
                 return y * x[1] if x[1:] else y
-            case ops.Angles():
+            case ops.RopeTable():
                 angles = rows.position[:, None].float() * self._constants[op.output.source]
                 return torch.cat([angles.cos(), angles.sin()], 1) * op.factor
-            case ops.Join():
+            case ops.Concat():
                 return torch.cat(x, 1) * op.factor
-            case ops.Pick():
+            case ops.StridedSlice():
                 parts = x[0].unflatten(1, (-1, op.period))
                 return parts[
                     ..., op.offset : op.offset + op.output.width // parts.shape[1]
                 ].flatten(1)
-            case ops.Spread():
+            case ops.ScatterLogits():
                 y = x[0].new_full((len(x[0]), op.output.width), -1e30)
                 return y.index_copy(1, self._constants[op.output.source], x[0])
             case ops.Route():
@@ -191,10 +191,10 @@ class Interpreter:
                 return torch.cat(
                     [chosen.float(), weights * x[1].gather(1, chosen) if x[1:] else weights], 1
                 )
-            case ops.Mix():
+            case ops.CombineExperts():
                 weights = x[1].chunk(2, 1)[1]
                 return (x[0].unflatten(1, (weights.shape[1], -1)) * weights[..., None]).sum(1)
-            case ops.Gather():
+            case ops.AllGather():
                 own = x[0].unflatten(1, (op.slots, -1))
                 own = functional.pad(own, (0, max(op.widths) - own.shape[2])).contiguous()
                 every = [torch.empty_like(own) for _ in op.widths]

@@ -1,4 +1,4 @@
-"""The decoder that most families are a variation of. Each overrides what it does otherwise."""
+"""The Llama decoder: pre-norm, RoPE, GQA, a gated MLP. A family overrides what differs."""
 
 from collections.abc import Hashable, Sequence
 from functools import cached_property
@@ -13,18 +13,18 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 class Decoder:
-    norm_plus = 0.0  # added to a norm's stored weight
-    norms_heads = False  # of queries and keys
-    has_partial_rope = False
+    norm_weight_offset = 0.0  # 1 for a zero-centred RMSNorm, which scales by 1 + weight
+    has_qk_norm = False  # an RMSNorm on each head of the queries and keys
+    has_partial_rope = False  # whether it honours partial_rotary_factor
     activation_field = "hidden_act"
 
     def __init__(self, config: Config, t: Tracer | None = None, lag: int = 0) -> None:
-        """A draft head traces its layers with its own tracer, and a `lag`."""
+        """A draft head passes its own tracer, and `lag`: the first positions that it never sees."""
         self.config, self.t, self.lag = config, t or Tracer(), lag
         self.hidden, self.heads = config.size("hidden_size"), config.size("num_attention_heads")
         self.epsilon = config.number("rms_norm_eps", 1e-6)
         self.activation = config.activation(self.activation_field, "silu")
-        self._angles: dict[Hashable, Value] = {}
+        self._rope_tables: dict[Hashable, Value] = {}
 
     @classmethod
     def trace(cls, config: Config) -> Program:
@@ -62,16 +62,18 @@ class Decoder:
         return self.t.add(x, self.feed_forward(normed, name, index))
 
     def norm(self, x: Value, name: str, head_size: int | None = None) -> Value:
-        return self.t.rms_norm(x, name, self.epsilon, head_size=head_size, plus=self.norm_plus)
+        return self.t.rms_norm(
+            x, name, self.epsilon, head_size=head_size, plus=self.norm_weight_offset
+        )
 
     def token_mixer(self, x: Value, layer: str, index: int) -> Value:
         name = f"{layer}.self_attn"
-        q, k, v = self.project(x, name, index)
-        return self.output(self.attend(q, k, v, name, index), name)
+        q, k, v = self.qkv_proj(x, name, index)
+        return self.o_proj(self.attend(q, k, v, name, index), name)
 
-    def project(self, x: Value, name: str, index: int) -> Sequence[Value]:
+    def qkv_proj(self, x: Value, name: str, index: int) -> Sequence[Value]:
         size, bias = self.head_size(index), self.config.flag("attention_bias", False)
-        heads = {"q": self.heads, "k": self.key_heads(index), "v": self.key_heads(index)}
+        heads = {"q": self.heads, "k": self.kv_heads(index), "v": self.kv_heads(index)}
         return [
             self.t.linear(x, f"{name}.{part}_proj", n * size, bias=bias)
             for part, n in heads.items()
@@ -79,24 +81,24 @@ class Decoder:
 
     def attend(self, q: Value, k: Value, v: Value, name: str, index: int) -> Value:
         size, window = self.head_size(index), self.window(index)
-        if self.norms_heads:
+        if self.has_qk_norm:
             q, k = self.norm(q, f"{name}.q_norm", size), self.norm(k, f"{name}.k_norm", size)
         q, k = self.apply_rope(q, index), self.apply_rope(k, index)
         window = window if window and window < self.context_length else None
-        return self.t.attention(q, k, v, size, self.scale(index), window, self.lag)
+        return self.t.attention(q, k, v, size, self.attention_scale(index), window, self.lag)
 
-    def output(self, x: Value, name: str) -> Value:
+    def o_proj(self, x: Value, name: str) -> Value:
         bias = self.config.flag("attention_bias", False)
         return self.t.linear(x, f"{name}.o_proj", self.hidden, bias=bias)
 
     def apply_rope(self, x: Value, index: int) -> Value:
-        if (kind := self.rope_kind(index)) not in self._angles:
+        if (kind := self.rope_kind(index)) not in self._rope_tables:
             rope = self.rope(index)
-            self._angles[kind] = self.t.angles(rope.frequencies, rope.factor)
-        return self.t.rope(x, self._angles[kind], self.head_size(index))
+            self._rope_tables[kind] = self.t.rope_table(rope.frequencies, rope.factor)
+        return self.t.rope(x, self._rope_tables[kind], self.head_size(index))
 
     def rope_kind(self, index: int) -> Hashable:
-        """Layers of one kind share their angles."""
+        """Layers with equal keys share one RoPE table."""
         return self.head_size(index)
 
     def rope(self, index: int) -> Rope:
@@ -105,10 +107,10 @@ class Decoder:
     def head_size(self, index: int) -> int:
         return self.config.size("head_dim", self.hidden // self.heads, most=4096)
 
-    def key_heads(self, index: int) -> int:
+    def kv_heads(self, index: int) -> int:
         return self.config.divisor("num_key_value_heads", self.heads)
 
-    def scale(self, index: int) -> float:
+    def attention_scale(self, index: int) -> float:
         return float(self.head_size(index) ** -0.5)
 
     def window(self, index: int) -> int | None:
@@ -116,12 +118,12 @@ class Decoder:
 
     @property
     def uses_window(self) -> bool:
-        """In the families whose configs have a switch beside the window's size."""
+        """For configs that switch the sliding window on with `use_sliding_window`."""
         config = self.config
         return config.flag("use_sliding_window", False) and bool(config.get("sliding_window"))
 
     def window_if(self, index: int, slides_by_default: bool) -> int | None:
-        """`layer_types` has the last word."""
+        """The layer's sliding window, if it has one. `layer_types` overrides the default."""
         kind = self.layer_type(index, SLIDING if slides_by_default else FULL, (FULL, SLIDING))
         return self.config.size("sliding_window") if kind == SLIDING else None
 
@@ -150,7 +152,7 @@ class Decoder:
         t, (gate, up, down) = self.t, (f"{name}.experts.*.{part}" for part in parts)
         gates, ups = (t.experts(x, route, part, count, (width, self.hidden)) for part in (gate, up))
         active = t.activate(gates, self.activation, times=ups)
-        return t.mix(t.experts(active, route, down, count, (self.hidden, width)), route)
+        return t.combine_experts(t.experts(active, route, down, count, (self.hidden, width)), route)
 
     def _tied(self, other: str) -> str | None:
         return other if self.config.flag("tie_word_embeddings", False) else None

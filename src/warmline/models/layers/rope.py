@@ -1,4 +1,4 @@
-"""Rotary frequencies, for each `rope_type`.
+"""RoPE frequencies, for each `rope_type`.
 
 transformers changes the `dynamic` and `longrope` frequencies as a sequence grows, which would make
 a stored key depend on later tokens. Here they are fixed at load, at what it uses for a sequence of
@@ -18,8 +18,8 @@ Frequencies = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]  # radians a position
-    factor: float  # on cosines and sines
+    frequencies: tuple[float, ...]  # radians per position
+    factor: float  # multiplies the cosines and sines: YaRN's attention factor
     context_length: int
 
 
@@ -57,8 +57,8 @@ def read_rope(config: Config, head_size: int, may_be_partial: bool = False) -> R
             frequencies = (theta * growth ** (head_size / (head_size - 2))) ** -exponents
         case "llama3":
             low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-            turns = original * frequencies / math.tau
-            frequencies = _blend(frequencies, rope.number("factor"), _ramp(turns, high, low))
+            rotations = original * frequencies / math.tau
+            frequencies = _blend(frequencies, rope.number("factor"), _ramp(rotations, high, low))
         case "yarn":
             stretch = rope.number("factor", positions / original)
             frequencies = _blend(frequencies, stretch, _yarn_ramp(rope, theta, original, head_size))
@@ -104,16 +104,16 @@ def _ramp(x: Frequencies, zero_at: float, one_at: float) -> Frequencies:
 
 
 def _blend(frequencies: Frequencies, stretch: float, share: Frequencies) -> Frequencies:
-    """Slows each frequency by `stretch`, to the extent of its share."""
+    """NTK-by-parts: interpolates a frequency by `stretch` where its share is 1, not where 0."""
     return frequencies * (1 - share + share / stretch)
 
 
 def _yarn_ramp(rope: Config, theta: float, original: int, head_size: int) -> Frequencies:
-    def pair_that_makes(turns: float) -> float:
-        return head_size / 2 * math.log(original / (turns * math.tau), theta)
+    def correction_dim(rotations: float) -> float:
+        return head_size / 2 * math.log(original / (rotations * math.tau), theta)
 
-    first = pair_that_makes(rope.number("beta_fast", 32))
-    last = pair_that_makes(rope.number("beta_slow", 1))
+    first = correction_dim(rope.number("beta_fast", 32))
+    last = correction_dim(rope.number("beta_slow", 1))
     if rope.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     pairs = np.arange(head_size // 2, dtype=np.float64)

@@ -20,7 +20,7 @@ def trace(source: HeadSource) -> Head:
     def draft_step(store: str) -> Program:
         t = Tracer()
         decoder = Decoder(layer_config(source), t, lag=1)
-        both = t.join(source.embed(t, "embed_tokens"), t.recall(store, hidden, lag=1))
+        both = t.concat(source.embed(t, "embed_tokens"), t.recall(store, hidden, lag=1))
         x = source.linear(t, both, "fc", hidden)
         for index in range(source.count(r"layers\.(\d+)\.")):
             layer = f"layers.{index}"

@@ -30,14 +30,14 @@ def trace(source: HeadSource) -> Head:
             parts = [t.recall(store, value.width, lag=1) for store, value in reads.items()]
             if config.flag("fc_norm", False):
                 parts = [decoder.norm(part, f"fc_norm.{i}") for i, part in enumerate(parts)]
-            x = t.join(*parts)
+            x = t.concat(*parts)
             x = decoder.norm(x, "input_norm") if config.flag("norm_before_fc", False) else x
             x = source.linear(t, x, "fc", hidden)
         else:
             x = t.recall(STATE, hidden, lag=1)
         token = decoder.norm(source.embed(t, "embed_tokens"), "layers.0.input_layernorm")
         normed = decoder.norm(x, "layers.0.hidden_norm")
-        x = decoder.layer(normed if norm_first else x, t.join(token, normed), "layers.0", 0)
+        x = decoder.layer(normed if norm_first else x, t.concat(token, normed), "layers.0", 0)
         for index in range(1, source.count(r"layers\.(\d+)\.")):
             layer = f"layers.{index}"
             x = decoder.layer(x, decoder.norm(x, f"{layer}.input_layernorm"), layer, index)

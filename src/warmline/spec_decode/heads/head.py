@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from warmline.errors import LoadError
 from warmline.models.family import Config
-from warmline.program.ops import Embed, Join, Module, Value
+from warmline.program.ops import Concat, Embed, Module, Value
 from warmline.program.program import Program
 from warmline.program.tracer import Tracer
 from warmline.weights.sources.safetensors import StoredTensor
@@ -57,7 +57,7 @@ class HeadSource:
         x = self._borrow(t, table)
         # Some families scale the embedding, and their heads were trained on that.
         after = self.target.ops[self.target.ops.index(table) + 1]
-        return t.join(x, factor=after.factor) if isinstance(after, Join) else x
+        return t.concat(x, factor=after.factor) if isinstance(after, Concat) else x
 
     def logits(self, t: Tracer, x: Value, name: str, ids: list[int] | None = None) -> Program:
         """Ends the program with its own LM head, which may cover only `ids`, or the target's."""
@@ -69,7 +69,7 @@ class HeadSource:
         elif not 0 <= min(ids) <= max(ids) < vocabulary:
             raise LoadError("its vocabulary is not the model's: was it made for another tokenizer?")
         else:
-            t.spread(self.linear(t, x, name, len(ids)), ids, vocabulary)
+            t.scatter_logits(self.linear(t, x, name, len(ids)), ids, vocabulary)
         return t.program(self.target.context_length)
 
     def integers(self, name: str) -> list[int] | None:

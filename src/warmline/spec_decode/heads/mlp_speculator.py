@@ -37,7 +37,7 @@ def trace(source: HeadSource) -> Head:
             x = t.rms_norm(x, "ln0", EPSILON, fill=math.sqrt(0.5))
         token = t.embed(name("emb"), source.target.logits.width, inner)
         x = t.add(
-            t.linear(x, name("proj"), inner), t.join(token, factor=token_weight / state_weight)
+            t.linear(x, name("proj"), inner), t.concat(token, factor=token_weight / state_weight)
         )
         x = t.activate(t.rms_norm(x, name("ln"), EPSILON, bias=True), "gelu")
         t.keep(x, STATE)

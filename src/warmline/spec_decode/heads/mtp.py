@@ -27,7 +27,7 @@ def trace(source: HeadSource) -> Head:
         decoder = kind(config, t, lag=1)
         token = decoder.norm(source.embed(t, "mtp.embed_tokens"), "mtp.pre_fc_norm_embedding")
         state = decoder.norm(t.recall(store, hidden, lag=1), "mtp.pre_fc_norm_hidden")
-        x = t.linear(t.join(token, state), "mtp.fc", hidden)
+        x = t.linear(t.concat(token, state), "mtp.fc", hidden)
         x = decoder.layer(x, decoder.norm(x, "mtp.layers.0.input_layernorm"), "mtp.layers.0", 0)
         x = decoder.norm(x, "mtp.norm")
         t.keep(x, STATE)
