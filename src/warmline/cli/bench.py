@@ -28,13 +28,13 @@ def bench(
     context: Annotated[int, typer.Option(min=1, help="Length of each stream's prompt.")] = 16,
     new_tokens: Annotated[int, typer.Option(min=1, help="Timed tokens in each stream.")] = 24,
     repeats: Annotated[int, typer.Option(min=1)] = 5,
-    speculation: Annotated[bool, typer.Option("--speculation", help="Measure lookup too.")] = False,
+    speculation: Annotated[bool, typer.Option("--speculation", help="Measure ngram too.")] = False,
     profiles: Annotated[bool, typer.Option("--profile", help="Show where the time goes.")] = False,
     as_json: AsJson = False,
     *,
     options: Options,
 ) -> None:
-    """Measure tokens a second, reading a prompt and decoding, with the prefix cache off.
+    """Measure tokens per second in prefill and decode, with the prefix cache off.
 
     Speculation is off too, unless it is asked for by a flag: then real prompts show its gain.
 
@@ -44,7 +44,7 @@ def bench(
         Load(1, prompt_tokens, 0),
         *(Load(n, context, new_tokens) for n in streams or (1, 4, 16)),
     ]
-    # All prompts are read in one step, so that none of their time counts as decoding.
+    # All prompts are prefilled in one step, so that none of their time counts as decoding.
     options = replace(
         options,
         enable_prefix_caching=False,
@@ -69,7 +69,7 @@ def bench(
         extras = {"speculation": gains, "profile": shares}
         print(json.dumps(rates | {name: found for name, found in extras.items() if found}))
         return
-    print(f"Tokens a second: the median of {repeats}, and their range")
+    print(f"Tokens per second: the median of {repeats}, and their range")
     width = max(map(len, rates))
     for name, runs in rates.items():
         print(f"{name:>{width}} {median(runs):9.1f}   ({min(runs):.1f} to {max(runs):.1f})")

@@ -95,7 +95,7 @@ def _footer(output: RequestOutput, tokens: int) -> str:
     parts = [f"{tokens} tokens"]
     first, last = output.metrics.first_token_time, output.metrics.finished_time
     if tokens > 1 and first and last:
-        parts.append(f"{(tokens - 1) / (last - first):.0f} a second")
+        parts.append(f"{(tokens - 1) / (last - first):.0f} per second")
     parts.append(f"{output.num_cached_tokens} of {len(output.prompt_token_ids)} cached")
     if output.num_dropped_messages:
         parts.append(f"the oldest {output.num_dropped_messages} messages no longer fit")

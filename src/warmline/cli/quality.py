@@ -24,7 +24,7 @@ def quality(
     file: Annotated[
         Path, typer.Argument(help="UTF-8 text like your users'; - for standard input.")
     ],
-    chunk_tokens: Annotated[int, typer.Option(min=4, help="Tokens that are read together.")] = 512,
+    chunk_tokens: Annotated[int, typer.Option(min=4, help="Tokens in each prefill.")] = 512,
     max_chunks: Annotated[int | None, typer.Option(min=1, help="Stop after this many.")] = None,
     as_json: AsJson = False,
     *,

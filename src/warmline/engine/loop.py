@@ -16,7 +16,7 @@ from warmline.engine.scheduler import Schedule, Scheduler
 from warmline.engine.sequence import Sequence
 from warmline.engine.step import Backend, Entry, Outcome, Step
 from warmline.errors import EngineError, InputError
-from warmline.lora.reader import about_adapter
+from warmline.lora.adapter import about_adapter
 from warmline.system.job_thread import settle
 
 logger = logging.getLogger("warmline")

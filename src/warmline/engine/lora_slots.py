@@ -9,7 +9,7 @@ from itertools import count
 from weakref import WeakSet
 
 from warmline.engine.step import Backend
-from warmline.lora.reader import Adapter
+from warmline.lora.adapter import Adapter
 from warmline.system.job_thread import JobThread
 
 

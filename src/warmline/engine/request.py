@@ -18,7 +18,7 @@ from warmline.errors import ContextLengthError, InputError
 from warmline.inputs.detokenizer import Detokenizer
 from warmline.inputs.grammar import Constraint, Grammar, GrammarCompiler
 from warmline.inputs.tokenizer import Tokenizer
-from warmline.lora.reader import Adapter
+from warmline.lora.adapter import Adapter
 from warmline.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 from warmline.sampling_params import SamplingParams
 

@@ -7,7 +7,7 @@ from hashlib import sha256
 
 from warmline.engine.lora_slots import LoRASlot
 from warmline.engine.step import BLOCK_TOKENS, NO_ADAPTER, Entry, Settings
-from warmline.lora.reader import Adapter
+from warmline.lora.adapter import Adapter
 from warmline.program.ops import CacheGroup
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmline.errors import InputError
-from warmline.lora.reader import Adapter
+from warmline.lora.adapter import Adapter
 from warmline.program.ops import CacheGroup
 
 BLOCK_TOKENS = 16

@@ -1,1 +1,1 @@
-"""Where vLLM keeps its names for adapters."""
+"""LoRA adapters: reading them, and what each does to a module."""

@@ -14,18 +14,19 @@ Array = NDArray[Any]
 
 @dataclass
 class Patch:
-    """The module's output y, with `weight` for its own, becomes (y + up down x) * scale + shift.
+    """Turns the module's output y for input x into (y + up @ down @ x) * scale + shift.
 
-    Matrices are laid out as the module's weight is. So an embedding's `down` has a row a token.
+    `down` and `up` are LoRA's A and B. `weight` replaces the module's own, as `modules_to_save`
+    does. Matrices are laid out as the module's weight is: an embedding's `down` has a row per id.
     """
 
     module: Module
     weight: Array | None = None
     bias: Array | None = None  # in place of the module's own
     down: Array | None = None
-    up: Array | None = None  # with LoRA's scaling in it, as is `up_bias`
+    up: Array | None = None  # already multiplied by alpha / rank, as is `up_bias`
     up_bias: Array | None = None
-    magnitude: Array | None = None  # DoRA's: the norm that each output's weights are brought to
+    magnitude: Array | None = None  # DoRA: the L2 norm that each output's weights are scaled to
 
     @property
     def has_scale(self) -> bool:
@@ -39,7 +40,7 @@ class Patch:
         return disturbs_bias and bool(self.module.bias) and not isinstance(self.module, Norm)
 
     def matrices(self, own: Module) -> dict[str, Array]:
-        """By field, for one rank's part of the module."""
+        """By field name, cut to `own`: one tensor-parallel rank's shard of the module."""
         found = (
             {}
             if isinstance(own, Norm)
@@ -50,7 +51,7 @@ class Patch:
         }
 
     def scale_and_shift(self, checkpoint: Checkpoint) -> tuple[Array | None, Array | None]:
-        """Of a norm, its new weight and bias."""
+        """Per output channel. For a normalisation layer, they are its new weight and bias."""
         if isinstance(self.module, Norm):
             return self.weight, self.bias
         scale = None if self.magnitude is None else self.magnitude / self._norms(checkpoint)
@@ -63,7 +64,7 @@ class Patch:
         return scale, shift if self.up_bias is None else shift + self.up_bias
 
     def _norms(self, checkpoint: Checkpoint) -> Array:
-        """Of each output's adapted weights. In float64, where the order of sums does not show."""
+        """L2 norm of each output's merged weights, in float64 so that BLAS can't alter bits."""
         assert self.down is not None and self.up is not None
         down, up = self.down.astype(np.float64), self.up.astype(np.float64)
         is_table = isinstance(self.module, Embed)
@@ -87,6 +88,6 @@ def own_rows(values: Array, own: Module) -> Array:
 
 
 def row_runs(module: Module) -> list[slice]:
-    """Small enough that reading one takes little memory."""
+    """Splits the weight's rows into slices of about a million values, to bound memory."""
     rows, height = module.weight.shape[0], max(1, 2**20 // module.weight.shape[-1])
     return [slice(start, start + height) for start in range(0, rows, height)]

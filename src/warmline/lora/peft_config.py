@@ -20,15 +20,15 @@ _WITHOUT_EFFECT = {
     *("eva_config", "corda_config", "loftq_config", "velora_config", "merge_weights"),
     *("astra_config", "lora_ga_config"),
 }
-# The others, such as PiSSA and OLoRA, subtract their starting point from the base weights.
-_PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+# Other initialisations, such as PiSSA and OLoRA, subtract the initial LoRA from the base weights.
+_PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 class PeftConfig:
     def __init__(self, fields: Mapping[str, Any]) -> None:
         if (kind := fields.get("peft_type")) != "LORA":
             raise LoadError(f"its peft_type is {kind!r:.80}; only LORA is supported")
-        if str(start := fields.get("init_lora_weights")).lower() not in _PLAIN_STARTS:
+        if str(start := fields.get("init_lora_weights")).lower() not in _PLAIN_INITS:
             raise LoadError(
                 f"init_lora_weights={start!r:.80} assumes altered base weights; save it again "
                 "with peft's path_initial_model_for_weight_conversion, or merge it"

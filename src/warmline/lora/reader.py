@@ -13,6 +13,7 @@ from safetensors import SafetensorError, deserialize
 from xxhash import xxh3_128_digest
 
 from warmline.errors import LoadError
+from warmline.lora.adapter import Adapter
 from warmline.lora.patch import Array, Patch, row_runs
 from warmline.lora.peft_config import PeftConfig
 from warmline.program.ops import Embed, Linear, Module, Norm
@@ -42,24 +43,12 @@ _ROLES = {
 _KEY = re.compile(rf"(.+?)\.({'|'.join(map(re.escape, _ROLES))})")
 # What peft and composite models add to a checkpoint's names.
 _WRAPPING = re.compile(r"^base_model\.model\.|language_model\.|\.default\b|\.modules_to_save\b")
-# What a saved module stands in for, and VeLoRA's projection for gradients.
+# Unused at inference: the frozen copy of a `modules_to_save` module, and VeLoRA's projection.
 _FOR_TRAINING = re.compile(r"\.original_module\.|\.lora_velora_embed\b")
 # The parts of a composite model that text never passes through.
-_OTHER_SENSES = re.compile(
+_OTHER_MODALITIES = re.compile(
     r"\b(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\."
 )
-
-
-@dataclass(frozen=True, eq=False)
-class Adapter:
-    """One registration. Its weights stay in its folder until they are needed."""
-
-    name: str
-    source: str  # as the user gave it
-    folder: Path
-    digest: bytes  # keys its blocks, so no other adapter can be made to have it
-    checksum: bytes  # quicker, for noticing that its files have changed
-    size: int  # in bytes, when resident
 
 
 @dataclass(frozen=True)
@@ -77,6 +66,10 @@ class AdapterReader:
         plain = {_WRAPPING.sub("", module.name): module for module in self._modules}
         self._named = {name.removeprefix(base_prefix): m for name, m in plain.items()} | plain
         self._named |= {module.name: module for module in self._modules}
+
+    def read_again(self, adapter: Adapter) -> list[Patch]:
+        """For a LoRA slot, perhaps on another rank than the one that registered it."""
+        return self.read(adapter.folder, adapter).patches
 
     def read(self, folder: Path, known: Adapter | None = None) -> AdapterContents:
         """A `known` adapter is not checked again, but is refused if its files have changed."""
@@ -103,10 +96,10 @@ class AdapterReader:
         config = PeftConfig(fields)
         parts: defaultdict[str, dict[str, Array]] = defaultdict(dict)
         trained_as: dict[str, str] = {}  # the config's patterns go by these names
-        if not known and any(_OTHER_SENSES.search(key) for key, _ in tensors):
+        if not known and any(_OTHER_MODALITIES.search(key) for key, _ in tensors):
             logger.warning("%s also adapts image or audio layers, which text does not use", folder)
         for key, tensor in tensors:
-            if _FOR_TRAINING.search(key) or _OTHER_SENSES.search(key):
+            if _FOR_TRAINING.search(key) or _OTHER_MODALITIES.search(key):
                 continue
             module, role = self._place(key)
             if role == "down":
@@ -190,7 +183,3 @@ def _check_shape(name: str, values: Array, expected: tuple[int, ...] | None) -> 
 
 def _peft_name(role: str) -> str:
     return role if role in _ROLES else next(name for name in _ROLES if _ROLES[name] == role)
-
-
-def about_adapter(name: str, error: BaseException) -> LoadError:
-    return LoadError(f"the adapter {name!r} can't be loaded: {error}")

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from warmline.engine.loop import Engine
 from warmline.errors import InputError, NotFoundError
-from warmline.lora.reader import Adapter
+from warmline.lora.adapter import Adapter
 from warmline.runtime.loader import ModelPlan
 
 
 class AdapterRegistry:
-    """Safe across threads. A request keeps the registration that it found."""
+    """Thread-safe. A request in flight keeps its `Adapter` even if the name is reassigned."""
 
     def __init__(self, plan: ModelPlan, engine: Engine) -> None:
         self._plan, self._engine = plan, engine
@@ -32,7 +32,7 @@ class AdapterRegistry:
         return adapter
 
     def load(self, name: str, source: str | Path) -> None:
-        """If this fails, what had the name keeps it."""
+        """Adds or replaces an adapter. On failure, one that already had the name stays."""
         adapter = self._plan.read_adapter(name, source)
         with self._changing:
             by_name, replaced = self.by_name | {name: adapter}, self.by_name.get(name)

@@ -1,4 +1,4 @@
-"""From a model's name to its plans, with every check made before memory is spent."""
+"""From a model's name to its precision, memory and backend plans, before any weight is loaded."""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
@@ -14,7 +14,8 @@ from warmline.engine.kv_cache.spec import window_specs
 from warmline.engine.request import ModelConfig
 from warmline.errors import InputError, LoadError, require_extra
 from warmline.inputs.grammar import GrammarCompiler
-from warmline.lora.reader import CONFIG, WEIGHTS, Adapter, AdapterReader, about_adapter
+from warmline.lora.adapter import Adapter, about_adapter
+from warmline.lora.reader import CONFIG, WEIGHTS, AdapterReader
 from warmline.models import read_family
 from warmline.models.family import Config
 from warmline.program.ops import Value
@@ -36,7 +37,7 @@ from warmline.weights.sources.source import ModelSource
 
 logger = logging.getLogger("warmline")
 
-# Picks values of a program for its KV cache blocks to carry, and names the store of each.
+# Chooses hidden states to store in the KV cache blocks, as draft heads read them, each by a name.
 HiddenStates = Callable[[Program], Mapping[str, Value]]
 
 
@@ -107,7 +108,7 @@ class ModelPlan:
 
     @property
     def _sharing_memory(self) -> list[BackendPlan]:
-        """All the ranks; or if each has its own memory, the last, whose share is largest."""
+        """The ranks that draw on one pool of memory: all, or else the last, the largest shard."""
         is_local = self.config.backend.are_ranks_local
         return (
             self.rank_plans
@@ -131,7 +132,7 @@ class ModelPlan:
         )
 
     def read_adapter(self, name: str, source: str | Path) -> Adapter:
-        """Checks all of it, and keeps none of its weights."""
+        """Validates every tensor, then drops them: a LoRA slot reads them again when needed."""
         if not isinstance(name, str) or not 0 < len(name) <= 256 or not name.isprintable():
             raise InputError(
                 f"an adapter's name is 1 to 256 printable characters, not {name!r:.80}"

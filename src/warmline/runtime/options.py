@@ -29,15 +29,13 @@ class Options:
     precision: Mapping[str, str] | None = _option(None, "PATTERN=DTYPE, for some modules.")
     kv_cache_dtype: str = _option("auto", "auto (16 bits; float32 when dtype is), int8 or float32.")
     device: str = _option("auto", "auto (the CPU), cpu or cuda.")
-    threads: int | None = _option(None, "Of each rank. By default, its share of the usable cores.")
+    threads: int | None = _option(None, "Per rank. By default, its share of the usable cores.")
     max_model_len: int | None = _option(None, "Most tokens in a prompt and its reply together.")
     max_num_seqs: int = _option(64, "Most sequences that run at once.")
     max_num_batched_tokens: int = _option(512, "Most tokens computed in one step.")
     kv_cache_memory_bytes: int | None = _option(None, "By default, a quarter of free memory.")
     enable_prefix_caching: bool = _option(True, "Reuse what earlier requests computed.")
-    num_scheduler_steps: int | None = _option(
-        None, "Decoding passes in a step; adaptive by default."
-    )
+    num_scheduler_steps: int | None = _option(None, "Decode passes per step; adaptive by default.")
     lora_modules: Mapping[str, str | Path] | None = _option(None, "NAME=FOLDER or hub id.")
     max_loras: int | None = _option(
         None, "Most adapters in one batch; by default, no fewer than its sequences."
@@ -49,7 +47,7 @@ class Options:
     enable_lora: bool = _option(True, "For vLLM's sake: adapters are always enabled.")
     speculative_model: str | Path = _option("ngram", "ngram, none, mtp, or a draft model or head.")
     num_speculative_tokens: int | None = _option(
-        None, "Draft tokens in a step; adaptive by default."
+        None, "Draft tokens per step; adaptive by default."
     )
     speculative_config: Mapping[str, Any] | str | None = _option(None, "Those two, as in vLLM.")
     tensor_parallel_size: int = _option(1, "Ranks, each with its share of the weights.")
@@ -151,7 +149,7 @@ def _from_speculative_config(given: object) -> dict[str, Any]:
         config = json.loads(given) if isinstance(given, str) else given
     except ValueError as error:
         raise InputError(f"speculative_config is not JSON: {error}") from error
-    # The kind is read from the drafter's files, and lookup weighs matches of every length.
+    # The kind is read from the drafter's files, and n-gram lookup tries every match length.
     hints = ("method", "prompt_lookup_min", "prompt_lookup_max", "draft_tensor_parallel_size")
     known = ("model", "num_speculative_tokens", *hints)
     if not isinstance(config, Mapping) or not set(config) <= set(known):

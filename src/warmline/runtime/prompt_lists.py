@@ -48,7 +48,7 @@ def as_batch(prompts: Any) -> list[Any]:
 
 @contextmanager
 def gathering(requests: list[Request]) -> Iterator[dict[str, Any]]:
-    """For outputs by request id, in order. An error takes along those that had finished."""
+    """Yields a dict to fill by request id. An error carries the finished ones as `outputs`."""
     by_id = dict.fromkeys(request.id for request in requests)
     try:
         yield by_id

@@ -78,7 +78,7 @@ def _speculator(plan: ModelPlan, backend: Backend) -> Speculator:
             plan.drafter, backend, rows, DraftStateBuffers(blocks) if blocks else None
         )
         drafter.warm_up()
-        # A fixed length means the named drafter alone.
+        # With a fixed number of draft tokens, n-gram lookup does not compete with the drafter.
         drafters = [drafter] if config.num_speculative_tokens else [*drafters, drafter]
     return Speculator(drafters, config.num_speculative_tokens)
 

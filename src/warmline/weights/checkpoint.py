@@ -19,11 +19,11 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def digest(self) -> bytes:
-        """Of the weights themselves, so it takes a pass over them."""
+        """A hash of the weights' contents. It reads them all."""
 
     @abstractmethod
     def stored_name(self, tensor: Tensor) -> str:
-        """The same for tensors that are tied."""
+        """The tensor's name in the file, which tied tensors share."""
 
     @abstractmethod
     def dtype(self, tensor: Tensor) -> str: ...
@@ -32,7 +32,7 @@ class Checkpoint(ABC):
     def read_stored(self, whole: Tensor, start: int, stop: int) -> NDArray[np.float32]: ...
 
     def format(self, tensor: Tensor) -> WeightFormat | None:
-        """Of a matrix that is stored quantised."""
+        """The format of a matrix that is stored quantised; None for floats."""
         return None
 
     def read_stored_blocks(self, whole: Tensor, start: int, stop: int) -> NDArray[np.uint8]:
@@ -86,7 +86,7 @@ class RandomCheckpoint(Checkpoint):
         return "bfloat16"
 
     def read_stored(self, whole: Tensor, start: int, stop: int) -> NDArray[np.float32]:
-        """Each row is a run of the noise, which is much quicker than drawing billions."""
+        """Each row is a slice of one noise buffer: much quicker than drawing every value."""
         width, seed = math.prod(whole.shape[1:]), zlib.crc32(self.stored_name(whole).encode())
         runs = np.lib.stride_tricks.sliding_window_view(self._noise, width)
         values = runs[(seed + np.arange(start, stop) * 2654435761) % len(runs)]

@@ -12,15 +12,15 @@ from warmline.weights.precision import PrecisionPlan
 
 @dataclass(frozen=True)
 class Network:
-    """Programs that share weights and state. A model has one, and a draft head one a guess."""
+    """Programs that share weights and a KV cache: one for a model, one per token for a head."""
 
     folder: Path
     programs: tuple[Program, ...]
     checkpoint: Checkpoint
     precision: PrecisionPlan
-    borrowed: frozenset[str] = frozenset()  # modules whose weights are the target's
-    is_head: bool = False  # it can't run on text alone, so it is not calibrated
-    share_of: "Network | None" = None  # if this is one rank's, of several
+    borrowed: frozenset[str] = frozenset()  # a draft head's modules that use the target's weights
+    is_head: bool = False  # a draft head needs the target's hidden states, so isn't calibrated
+    share_of: "Network | None" = None  # the unsharded network, if this is one rank's shard
 
     @property
     def whole(self) -> "Network":
@@ -34,6 +34,6 @@ class Network:
 
     @property
     def modules(self) -> list[Module]:
-        """Its own, each once."""
+        """Each module once, except the borrowed ones."""
         named = {m.name: m for program in self.programs for m in program.modules}
         return [module for name, module in named.items() if name not in self.borrowed]

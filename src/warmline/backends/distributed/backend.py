@@ -11,7 +11,7 @@ from warmline.backends.distributed.rank import Handle, Loader
 from warmline.backends.plan import BackendPlan
 from warmline.engine.step import Backend, Outcome, Step
 from warmline.errors import EngineError, InputError, LoadError
-from warmline.lora.reader import Adapter
+from warmline.lora.adapter import Adapter
 from warmline.program.ops import CacheGroup
 
 ASKING_SECONDS = 0.5

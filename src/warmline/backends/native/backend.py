@@ -15,7 +15,7 @@ from warmline.backends.native.packer import Packer
 from warmline.backends.packed_file import Store
 from warmline.backends.plan import LoadContext
 from warmline.engine.step import BLOCK_TOKENS, NO_ADAPTER, Backend, Outcome, Score, Step
-from warmline.lora.reader import Adapter
+from warmline.lora.adapter import Adapter
 from warmline.program.ops import CacheGroup, Op
 
 
@@ -46,7 +46,7 @@ class NativeBackend(Backend):
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         network = self._plan.network
-        patches = self._context.adapter_reader.read(adapter.folder, adapter).patches
+        patches = self._context.adapter_reader.read_again(adapter)
         layout = AdapterLayout(patches, self._plan.weights)
         build = partial(layout.pack, network.checkpoint)
         if any(patch.magnitude is not None for patch in patches):

@@ -22,7 +22,7 @@ from warmline.backends.torch.state import Caches
 from warmline.backends.torch.weights import Weight, load_weights
 from warmline.engine.step import BLOCK_TOKENS, Backend, Outcome, Step
 from warmline.errors import LoadError
-from warmline.lora.reader import Adapter
+from warmline.lora.adapter import Adapter
 from warmline.program.ops import CacheGroup
 from warmline.weights.network import Network
 
@@ -97,7 +97,7 @@ class TorchBackend(Backend):
         self._caches[0].blocks[group][block] = torch.tensor(np.frombuffer(contents, np.uint8))
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
-        self._bank.load(slot, self._context.adapter_reader.read(adapter.folder, adapter).patches)
+        self._bank.load(slot, self._context.adapter_reader.read_again(adapter))
 
     def drop_adapter(self, slot: int) -> None:
         self._bank.drop(slot)

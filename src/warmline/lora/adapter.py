@@ -1,0 +1,22 @@
+"""A registered LoRA adapter, as requests, the scheduler and the ranks refer to it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from warmline.errors import LoadError
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """One registration. Its weights stay on disk until a LoRA slot needs them."""
+
+    name: str
+    source: str  # as the user gave it
+    folder: Path
+    digest: bytes  # SHA-256 of its files; part of its KV cache keys, so it must resist collisions
+    checksum: bytes  # a faster hash, for noticing that its files have changed
+    size: int  # in bytes, when resident
+
+
+def about_adapter(name: str, error: BaseException) -> LoadError:
+    return LoadError(f"the adapter {name!r} can't be loaded: {error}")
