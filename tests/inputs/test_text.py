@@ -11,14 +11,14 @@ from checks import SMOLLM, greedy
 from warmline import LLM, InputError, SamplingParams
 from warmline.inputs.chat_template import ChatTemplate
 from warmline.inputs.detokenizer import Detokenizer
-from warmline.inputs.tokenizer import Tokenizer
+from warmline.inputs.tokenizer import read_tokenizer
 
 HELLO = [{"role": "user", "content": "Héllo <b>"}]
 
 
 @pytest.fixture(scope="module")
 def tokenizer(llama):
-    return Tokenizer(llama / "tokenizer.json", {})
+    return read_tokenizer(llama / "tokenizer.json", {})
 
 
 def stream(tokenizer, tokens, stops=()):
@@ -69,7 +69,7 @@ def test_sentencepiece_spaces_and_bytes(tmp_path):
     library.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
     library.enable_truncation(2)
     library.save(str(tmp_path / "tokenizer.json"))
-    tokenizer = Tokenizer(tmp_path / "tokenizer.json", {})
+    tokenizer = read_tokenizer(tmp_path / "tokenizer.json", {})
     assert "".join(stream(tokenizer, tokenizer.encode(" a é  aa"))[0]) == " a é  aa"
 
 

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Mapping
-from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -35,13 +34,14 @@ def special_tokens(tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
 
 
 class Tokenizer:
-    """With no tokenizer.json, a model takes and gives token ids only."""
+    def __init__(self, inner: Any, special: Mapping[str, str], definition: bytes) -> None:
+        """`inner` is the library's tokenizer, or None for a model that takes only token ids.
 
-    def __init__(self, file: Path, special: Mapping[str, str]) -> None:
-        self.is_present = file.exists()
-        self._file = file
-        self._inner = _load(file) if self.is_present else tokenizers.Tokenizer(BPE())
-        self._amendments = _amend(self._inner, file, special) if self.is_present else []
+        `definition` is any bytes that differ between tokenizers that give different ids.
+        """
+        self.is_present = inner is not None
+        self.digest = sha256(definition).hexdigest() if self.is_present else ""
+        self._inner = inner if self.is_present else tokenizers.Tokenizer(BPE())
         # A tokenizer saved after training may carry these.
         self._inner.no_truncation()
         self._inner.no_padding()
@@ -60,7 +60,7 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if not self.is_present:
             raise InputError(
-                f"{self._file} is missing, so this model takes only token ids; "
+                "this model's tokenizer.json is missing, so it takes only token ids; "
                 "transformers' AutoTokenizer writes that file with save_pretrained"
             )
         try:
@@ -70,6 +70,7 @@ class Tokenizer:
         # The batch call releases the GIL, so a long text does not stall the engine.
         (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
+        # A chat template may have written the BOS token that the tokenizer adds too.
         doubled = ids[:2] == [self.bos_id] * 2 and encoding.special_tokens_mask[:2] == [1, 0]
         return ids[1:] if doubled else ids
 
@@ -86,19 +87,13 @@ class Tokenizer:
 
     def agrees_with(self, other: "Tokenizer") -> bool:
         """On all but added tokens, which models of one family often name differently."""
+        added = self._added.keys() | other._added.keys()
         ours, theirs = (t._inner.get_vocab(with_added_tokens=False) for t in (self, other))
-        return bool(ours == theirs)
+        return all(id in added for _, id in ours.items() ^ theirs.items())
 
     def decode(self, ids: list[int]) -> str:
         text: str = self._inner.decode(ids, skip_special_tokens=False)
         return text
-
-    @cached_property
-    def digest(self) -> str:
-        if not self.is_present:
-            return ""
-        amendments = "".join(map(repr, self._amendments)).encode()
-        return sha256(self._file.read_bytes() + amendments).hexdigest()
 
     def token_bytes(self, id: int) -> bytes:
         """As in the middle of a text. Empty for an id that only pads the vocabulary."""
@@ -125,7 +120,20 @@ class Tokenizer:
         return text.encode()
 
 
-def _amend(inner: Any, file: Path, special: Mapping[str, str]) -> list[Any]:
+def read_tokenizer(file: Path, special: Mapping[str, str]) -> Tokenizer:
+    """From a tokenizer.json, which may be absent."""
+    if not file.exists():
+        return Tokenizer(None, special, b"")
+    try:
+        saved = file.read_bytes()
+        inner = tokenizers.Tokenizer.from_str(saved.decode("utf-8-sig"))
+    except Exception as error:  # the library raises no narrower type
+        raise LoadError(f"{file} can't be read ({error}); download or copy it again") from error
+    declared = _add_declared_tokens(inner, file, special)
+    return Tokenizer(inner, special, saved + "".join(map(repr, declared)).encode())
+
+
+def _add_declared_tokens(inner: Any, file: Path, special: Mapping[str, str]) -> list[Any]:
     """Adds the tokens that only tokenizer_config.json declares, and takes its flags for the rest.
 
     Unlike transformers, it gives no new id to a token that is only named: no weights would fit it.
@@ -151,10 +159,3 @@ def _amend(inner: Any, file: Path, special: Mapping[str, str]) -> list[Any]:
     if tokens:
         inner.add_tokens(tokens)
     return tokens
-
-
-def _load(file: Path) -> Any:
-    try:
-        return tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig"))
-    except Exception as error:  # the library raises no narrower type
-        raise LoadError(f"{file} can't be read ({error}); download or copy it again") from error

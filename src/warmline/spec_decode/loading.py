@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmline.errors import InputError, LoadError, require_extra
-from warmline.inputs.tokenizer import Tokenizer
+from warmline.inputs.tokenizer import Tokenizer, read_tokenizer
 from warmline.models import read_family
 from warmline.models.family import Config
 from warmline.program.ops import Tensor, Value
@@ -131,7 +131,7 @@ def _read_model(
         raise LoadError(
             f"its layout is not that of {', '.join(HEADS)} or a model: {error}"
         ) from error
-    own_tokenizer = Tokenizer(folder / "tokenizer.json", {})
+    own_tokenizer = read_tokenizer(folder / "tokenizer.json", {})
     if (
         own_tokenizer.is_present
         and tokenizer.is_present

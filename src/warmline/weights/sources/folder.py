@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from warmline.inputs.chat_template import ChatTemplate, read_templates
-from warmline.inputs.tokenizer import Tokenizer, special_tokens
+from warmline.inputs.tokenizer import Tokenizer, read_tokenizer, special_tokens
 from warmline.models.family import Family
 from warmline.program.program import Program
 from warmline.weights.checkpoint import Checkpoint
@@ -31,7 +31,9 @@ class FolderSource:
         return read_json(self.path / "generation_config.json")
 
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.path / "tokenizer.json", special_tokens(self._tokenizer_config()))
+        return read_tokenizer(
+            self.path / "tokenizer.json", special_tokens(self._tokenizer_config())
+        )
 
     def chat_template(self, tokenizer: Tokenizer) -> ChatTemplate:
         configured = self._tokenizer_config().get("chat_template")
