@@ -184,7 +184,7 @@ def test_a_damaged_list_of_blocks_loses_none_that_are_added_later(any_seed, tmp_
 
 def test_a_damaged_packed_file_is_packed_again(any_seed, tmp_path, counts):
     rng, packed = random.Random(any_seed), []
-    network = SimpleNamespace(folder="model", checkpoint=SimpleNamespace(stamp=1))
+    network = SimpleNamespace(checkpoint=SimpleNamespace(files=[], stamp="[]"))
     size = rng.choice([64, 4096, 10_000])
     contents = [rng.randbytes(size) for _ in range(3)]
 

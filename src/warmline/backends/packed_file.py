@@ -1,8 +1,10 @@
 """Keeps packed weights on disk, so that later starts only map and check them.
 
 The file is the arrays, then a digest of the recipe that made them, then a checksum of the arrays.
+A `.source` file beside it names the checkpoint's files, so that it can be deleted once they are.
 """
 
+import json
 import logging
 import mmap
 from collections.abc import Callable
@@ -15,6 +17,7 @@ from filelock import FileLock
 from xxhash import xxh3_128_digest
 
 from warmline.backends.arena import Array
+from warmline.weights.checkpoint import stamp_of
 from warmline.weights.network import Network
 
 logger = logging.getLogger("warmline")
@@ -32,20 +35,25 @@ class Store:
         size: int,
         pack: Callable[[], Array],
     ) -> tuple[Array, bytes]:
-        """There is a file for each variant, so a new recipe's takes the place of the old one."""
+        """The packed bytes and their checksum. There is one file per checkpoint and `variant`.
+
+        It is packed again, in place, when the checkpoint or the `recipe` changes.
+        """
         if (stamp := network.checkpoint.stamp) is None:
             memory = pack()
             return memory, xxh3_128_digest(memory.data)
-        name = sha256(repr((network.folder, variant)).encode()).hexdigest()[:32]
-        return _load_or_pack(
-            self._folder / f"{name}.packed", repr((name, stamp, recipe)), size, pack
-        )
+        # The hub's cache links each commit to blobs named by content, so commits that leave the
+        # weights alone resolve to the same files.
+        files = [str(file.resolve()) for file in network.checkpoint.files]
+        name = sha256(repr((files, variant)).encode()).hexdigest()[:32]
+        source = json.dumps({"files": files, "stamp": stamp})
+        file = self._folder / f"{name}.packed"
+        return _load_or_pack(file, source, repr((name, stamp, recipe)), size, pack)
 
 
 def _load_or_pack(
-    file: Path, recipe: str, size: int, pack: Callable[[], Array]
+    file: Path, source: str, recipe: str, size: int, pack: Callable[[], Array]
 ) -> tuple[Array, bytes]:
-    """Returns the packed bytes and their checksum. A file that is stale or damaged is replaced."""
     digest = sha256(recipe.encode()).digest()
     if found := _map(file, digest, size):
         return found
@@ -55,6 +63,8 @@ def _load_or_pack(
         with FileLock(file.with_suffix(".lock")):
             if found := _map(file, digest, size):  # another process packed it meanwhile
                 return found
+            _delete_stale(file.parent)
+            file.with_suffix(".source").write_text(source)
             memory = pack()
             _write(file, memory, digest)
             memory = None  # freed before the file's pages become resident too
@@ -65,6 +75,17 @@ def _load_or_pack(
         logger.warning("packed weights can't be kept, so each start will be slow: %s", error)
     memory = pack() if memory is None else memory
     return memory, xxh3_128_digest(memory.data)
+
+
+def _delete_stale(folder: Path) -> None:
+    """Deletes what was packed from checkpoints that have since been changed or removed."""
+    for file in folder.glob("*.packed"):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            source = json.loads(file.with_suffix(".source").read_bytes())
+            if stamp_of(map(Path, source["files"])) == source["stamp"]:
+                continue
+        for suffix in (".packed", ".source"):
+            file.with_suffix(suffix).unlink(missing_ok=True)
 
 
 def _map(file: Path, digest: bytes, size: int) -> tuple[Array, bytes] | None:

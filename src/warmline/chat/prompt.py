@@ -61,5 +61,7 @@ class PromptBuilder:
 
 def prompt_tokens(loaded: LoadedModel, chat: Chat) -> list[int]:
     """Of a stateless chat, whether or not they fit."""
-    text = Renderer(loaded.template, chat, None).render(normalize_messages(chat.messages))
+    text = Renderer(loaded.template_for(chat.adapter), chat, None).render(
+        normalize_messages(chat.messages)
+    )
     return loaded.encode(text, add_special_tokens=False)

@@ -50,7 +50,8 @@ class Turn:
             fits = max(transcript.history.token_ids, default=0) < plan.model_config.vocabulary
             self._history = transcript.history if fits else self._history
         now = datetime.fromtimestamp(transcript.created) if transcript else None
-        renderer = Renderer(plan.template, chat, now)
+        template = loaded.template_for(chat.adapter)
+        renderer = Renderer(template, chat, now)
 
         self._messages = [*(transcript.messages if transcript else ()), *storable(chat.messages)]
         self._is_continued = chat.continue_final_message
@@ -59,7 +60,7 @@ class Turn:
         )
         text, tokens, self._marks = prompt.text, prompt.token_ids, prompt.marks
 
-        reasoning = Reasoning.of(text, plan.template.source, self._is_continued)
+        reasoning = Reasoning.of(text, template.source, self._is_continued)
         self._reasoning = reasoning
         spell, answer = plan.model_config.grammars.spell, Grammar.of(params.structured_outputs)
         grammar = reply_grammar(chat, renderer.tool_format, answer, spell)

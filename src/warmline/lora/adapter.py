@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from warmline.errors import LoadError
+from warmline.inputs.chat_template import ChatTemplate
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +17,7 @@ class Adapter:
     digest: bytes  # SHA-256 of its files; part of its KV cache keys, so it must resist collisions
     checksum: bytes  # a faster hash, for noticing that its files have changed
     size: int  # in bytes, when resident
+    template: ChatTemplate | None = None  # its own, if it has one
 
 
 def about_adapter(name: str, error: BaseException) -> LoadError:

@@ -20,6 +20,7 @@ from typing import Any
 from warmline.engine.loop import Engine
 from warmline.engine.request import Listener, Request, RequestOptions
 from warmline.errors import ContextLengthError, InputError
+from warmline.inputs.chat_template import ChatTemplate
 from warmline.inputs.grammar import Grammar
 from warmline.outputs import RequestOutput
 from warmline.runtime.adapter_registry import AdapterRegistry
@@ -83,6 +84,11 @@ class LoadedModel:
         if self._running is None:
             raise InputError("this model has been closed")
         return self._running
+
+    def template_for(self, adapter: str | None) -> ChatTemplate:
+        """An adapter that was saved with a chat template was trained on that one."""
+        found = self.adapters.get(adapter)
+        return (found and found.template) or self.template
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         context_length = self.model_config.context_length

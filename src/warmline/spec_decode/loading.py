@@ -167,7 +167,7 @@ class _Resized(Checkpoint):
 
     def __init__(self, checkpoint: Checkpoint, program: Program) -> None:
         self._inner, self._stored = checkpoint, {t.name: t for t in program.tensors}
-        self.stamp = checkpoint.stamp
+        self.files = checkpoint.files
 
     def digest(self) -> bytes:
         return self._inner.digest()

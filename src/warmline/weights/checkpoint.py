@@ -3,7 +3,9 @@
 import math
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401  # teaches NumPy the name "bfloat16"
@@ -14,8 +16,19 @@ from warmline.program.ops import Tensor
 from warmline.weights.formats.format import WeightFormat
 
 
+def stamp_of(files: Iterable[Path]) -> str:
+    """Changes whenever the files' contents may have, without reading them."""
+    return repr(
+        [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, files)]
+    )
+
+
 class Checkpoint(ABC):
-    stamp: str | None = None  # changes whenever the weights may have; None if no file has them
+    files: Sequence[Path] = ()  # that hold the weights
+
+    @cached_property
+    def stamp(self) -> str | None:
+        return stamp_of(self.files) if self.files else None
 
     @abstractmethod
     def digest(self) -> bytes:

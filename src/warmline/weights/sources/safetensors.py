@@ -94,10 +94,7 @@ class SafetensorsCheckpoint(Checkpoint):
         tensors: Iterable[Tensor],
         base_prefix: str,
     ) -> None:
-        self._files = files = sorted({entry.file for entry in stored.values()})
-        self.stamp = repr(
-            [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, files)]
-        )
+        self.files = sorted({entry.file for entry in stored.values()})
         self._stored: dict[str, StoredTensor] = {}
         for tensor in (tensor for tensor in tensors if tensor.fill is None):
             names = [name for name in (tensor.name, tensor.tied_to) if name]
@@ -117,7 +114,7 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def digest(self) -> bytes:
         digest = xxh3_128()
-        for file in self._files:
+        for file in self.files:
             with file.open("rb") as opened:
                 hashlib.file_digest(opened, lambda: digest)
         return digest.digest()
