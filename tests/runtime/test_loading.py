@@ -9,10 +9,11 @@ from safetensors.numpy import load_file, save_file
 
 import tiny
 from checks import SMOLLM, bits, greedy
-from warmline import LLM, InputError, LoadError, machine, models
+from warmline import LLM, InputError, LoadError, models
 from warmline.backends.native import packer
 from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
+from warmline.system import machine
 
 DOWN = "model.layers.0.mlp.down_proj"
 
