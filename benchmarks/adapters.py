@@ -120,7 +120,7 @@ def main() -> None:
             small = write_adapters(Path(scratch, "small"), model, 2000, 8, ["q_proj", "v_proj"])
             paging(small, arguments.rounds)
         for title, targets in TARGETS.items() if "mixed" in arguments.parts else ():
-            peer = LlamaCpp(WORKSPACE, model.folder, Path(MEDIUM).name, usable_cores())
+            peer = LlamaCpp(WORKSPACE, model.source.path, Path(MEDIUM).name, usable_cores())
             folders = write_adapters(Path(scratch, title), model, 16, 16, targets)
             mixed_batches(folders, peer, title, arguments.rounds)
 

@@ -67,7 +67,7 @@ class Engine:
         with self._closing:
             self._closed = True
             self._send(None)
-        if threading.current_thread() is not self._thread:  # where garbage collection may call this
+        if threading.current_thread() is not self._thread:  # a finalizer may run on that thread
             self._thread.join()
 
     def _send_unless_closed(self, command: Callable[[], None]) -> None:

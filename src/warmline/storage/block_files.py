@@ -1,8 +1,8 @@
-"""Cache blocks on disk, a file each, shared by every process that uses the folder.
+"""KV cache blocks on disk, a file each, shared by every process that uses the folder.
 
 A file is a block, then a checksum of its key and contents, so one that is damaged, half written or
-another block's is a miss. Its modification time says when it was last used. An owner's file lists
-the keys that the owner has used.
+another block's is a miss. Its modification time says when it was last used. An owner is a stored
+conversation, and its file lists the keys that it has used, so that deleting it can remove them.
 """
 
 import os
@@ -64,11 +64,12 @@ class BlockFiles:
             partial.unlink(missing_ok=True)
 
     def claim(self, owner: str, keys: Iterable[bytes]) -> None:
+        """Records that the owner has used these blocks."""
         file = self._owner_file(owner)
         known = _keys_in(file)
         new = [key for key in keys if key not in known]
         if known or new:
-            # A key that was cut short is filled up, or all that follow would be out of step.
+            # A key that a crash cut short is padded, or all that follow would be misaligned.
             filling = bytes(-sum(map(len, known)) % KEY_BYTES)
             _append(file, [filling, *new])  # which touches it, so it is evicted after its blocks
 
@@ -87,7 +88,7 @@ class BlockFiles:
         file.unlink(missing_ok=True)
 
     def _make_room(self, needed: int) -> None:
-        """Evicts the least recently used. Measuring often notices what other processes write."""
+        """Evicts the least recently used files, of all the processes that share the folder."""
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         files = []
         for entry in os.scandir(self._folder):

@@ -1,4 +1,4 @@
-"""Does the disk cache's writing, in order, on a thread of its own."""
+"""The KV cache's tier on disk. Writes happen in order, on a thread of their own."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -34,7 +34,7 @@ class DiskCache:
         return self._files.read(key, size) if self._is_on else None
 
     def keep(self, keys: Sequence[bytes], source: Source, owner: str | None, is_new: bool) -> None:
-        """Writes those that are not there, and marks them all as used. Returns at once.
+        """Writes the blocks that are not on disk, and marks them all as used. Returns at once.
 
         Blocks that were just computed replace what is there, which may be damaged.
         """
@@ -42,6 +42,7 @@ class DiskCache:
             self._later(lambda: self._keep(keys, source, owner, is_new))
 
     def inherit(self, owner: str, heir: str) -> None:
+        """A forked session uses its original's blocks too."""
         self._later(lambda: self._files.inherit(owner, heir))
 
     def forget(self, owner: str) -> None:
@@ -63,7 +64,7 @@ class DiskCache:
             if (is_new or not self._files.touch(key)) and (block := source(key)):
                 self._files.write(key, block)
         if owner:
-            self._files.claim(owner, ())
+            self._files.claim(owner, ())  # touches the owner's file, so that it outlives the blocks
 
     def _later(self, job: Callable[[], None]) -> None:
         self._writer.submit(job).add_done_callback(self._warn_once)

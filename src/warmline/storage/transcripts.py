@@ -39,7 +39,7 @@ COMMIT;
 
 
 class Mark(NamedTuple):
-    """Where a turn ends. So many characters of the text stand for so many tokens."""
+    """Where a turn ends: in the messages, in the rendered text, and in that text's tokens."""
 
     messages: int
     characters: int
@@ -49,7 +49,7 @@ class Mark(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenHistory:
-    """The ids that were read and sampled, which tokenizing the same text might not give."""
+    """The ids that were prefilled and sampled, which tokenizing the same text might not give."""
 
     tokenizer: str = ""  # a digest
     text: str = ""

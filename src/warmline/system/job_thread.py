@@ -29,9 +29,9 @@ class JobThread:
             pass
 
     def close(self) -> None:
-        """After the jobs that it has."""
+        """Waits for the jobs that are queued."""
         self._jobs.put(None)
-        if threading.current_thread() is not self._thread:  # where garbage collection may call this
+        if threading.current_thread() is not self._thread:  # a finalizer may run on that thread
             self._thread.join()
 
     def _run(self) -> None:
@@ -41,6 +41,7 @@ class JobThread:
 
 
 def settle(future: Future[T], job: Callable[[], T]) -> None:
+    """Runs the job, and gives the future its result or its exception."""
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(job())

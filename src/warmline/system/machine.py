@@ -39,10 +39,10 @@ def divide_processors(ranks: int, root: Path = Path("/")) -> list[list[int]]:
         nodes[node][_read(folder / "topology/thread_siblings_list") or str(cpu)].append(cpu)
     by_node, shares = [list(cores.values()) for cores in nodes.values()], []
     for rank in range(ranks):
-        turn, index = divmod(rank, len(by_node))
+        nth, index = divmod(rank, len(by_node))
         cores, sharing = by_node[index], len(range(index, ranks, len(by_node)))
         if sharing <= len(cores):
-            cores = cores[len(cores) * turn // sharing : len(cores) * (turn + 1) // sharing]
+            cores = cores[len(cores) * nth // sharing : len(cores) * (nth + 1) // sharing]
         shares.append([cpu for core in cores for cpu in core])
     return shares
 

@@ -1,4 +1,4 @@
-"""Calls a worker module's functions in a process with limits on its time and memory.
+"""Calls a module's functions in a child process with limits on its time and memory.
 
 Only a process can be stopped whatever it is doing, and can crash without taking the engine along.
 """
@@ -7,13 +7,11 @@ import atexit
 import json
 import os
 import signal
-import subprocess
-import sys
 import threading
-from contextlib import suppress
 from pathlib import Path
 
 from warmline.errors import EngineError
+from warmline.system.child_process import ChildProcess
 
 MAX_MEMORY_BYTES = 2**29
 
@@ -23,73 +21,65 @@ _OUT_OF_MEMORY = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT)
 
 
 class WorkerError(Exception):
-    """The function raised. This has its message."""
+    """The sandboxed function raised an exception, whose message this has."""
 
 
 class OverLimit(Exception):
-    """The message says which, and follows the name of what was run."""
+    """The message says which limit, and reads on from the name of what was run."""
 
 
 class Sandbox:
-    """Workers hold no state, so one process serves every model. A forked program gets its own.
+    """The module holds no state, so one process serves every model. A forked program gets its own.
 
-    A worker imports nothing of Warmline, so that it starts quickly.
+    The module must import nothing of Warmline, so that it starts quickly.
     """
 
-    def __init__(self, worker: Path) -> None:
-        self._worker = worker
-        self._process: subprocess.Popen[bytes] | None
-        self._forget()
-        os.register_at_fork(after_in_child=self._forget)
+    def __init__(self, module: Path) -> None:
+        self._module = module
+        self._child: ChildProcess | None
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
         atexit.register(self._stop)
 
     def start(self) -> None:
-        """Ahead of the first call. Does not wait for it to be ready."""
+        """Starts the process ahead of the first call. Does not wait for it to be ready."""
         with self._lock:
             self._running()
 
     def call(self, function: str, seconds: float, *arguments: object) -> str:
-        """Arguments travel as JSON. Seconds are the processor's, so a busy machine adds none."""
-        job, answer = json.dumps([function, seconds, arguments], default=dict).encode(), b""
+        """Arguments must be of JSON's types. `seconds` is CPU time, so a busy machine adds none."""
+        encoded = json.dumps(arguments, default=dict).encode()
+        too_large = OverLimit(f"needs more than {MAX_MEMORY_BYTES:,} bytes of memory")
         with self._lock:
-            process = self._running()
-            assert process.stdin and process.stdout
+            child = self._running()
+            answer = child.call("run", function, seconds, encoded)
             try:
-                with suppress(BrokenPipeError):
-                    process.stdin.writelines([job, b"\n"])
-                    process.stdin.flush()
-                    answer = process.stdout.readline()
-            finally:
-                if not answer:  # after Ctrl-C too, or the next call would get this one's answer
-                    self._stop()
-        match json.loads(answer) if answer else process.returncode:
-            case {"result": str(result)}:
+                result: str = answer.result()
                 return result
-            case {"error": message}:
-                raise WorkerError(message)
-            case code if code == "out of memory" or code in _OUT_OF_MEMORY:
-                raise OverLimit(f"needs more than {MAX_MEMORY_BYTES:,} bytes of memory")
-            case code if code == -signal.SIGPROF:
-                raise OverLimit(f"runs for more than {seconds:.1f} seconds")
-        raise EngineError(f"{self._worker.name} ended with code {process.returncode}")
+            except RuntimeError as error:
+                raise WorkerError(str(error)) from None
+            except MemoryError:
+                raise too_large from None
+            except ConnectionError:
+                status = child.exit_status
+            finally:
+                if not answer.done():  # after Ctrl-C; the next call must not wait behind this one
+                    self._stop()
+        if status in _OUT_OF_MEMORY:
+            raise too_large
+        if status == -signal.SIGPROF:
+            raise OverLimit(f"runs for more than {seconds:.1f} seconds")
+        raise EngineError(f"{self._module.name} ended with code {status}")
 
-    def _running(self) -> "subprocess.Popen[bytes]":
-        if not self._process or self._process.poll() is not None:
-            self._stop()
-            self._process = subprocess.Popen(
-                (sys.executable, "-S", "-P", _CHILD, str(MAX_MEMORY_BYTES), self._worker),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-                start_new_session=True,  # out of Ctrl-C's reach; it ends when its input does
-            )
-        return self._process
+    def _running(self) -> ChildProcess:
+        if not self._child or self._child.exit_status is not None:
+            self._child = ChildProcess(_CHILD, python_flags=["-S"])  # no site hooks, which are slow
+            self._child.call("start", str(self._module), MAX_MEMORY_BYTES)
+        return self._child
 
     def _stop(self) -> None:
-        if process := self._process:
-            self._process = None
-            with suppress(BrokenPipeError), process:
-                process.kill()
+        if self._child:
+            self._child.kill()
 
-    def _forget(self) -> None:
-        self._lock, self._process = threading.Lock(), None
+    def _reset(self) -> None:
+        self._lock, self._child = threading.Lock(), None

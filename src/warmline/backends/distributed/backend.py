@@ -1,4 +1,4 @@
-"""Sends each step to every rank, and watches that they all get on with it."""
+"""Sends each step to every rank, and restarts them all if one dies or hangs."""
 
 import threading
 import time
@@ -14,14 +14,14 @@ from warmline.errors import EngineError, InputError, LoadError
 from warmline.lora.adapter import Adapter
 from warmline.program.ops import CacheGroup
 
-ASKING_SECONDS = 0.5
-SILENT_SECONDS = 5  # without an answer
-LOADING_SILENT_SECONDS = 120
-STALLED_SECONDS = 8  # in a step, without a gather
+POLL_SECONDS = 0.5  # between health checks, while a call is under way
+SILENT_SECONDS = 5  # a rank that answers no health check for this long is taken for dead
+LOADING_SILENT_SECONDS = 120  # the same, while it loads
+STALLED_SECONDS = 8  # a step with no all-gather for this long is taken to have hung
 
 
 class DistributedBackend(Backend):
-    """Its blocks are those of a single rank, so the disk cache is the same at any size."""
+    """It reads and writes blocks in the unsharded layout, so any number of ranks shares a cache."""
 
     def __init__(
         self, launch: Callable[[], list[Handle]], loader: Loader, plans: Sequence[BackendPlan]
@@ -97,13 +97,13 @@ class DistributedBackend(Backend):
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         with self._changing_adapters:
             with suppress(ConnectionError):  # then the restart loads it
-                self._ask("load_adapter", slot, adapter)
+                self._call_all("load_adapter", slot, adapter)
             self._adapters[slot] = adapter
 
     def drop_adapter(self, slot: int) -> None:
         with self._changing_adapters, suppress(ConnectionError):
             self._adapters.pop(slot, None)
-            self._ask("drop_adapter", slot)
+            self._call_all("drop_adapter", slot)
 
     def submit(self, step: Step) -> None:
         self._submitted.append([rank.call("run", step) for rank in self._ranks])
@@ -122,7 +122,7 @@ class DistributedBackend(Backend):
         try:
             found = set(
                 self._results(
-                    [r.call("load", self._loader, r.place) for r in ranks], LOADING_SILENT_SECONDS
+                    [r.call("load", self._loader, r.info) for r in ranks], LOADING_SILENT_SECONDS
                 )
             )
         except ConnectionError as error:
@@ -135,31 +135,31 @@ class DistributedBackend(Backend):
         lost: dict[int, Exception] = {}
         for slot, adapter in list(self._adapters.items()):
             try:
-                self._ask("load_adapter", slot, adapter)
+                self._call_all("load_adapter", slot, adapter)
             except InputError as error:
                 lost[slot] = error
                 del self._adapters[slot]
         return lost
 
-    def _ask(self, method: str, *arguments: object) -> None:
+    def _call_all(self, method: str, *arguments: object) -> None:
         self._results([rank.call(method, *arguments) for rank in self._ranks], SILENT_SECONDS)
 
-    def _results(self, calls: list[Future[Any]], patience: float) -> list[Any]:
+    def _results(self, calls: list[Future[Any]], timeout: float) -> list[Any]:
         """Raises the first failure without waiting for the rest, which may be waiting for it."""
         while True:
-            done, waiting = wait(calls, ASKING_SECONDS, FIRST_EXCEPTION)
+            done, waiting = wait(calls, POLL_SECONDS, FIRST_EXCEPTION)
             results = [call.result() for call in calls if call in done]
             if not waiting:
                 return results
-            if wait([rank.call("progress") for rank in self._ranks], patience).not_done:
+            if wait([rank.call("progress") for rank in self._ranks], timeout).not_done:
                 self.close()
-                raise ConnectionError(f"it has not answered for {patience} seconds")
+                raise ConnectionError(f"it has not answered for {timeout} seconds")
 
     def _watch(self, calls: list[Future[Any]]) -> None:
         """Waits for them all. One rank's failure would leave the others waiting for ever."""
         progress, advanced = -1, time.monotonic()
         while True:
-            is_over = not wait(calls, ASKING_SECONDS, FIRST_EXCEPTION).not_done
+            is_over = not wait(calls, POLL_SECONDS, FIRST_EXCEPTION).not_done
             self._check(calls)
             if is_over:
                 return
@@ -167,12 +167,12 @@ class DistributedBackend(Backend):
             wait(answers, SILENT_SECONDS, FIRST_EXCEPTION)
             self._check(answers)
             if silent := [index for index, answer in enumerate(answers) if not answer.done()]:
-                self._lose(f"rank {silent[0]} has not answered for {SILENT_SECONDS} seconds")
+                self._give_up(f"rank {silent[0]} has not answered for {SILENT_SECONDS} seconds")
             counts = [answer.result() for answer in answers]
-            if sum(counts) != progress or len(counts) == 1:  # which gathers nothing
+            if sum(counts) != progress or len(counts) == 1:  # a lone rank has no all-gathers
                 progress, advanced = sum(counts), time.monotonic()
             elif time.monotonic() - advanced > STALLED_SECONDS:
-                self._lose(
+                self._give_up(
                     f"rank {counts.index(min(counts))} has hung for {STALLED_SECONDS} seconds"
                 )
 
@@ -180,8 +180,8 @@ class DistributedBackend(Backend):
         for index, call in enumerate(calls):
             if call.done() and (error := call.exception()):
                 verb = "died" if isinstance(error, ConnectionError) else "failed"
-                self._lose(f"rank {index} {verb} ({error})")
+                self._give_up(f"rank {index} {verb} ({error})")
 
-    def _lose(self, reason: str) -> NoReturn:
+    def _give_up(self, reason: str) -> NoReturn:
         self.close()
         raise EngineError(f"{reason}; the ranks are being restarted")

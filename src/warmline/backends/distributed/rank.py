@@ -13,27 +13,27 @@ Loader = Callable[[RankInfo], LocalBackend]
 class Rank:
     """Lives in the rank's process. Calls may overlap, but only `progress` precedes `load`."""
 
-    def load(self, loader: Loader, place: RankInfo) -> bytes:
-        self._backend, self._is_first = loader(place), place.rank == 0
+    def load(self, loader: Loader, info: RankInfo) -> bytes:
+        self._backend, self._is_first = loader(info), info.rank == 0
         return self._backend.fingerprint
 
     def run(self, step: Step) -> list[Outcome]:
         self._backend.submit(step)
         outcomes = self._backend.result()
-        return outcomes if self._is_first else []  # the others' are the same
+        return outcomes if self._is_first else []  # every rank samples the same tokens
 
     def progress(self) -> int:
         return self._backend.progress if hasattr(self, "_backend") else 0
 
     def call(self, method: str, *arguments: object) -> Any:
-        """One of those, or else one of the backend's."""
+        """A method of this class, or else one of the backend's."""
         return getattr(self if hasattr(self, method) else self._backend, method)(*arguments)
 
 
 class Handle(Protocol):
-    """Lives in the driver."""
+    """The driver's handle on one rank."""
 
-    place: RankInfo
+    info: RankInfo
 
     @property
     def has_died(self) -> bool:

@@ -19,7 +19,7 @@ PLACING_SECONDS = 60
 
 class _Actor(Rank):
     def prepare(self, environment: dict[str, str]) -> str:
-        """Returns where the ranks would meet, if this were the first."""
+        """Returns the address for torch.distributed's rendezvous, should this be rank 0."""
         os.environ.update(environment)
         host = ray.util.get_node_ip_address()
         # Left alone, gloo goes by the host's name, which often stands for the loopback address.
@@ -91,8 +91,8 @@ def launch(ranks: int, threads: int | None, needs_gpu: bool) -> list[Handle]:
 
 
 class _Remote:
-    def __init__(self, actor: Any, group: Any, place: RankInfo) -> None:
-        self._actor, self._group, self.place = actor, group, place
+    def __init__(self, actor: Any, group: Any, info: RankInfo) -> None:
+        self._actor, self._group, self.info = actor, group, info
         self.has_died = False
 
     def call(self, method: str, *arguments: object) -> Future[Any]:

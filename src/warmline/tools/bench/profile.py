@@ -24,7 +24,7 @@ WIDTH = 2048
 
 
 class Ceilings(NamedTuple):
-    """Of int8 linears alone: on one row from memory, and on many from the caches."""
+    """The roofline, measured with the int8 GEMM: on one row from memory, and many from cache."""
 
     bytes_a_second: float
     products_a_second: float
@@ -32,7 +32,7 @@ class Ceilings(NamedTuple):
 
 class Share(NamedTuple):
     of_time: float
-    of_ceiling: float | None  # the higher of the two, where a bound is known
+    of_ceiling: float | None  # of the bandwidth or compute ceiling, whichever binds
 
 
 def measure_ceilings(llm: LLM) -> Ceilings:
@@ -63,7 +63,7 @@ def measure_ceilings(llm: LLM) -> Ceilings:
 def profile(
     llm: LLM, load: Load, ceilings: Ceilings, random: np.random.Generator
 ) -> dict[str, Share]:
-    """By kind of op. Decoding's prompts are timed apart, and left out."""
+    """By kind of op. For a decoding load, the time of its prefill is left out."""
     backend, plan = _backend(llm), llm._loaded.plan
     prompts = random.integers(plan.model_config.vocabulary, size=(load.streams, load.prompt_tokens))
 

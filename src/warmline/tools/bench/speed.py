@@ -13,7 +13,7 @@ from warmline.sampling_params import SamplingParams
 
 
 class Load(NamedTuple):
-    """With no new tokens, the prompt is timed. Otherwise they are, and the prompt is left out."""
+    """With no new tokens, prefill is timed. Otherwise decoding is, and prefill is left out."""
 
     streams: int
     prompt_tokens: int
