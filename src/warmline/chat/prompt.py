@@ -1,15 +1,18 @@
 """Turns a conversation into a prompt: its text, and its token ids."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 
 from warmline.chat.conversation import Chat
 from warmline.chat.formats.format import Messages
 from warmline.chat.renderer import Renderer
-from warmline.chat.truncation import drop_oldest_turns
-from warmline.errors import ContextLengthError
+from warmline.chat.truncation import drop_oldest
+from warmline.errors import ContextLengthError, InputError
 from warmline.inputs.chat_template import normalize_messages
+from warmline.program.ops import CacheGroup
 from warmline.runtime.loaded_model import LoadedModel
-from warmline.storage.transcripts import Mark, TokenHistory
+from warmline.storage.transcripts import Mark, TokenHistory, Transcript
 
 
 @dataclass(frozen=True)
@@ -18,19 +21,44 @@ class ChatPrompt:
     token_ids: list[int]
     marks: list[Mark]  # the ends of stored turns whose token ids were kept
     dropped_messages: int
+    snapshot_positions: tuple[int, ...]  # as in `RequestOptions`
 
 
 class PromptBuilder:
-    """`history` has a stored conversation's token ids, which are kept where they still apply."""
+    """A transcript gives the date that templates print, and the token ids of its turns."""
 
-    def __init__(self, loaded: LoadedModel, renderer: Renderer, history: TokenHistory) -> None:
-        self._loaded, self._renderer, self._history = loaded, renderer, history
+    def __init__(self, loaded: LoadedModel, chat: Chat, transcript: Transcript | None) -> None:
+        self._loaded, self._chat = loaded, chat
+        now = datetime.fromtimestamp(transcript.created) if transcript else None
+        self.renderer = Renderer(loaded.template, chat, now)
+        self._history = TokenHistory()
+        if transcript and transcript.history.tokenizer == loaded.tokenizer.digest:
+            fits = max(transcript.history.token_ids, default=0) < loaded.model_config.vocabulary
+            self._history = transcript.history if fits else self._history
 
-    def build(self, messages: Messages, truncate: bool, max_tokens: int | None) -> ChatPrompt:
+    def build(self, messages: Messages, max_tokens: int | None) -> ChatPrompt:
+        """`messages` are all of them, stored ones too. The prompt may not fit in the context."""
         everything = normalize_messages(messages)
-        shown = self._fit(everything, max_tokens) if truncate else everything
-        text = self._renderer.render(shown)
-        return ChatPrompt(text, *self._encode(text), len(everything) - len(shown))
+        shown = self._fit(everything, max_tokens) if self._chat.truncate else everything
+        text = self.renderer.render(shown)
+        tokens, marks = self._encode(text)
+        positions = self._snapshot_positions(shown, tokens)
+        return ChatPrompt(text, tokens, marks, len(everything) - len(shown), positions)
+
+    def _snapshot_positions(self, messages: Messages, tokens: list[int]) -> tuple[int, ...]:
+        """Where the next turn's prompt will part from this one, found by rendering it.
+
+        Templates rewrite earlier turns, most often to drop their reasoning. Attention can resume
+        at any block, but a recurrent layer only where its state was kept.
+        """
+        if all(spec.group is not CacheGroup.RECURRENT for spec in self._loaded.plan.window_specs):
+            return ()
+        positions = set()
+        for continuation in _continuations(self._chat):
+            with suppress(InputError):  # a turn that can't be taken needs no snapshot
+                text = self.renderer.render_whole(messages + continuation)
+                positions.add(common_length(tokens, self._encode(text)[0]))
+        return tuple(sorted(positions))
 
     def _encode(self, text: str) -> tuple[list[int], list[Mark]]:
         """Keeps the ids of each earlier turn that the template still writes as it was."""
@@ -51,17 +79,40 @@ class PromptBuilder:
 
         def fits(shown: Messages) -> bool:
             try:
-                return len(self._encode(self._renderer.render(shown))[0]) + room <= context
+                return len(self._encode(self.renderer.render(shown))[0]) + room <= context
             except ContextLengthError:
                 return False
 
         # At about four characters a token, a cut frees a quarter of the context.
-        return messages if fits(messages) else drop_oldest_turns(messages, context, fits)
+        return messages if fits(messages) else drop_oldest(messages, context, fits)
 
 
 def prompt_tokens(loaded: LoadedModel, chat: Chat) -> list[int]:
     """Of a stateless chat, whether or not they fit."""
-    text = Renderer(loaded.template_for(chat.adapter), chat, None).render(
-        normalize_messages(chat.messages)
-    )
-    return loaded.encode(text, add_special_tokens=False)
+    return PromptBuilder(loaded, chat, None).build([*map(dict, chat.messages)], None).token_ids
+
+
+def common_length(first: list[int], second: list[int]) -> int:
+    """Of their longest common prefix."""
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
+def _continuations(chat: Chat) -> list[Messages]:
+    """An answer and another question; and with tools, a call and its result.
+
+    Neither has reasoning, since many clients don't send it back.
+    """
+    answer: Messages = [{"role": "assistant", "content": "Yes."}]
+    question: Messages = [{"role": "user", "content": "Go on."}]
+    if chat.continue_final_message:
+        return [question]
+    if not chat.functions:
+        return [answer + question]
+    id, function = "a" * 9, {"name": next(iter(chat.functions)), "arguments": {}}
+    calls = [{"id": id, "type": "function", "function": function}]
+    call: Messages = [
+        {"role": "assistant", "content": "", "tool_calls": calls},
+        {"role": "tool", "content": "Done.", "tool_call_id": id},
+    ]
+    return [answer + question, call]

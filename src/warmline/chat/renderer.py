@@ -27,16 +27,17 @@ class Renderer:
 
     def render(self, messages: Messages) -> str:
         if not self._chat.continue_final_message:
-            return self._render(messages)
+            return self.render_whole(messages)
         if len(messages) < 2 or messages[-1]["role"] != "assistant":
             raise InputError("only an assistant's message, after a user's, can be continued")
         begun = messages[-1] | {"content": messages[-1]["content"] + _GOES_ON}
-        text, found, _ = self._render([*messages[:-1], begun]).rpartition(_GOES_ON)
+        text, found, _ = self.render_whole([*messages[:-1], begun]).rpartition(_GOES_ON)
         if not found:
             raise InputError("the chat template leaves out the message that is to be continued")
         return text
 
-    def _render(self, messages: Messages) -> str:
+    def render_whole(self, messages: Messages) -> str:
+        """With the last message closed, even if the chat continues it."""
         chat = self._chat
         # Forcing or forbidding a call is left to the grammar, so that the cache stays valid.
         tools = [

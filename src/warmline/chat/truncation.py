@@ -1,32 +1,58 @@
-"""Which turns to leave out, once a conversation has outgrown the context."""
+"""Which messages to leave out, once a conversation has outgrown the context."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 
 from warmline.chat.formats.format import Messages
 
+TEMPLATE_CHARACTERS = 16  # about what a template adds to a message
 
-def drop_oldest_turns(
-    messages: Messages, stride: int, fits: Callable[[Messages], bool]
-) -> Messages:
-    """The system message and the latest turns that fit, or the last turn if none do.
 
+def drop_oldest(messages: Messages, stride: int, fits: Callable[[Messages], bool]) -> Messages:
+    """Drops the oldest turns, and then the last turn's oldest tool results with their calls.
+
+    The system message, the last question and the last result stay, even if they don't fit.
     Cuts are tried about `stride` characters apart, counted from the start. So a cut stays where it
-    is for several turns, and the cache stays valid for as long.
+    is for several turns, and the prefix cache stays valid for as long.
     """
-    kept = next((i for i, m in enumerate(messages) if m["role"] not in ("system", "developer")), 0)
-    starts = list(_turn_starts(messages, kept))
-    coarse = {characters // stride: index for index, characters in reversed(starts)}
-    cuts = sorted({kept, *coarse.values()})
-    cuts += [index for index, _ in starts if index > cuts[-1]]
-    first = bisect_left(cuts[:-1], True, key=lambda cut: fits(messages[:kept] + messages[cut:]))
-    return messages[:kept] + messages[cuts[first] :]
+    roles = [message["role"] for message in messages]
+    first = next((i for i, role in enumerate(roles) if role not in ("system", "developer")), 0)
+    question = max((i for i, role in enumerate(roles) if role == "user"), default=first - 1)
+
+    def shown(cut: int) -> Messages:
+        if cut <= max(question, first):
+            return messages[:first] + messages[cut:]
+        asked = messages[question : question + 1] if question >= first else []
+        return messages[:first] + asked + _from_result(messages[question + 1 :], cut - question - 1)
+
+    places = list(_cut_places(messages, first, question))
+    coarse = {characters // stride: index for index, characters in reversed(places)}
+    cuts = sorted({first, max(question, first), *coarse.values()})
+    cuts += [index for index, _ in places if index > cuts[-1]]
+    return shown(cuts[bisect_left(cuts[:-1], True, key=lambda cut: fits(shown(cut)))])
 
 
-def _turn_starts(messages: Messages, first: int) -> Iterator[tuple[int, int]]:
-    """The index of each user's message, and the characters before it."""
+def _cut_places(messages: Messages, first: int, question: int) -> Iterator[tuple[int, int]]:
+    """The index of each message that may be the oldest one shown, and the characters before it."""
     characters = 0
     for index in range(first, len(messages)):
-        if messages[index]["role"] == "user":
+        message = messages[index]
+        if message["role"] == "user" or (message["role"] == "tool" and index > question):
             yield index, characters
-        characters += len(messages[index]["content"]) + 16  # about what a template adds
+        calls = str(message.get("tool_calls", ""))
+        characters += len(message["content"]) + len(calls) + TEMPLATE_CHARACTERS
+
+
+def _from_result(messages: Messages, result: int) -> Messages:
+    """The messages from a tool result on, after what is left of the message that asked for it."""
+    start = result
+    while start and messages[start - 1]["role"] == "tool":
+        start -= 1
+    if not (start and messages[start - 1].get("tool_calls")):
+        return messages[result:]
+    caller = messages[start - 1]
+    dropped = [message.get("tool_call_id") for message in messages[start:result]]
+    calls = [call for call in caller["tool_calls"] if call.get("id") not in dropped]
+    if len(calls) + len(dropped) != len(caller["tool_calls"]):  # without ids, order pairs them
+        calls = caller["tool_calls"][len(dropped) :]
+    return [caller | {"tool_calls": calls}, *messages[result:]] if calls else messages[result:]

@@ -2,14 +2,12 @@
 
 from bisect import bisect_left
 from dataclasses import replace
-from datetime import datetime
 from itertools import accumulate
 
 from warmline.chat.conversation import Chat
 from warmline.chat.formats.format import Messages
 from warmline.chat.prompt import PromptBuilder
 from warmline.chat.reasoning import Reasoning
-from warmline.chat.renderer import Renderer
 from warmline.chat.reply import Delta, Reply
 from warmline.chat.tool_choice import reply_grammar
 from warmline.engine.request import RequestOptions
@@ -45,22 +43,15 @@ class Turn:
         self._loaded = loaded
         self._transcript = replace(transcript, adapter=chat.adapter) if transcript else None
         plan = loaded.plan
-        self._history = TokenHistory(plan.tokenizer.digest)
-        if transcript and transcript.history.tokenizer == self._history.tokenizer:
-            fits = max(transcript.history.token_ids, default=0) < plan.model_config.vocabulary
-            self._history = transcript.history if fits else self._history
-        now = datetime.fromtimestamp(transcript.created) if transcript else None
-        template = loaded.template_for(chat.adapter)
-        renderer = Renderer(template, chat, now)
+        builder = PromptBuilder(loaded, chat, transcript)
+        renderer = builder.renderer
 
         self._messages = [*(transcript.messages if transcript else ()), *storable(chat.messages)]
         self._is_continued = chat.continue_final_message
-        prompt = PromptBuilder(loaded, renderer, self._history).build(
-            [*(preface or ()), *self._messages], chat.truncate, params.max_tokens
-        )
+        prompt = builder.build([*(preface or ()), *self._messages], params.max_tokens)
         text, tokens, self._marks = prompt.text, prompt.token_ids, prompt.marks
 
-        reasoning = Reasoning.of(text, template.source, self._is_continued)
+        reasoning = Reasoning.of(text, plan.template.source, self._is_continued)
         self._reasoning = reasoning
         spell, answer = plan.model_config.grammars.spell, Grammar.of(params.structured_outputs)
         grammar = reply_grammar(chat, renderer.tool_format, answer, spell)
@@ -77,6 +68,7 @@ class Turn:
                 owner=transcript.owner if transcript and will_save else None,
                 markers=tuple(markers),
                 dropped_messages=prompt.dropped_messages,
+                snapshot_positions=prompt.snapshot_positions,
             ),
             grammar and reasoning.before(grammar, spell),
         )
@@ -119,7 +111,7 @@ class Turn:
         mark = Mark(len(messages), len(text), spoken, len(tokens))
         if isinstance(self._last.stop_reason, str):
             mark = Mark(len(messages), 0, 0, len(tokens))
-        history = TokenHistory(self._history.tokenizer, text, tokens, [*self._marks, mark])
+        history = TokenHistory(self._loaded.tokenizer.digest, text, tokens, [*self._marks, mark])
         self._loaded.sessions.save_turn(
             replace(self._transcript, messages=messages, history=history, response=response)
         )

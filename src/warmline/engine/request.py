@@ -43,10 +43,11 @@ class ModelConfig:
         if not tokens:
             raise InputError("the prompt is empty")
         if len(tokens) + room > self.context_length:
+            # Clients know an overflow by these first words, and read the two numbers.
             raise ContextLengthError(
-                f"the prompt has {len(tokens):,} tokens, but the context holds only "
-                f"{self.context_length:,}, reply included; shorten it, or raise max_model_len or "
-                "kv_cache_memory_bytes"
+                f"prompt is too long: {len(tokens)} tokens > {self.context_length - room} maximum. "
+                f"The context holds only {self.context_length:,}, reply included; shorten the "
+                "prompt, or raise max_model_len or kv_cache_memory_bytes"
             )
         self.check_tokens("the prompt", tokens)
 
@@ -74,6 +75,8 @@ class RequestOptions:
     owner: str | None = None  # the stored conversation that it continues
     markers: tuple[str, ...] = ()  # special tokens that stay in the text, for a parser to read
     dropped_messages: int = 0
+    # Numbers of prompt tokens after which later requests will resume, and so need recurrent state.
+    snapshot_positions: tuple[int, ...] = ()
     # For tools, which read arrays from the finished `Request`: its `prompt_scores` from this
     # position on, and these of the hidden states that the model stores.
     raw_scores_from: int | None = None
@@ -131,6 +134,7 @@ class Request:
                     owner=options.owner,
                     adapter=options.adapter,
                     prediction=prediction,
+                    snapshot_positions=options.snapshot_positions,
                     scored=options.raw_scores_from or 0,
                 ),
                 Detokenizer(model.tokenizer, params.stop_strings, skipped),

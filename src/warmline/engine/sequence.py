@@ -25,6 +25,7 @@ class Sequence:
     owner: str | None = None  # the stored conversation whose deletion takes its blocks off disk
     adapter: Adapter | None = None
     prediction: tuple[int, ...] = ()  # the caller's predicted output, to draft from
+    snapshot_positions: tuple[int, ...] = ()  # in the prompt, where later requests will resume
     # Gives the grammar's mask after each draft token, as far as the grammar allows them.
     draft_masks: Callable[[list[int]], list[bytes]] | None = None
     scored: int = 0  # the first position whose prompt log probability is still to come

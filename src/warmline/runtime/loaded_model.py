@@ -96,8 +96,8 @@ class LoadedModel:
             text, context_length + MAX_SURPLUS_TOKENS
         ):
             raise ContextLengthError(
-                f"the prompt has {len(text):,} characters, far more than fit in the context of "
-                f"{context_length:,} tokens"
+                f"prompt is too long: it has {len(text):,} characters, far more than fit in the "
+                f"context of {context_length:,} tokens"
             )
         return self.tokenizer.encode(text, add_special_tokens)
 

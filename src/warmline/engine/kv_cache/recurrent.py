@@ -5,8 +5,6 @@ from warmline.engine.sequence import Sequence
 from warmline.engine.step import BLOCK_TOKENS
 
 SNAPSHOT_BLOCKS = 64  # between snapshots of a long prompt
-# A template that drops old reasoning changes the prompt this near its end, in the next turn.
-GENERATION_PROMPT_TOKENS = 12
 
 
 class RecurrentGroup(SlidingWindowGroup):
@@ -15,9 +13,19 @@ class RecurrentGroup(SlidingWindowGroup):
     So prefill overwrites one block in place, and only a few are cached, as snapshots.
     """
 
+    def free(self, sequence: Sequence) -> None:
+        """Refreshes snapshots that it resumed beyond, or a long tool loop would evict them."""
+        super().free(sequence)
+        ends = [position // BLOCK_TOKENS for position in sequence.snapshot_positions]
+        keys = [self.key(sequence, end - 1) for end in ends if end]
+        self.pool.release([block for block in map(self.pool.share, keys) if block is not None])
+
     def _is_cacheable(self, sequence: Sequence, index: int) -> bool:
-        length = sequence.settings.prompt_length
-        ends = [(length - short) // BLOCK_TOKENS for short in (1, GENERATION_PROMPT_TOKENS)]
+        last = sequence.settings.prompt_length - 1
+        # A plain prompt names no positions. Its caller may have applied a template that rewrites
+        # the prompt's end in the next turn, so the block before the last is kept too.
+        positions = sequence.snapshot_positions or (last - BLOCK_TOKENS,)
+        ends = [position // BLOCK_TOKENS for position in (*positions, last)]
         return self._enable_prefix_caching and (
             index + 1 in (*ends, sequence.common_blocks) or (index + 1) % SNAPSHOT_BLOCKS == 0
         )
