@@ -32,13 +32,19 @@ class GroupedFormat(WeightFormat):
         self, codes: NDArray[Any], scales: NDArray[Any], zero_points: NDArray[Any] | None = None
     ) -> NDArray[np.uint8]:
         """`codes` is uint8 [row, input]. The others broadcast to [row, group]."""
-        groups = codes.reshape(len(codes), -1, self.block_inputs)
+        return self.encode_packed(pack_codes(codes, self.bits), scales, zero_points)
+
+    def encode_packed(
+        self, packed: NDArray[Any], scales: NDArray[Any], zero_points: NDArray[Any] | None = None
+    ) -> NDArray[np.uint8]:
+        """The same, for rows of codes that are already a stream of `bits` each."""
+        groups = packed.reshape(len(packed), -1, self.block_bytes - _HEADER_BYTES)
         blocks = np.empty((*groups.shape[:2], self.block_bytes), np.uint8)
         zero = 2 ** (self.bits - 1) if zero_points is None else zero_points
         blocks[..., :4].view("<f4")[..., 0] = scales
         blocks[..., 4:_HEADER_BYTES].view("<i2")[..., 0] = zero
-        blocks[..., _HEADER_BYTES:] = _pack(groups, self.bits)
-        return blocks.reshape(len(codes), -1)
+        blocks[..., _HEADER_BYTES:] = groups
+        return blocks.reshape(len(packed), -1)
 
 
 def grouped_integers(
@@ -58,7 +64,7 @@ def grouped_fp8(group_size: int) -> GroupedFormat:
     return GroupedFormat("fp8", group_size, size, decode, 8, False, "float32", is_fp8=True)
 
 
-def _pack(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
+def pack_codes(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
     if bits == 8:
         return codes
     if bits == 4:  # the common case, many times quicker
@@ -67,7 +73,7 @@ def _pack(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
     return np.packbits(stream.reshape(*codes.shape[:-1], -1), axis=-1, bitorder="little")
 
 
-def _unpack(packed: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
+def unpack_codes(packed: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
     if bits == 8:
         return packed
     if bits == 4:
@@ -78,7 +84,7 @@ def _unpack(packed: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
 
 def _decode(bits: int, size: int, is_fp8: bool, rows: NDArray[np.uint8]) -> NDArray[np.float32]:
     blocks = np.ascontiguousarray(rows).reshape(len(rows), -1, size)
-    codes = _unpack(blocks[..., _HEADER_BYTES:], bits)
+    codes = unpack_codes(blocks[..., _HEADER_BYTES:], bits)
     if is_fp8:
         values = codes.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
     else:
