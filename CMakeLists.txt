@@ -10,8 +10,8 @@ find_package(Threads REQUIRED)
 # Order matters: of an inline function that several files emit, the linker keeps the first copy,
 # so those built for newer processors come last.
 nanobind_add_module(_native NOMINSIZE NOSTRIP
-  csrc/runtime/bindings.cpp csrc/runtime/link.cpp csrc/runtime/pool.cpp csrc/runtime/replay.cpp
-  csrc/runtime/sampler.cpp
+  csrc/runtime/bindings.cpp csrc/runtime/communicator.cpp csrc/runtime/pool.cpp
+  csrc/runtime/replay.cpp csrc/runtime/sampler.cpp
   csrc/stages/attention.cpp csrc/stages/experts.cpp csrc/stages/gather.cpp csrc/stages/linears.cpp
   csrc/stages/lora.cpp csrc/stages/recurrence.cpp csrc/stages/row_ops.cpp csrc/stages/rows.cpp
   csrc/stages/weights.cpp

@@ -1,10 +1,12 @@
-// The gated delta rule. For each position, with a decay a and a rate b:
+// The gated delta rule (Gated DeltaNet linear attention), in chunked form. For each position, with
+// a decay a and a rate b:
 //
 //   u = b (v - a k S)      S = a S + k'u      y = q S
 //
-// A block holds S as it was at the block's start, and each of its positions' k, u and a. Rows read
-// that S and correct for the positions since, so going back within a block is moving a cursor, and
-// S is written once a block.
+// Layout: a cache block holds the state S as it was at the block's start, and k, u and a for each
+// of its 16 positions. Rows read that S and correct for the positions since, so rolling back
+// rejected draft tokens only moves a cursor, and S is written once per block. Tile: one value head
+// and up to 16 positions, through the float GEMM.
 #pragma once
 
 #include "kernels/gemm/float_gemm.h"
@@ -12,7 +14,7 @@
 namespace warmline {
 namespace {
 
-// S is in float panels, and the keys are one more, so that one product gives both k S and k . k.
+// S is in float panels, and the keys are one more, so that one GEMM gives both k S and k . k.
 template <class Float>
 struct DeltaBlock {
   Float *state, *keys, *updates, *decays;
@@ -24,7 +26,8 @@ struct DeltaBlock {
         decays(updates + kBlockTokens * width) {}
 };
 
-// How much of each position's update is left at position `last`. Returns the same for S.
+// Cumulative decay: the share of each position's update that is left at position `last`. Returns
+// the share that is left of S.
 INLINE float fade(const float* decays, int last, float* left) {
   float share = 1;
   for (int j = last; j >= 0; j--) {
@@ -48,8 +51,8 @@ void begin_block(const DeltaRows& d, int width) {
     for (int at = panel; at < panel + d.key_size * kLanes; at += kLanes)
       store(d.block + at, load(old.state + at) * kept);
     const Matrix matrix{Format::float32, kBlockTokens, kLanes, reinterpret_cast<uint8_t*>(updates)};
-    float_linear({matrix, d.key_size, reinterpret_cast<const uint8_t*>(old.keys),
-                  kLanes * sizeof(float), d.block + panel, kLanes, /*adds_to_y=*/true});
+    float_gemm({matrix, d.key_size, reinterpret_cast<const uint8_t*>(old.keys),
+                kLanes * sizeof(float), d.block + panel, kLanes, /*adds_to_y=*/true});
   }
 }
 
@@ -77,8 +80,8 @@ void delta_rule(const DeltaRows& d, float* scratch) {
   const size_t stride = width + kLanes;
   const Matrix matrix{Format::float32, d.key_size, int(stride),
                       reinterpret_cast<uint8_t*>(d.block)};
-  float_linear({matrix, 2 * d.rows, reinterpret_cast<uint8_t*>(probes), size * sizeof(float), found,
-                stride});
+  float_gemm({matrix, 2 * d.rows, reinterpret_cast<uint8_t*>(probes), size * sizeof(float), found,
+              stride});
 
   for (int r = 0; r < d.rows; r++) {
     const int t = d.first + r;

@@ -1,4 +1,5 @@
-// The table of kernels that each instruction set fills in. Every table gives the same bits.
+// The table of kernels that each instruction set fills in, and the data layouts that they share.
+// Every table gives the same bits as the reference kernels in isa/portable.cpp.
 #pragma once
 
 #include <cstddef>
@@ -8,13 +9,13 @@
 
 namespace warmline {
 
-constexpr int kLanes = 16;        // of a vector on every instruction set, so sums keep one order
+constexpr int kLanes = 16;        // floats per vector on every instruction set: sums keep one order
 constexpr int kPanel = kLanes;    // outputs of a linear whose weights are stored together
-constexpr int kBlockTokens = 16;  // positions in a cache block
+constexpr int kBlockTokens = 16;  // positions per KV cache block
 constexpr int kQueryRows = 48;    // most query heads, over all tokens, in one attention task
-constexpr int kSegment = 128;     // positions that share a softmax
-constexpr int kMaxRotation = 512;
-constexpr int kMostTaskPanels = 4;
+constexpr int kSegment = 128;     // positions per split of split-KV attention
+constexpr int kMaxHadamard = 512;            // inputs per Hadamard transform
+constexpr int kMostTaskPanels = 4;           // bounds Kernels::task_panels
 constexpr int kMaxQuantizedWidth = 1 << 19;  // a sum over more inputs could pass 32 bits
 constexpr int kMaxOutputs = 1 << 24;
 
@@ -30,15 +31,16 @@ enum class Format { int4, int8, bfloat16, float16, float32 };
 enum class CacheFormat { int8, int16, float32 };
 enum class Activation { none, sigmoid, tanh, silu, gelu, gelu_tanh, relu };
 
-// What a 4-bit weight stands for: the levels of least error for a normal distribution, which a
-// rotated row nearly has. Eight of the largest stay within kStrandNorm.
+// int4's code table: the Lloyd-Max levels of a normal distribution, which a row of weights nearly
+// has after its Hadamard rotation. Eight of the largest stay within kInt16LaneNorm
+// (gemm/quantize.h).
 constexpr int8_t kLevels[16] = {-63, -48, -37, -29, -22, -15, -9, -3, 3, 9, 15, 22, 29, 37, 48, 63};
 
-// A quantised row is padded with zeros to this width, and rotated in the widest pieces that divide
-// it.
+// A quantised row is padded with zeros to this width. Its Hadamard rotation is block-diagonal, in
+// the widest power of two that divides it.
 constexpr int padded_width(int width) { return round_up(width, 64); }
-constexpr int rotation_width(int padded) {
-  return (padded & -padded) < kMaxRotation ? (padded & -padded) : kMaxRotation;
+constexpr int hadamard_width(int padded) {
+  return (padded & -padded) < kMaxHadamard ? (padded & -padded) : kMaxHadamard;
 }
 
 // Weights, in panels of 16 outputs. A float panel is [input][16]. An int8 panel is
@@ -72,9 +74,9 @@ struct Matrix {
 // A quantised activation row begins with this. What follows is private to the instruction set.
 struct QuantizedHeader {
   float scale;
-  int32_t excess;         // what the weights' offset of 128 adds to each sum
+  int32_t correction;     // 128 * the row's sum: the weights' zero-point correction
   uint32_t spills;        // see gemm/maddubs_gemm.h
-  uint8_t has_remainder;  // a second layout follows, of what rounding the first left out
+  uint8_t has_remainder;  // a second int8 row follows, which holds the rounding error
 };
 constexpr int kHeaderBytes = 64;
 // Room for the largest layout. A row takes an odd number of cache lines, so that rows don't share
@@ -84,8 +86,8 @@ constexpr int layout_bytes(int width) {
 }
 constexpr int quantized_row_bytes(int width) { return 2 * layout_bytes(width) | 64; }
 
-// Some rows times a matrix.
-struct Product {
+// The arguments of a GEMM (matmul): y[rows][outputs] = x[rows][inputs] * matrix^T + bias.
+struct Gemm {
   Matrix matrix;
   int rows;
   const uint8_t* x;  // floats, or quantised rows for a quantised matrix
@@ -98,10 +100,9 @@ struct Product {
   constexpr int panels() const { return ceil_div(matrix.outputs, kPanel); }
 };
 
-// One key head of one layer in the paged cache. In a block it is a run of words, each one
-// float or two integers: keys [dimension][position], values [position][dimension], then a scale for
-// each key and each value. The two integers of a word are neighbours on the first axis, which is
-// the one that is summed over.
+// One KV head of one layer in the paged KV cache. A block holds keys [dimension][position], values
+// [position][dimension], then a scale for each key and each value. Integer formats interleave pairs
+// along the first axis, which is the one that is summed over, to suit vpmaddwd.
 struct HeadCache {
   uint8_t* base;  // this head in block 0
   size_t block_bytes;
@@ -112,7 +113,8 @@ constexpr int head_cache_bytes(int head_size, CacheFormat format) {
   return 2 * kBlockTokens * ((round_up(head_size, kLanes) << int(format)) + 4);
 }
 
-// Queries of one sequence that share a key head. Row r is head r % group of token r / group.
+// Queries of one sequence that share a KV head (grouped-query attention). Row r is head r % group
+// of token r / group.
 struct Queries {
   const float* x;  // the group's first head of token 0
   size_t x_stride;
@@ -120,7 +122,7 @@ struct Queries {
   size_t y_stride;
   int group, first_row, end_row;
   int first_position;  // of token 0
-  int window;          // positions that a query sees, its own among them
+  int window;          // sliding window: positions that a query sees, its own included
   float scale;
 
   constexpr int rows() const { return end_row - first_row; }
@@ -131,20 +133,21 @@ struct Queries {
     return ceil_div(end_of(rows() - 1), kSegment) - first_segment();
   }
 };
-// What one query finds in one segment.
-constexpr int finding_floats(int head_size) { return round_up(head_size, kLanes) + kLanes; }
+// The size of one query's partial result for one segment.
+constexpr int partial_floats(int head_size) { return round_up(head_size, kLanes) + kLanes; }
 constexpr int attention_scratch_floats(int head_size) {
-  return 3 * kQueryRows * finding_floats(head_size);
+  return 3 * kQueryRows * partial_floats(head_size);
 }
 
 struct AttentionKernels {
   void (*store)(const HeadCache&, int position, const float* key, const float* value,
                 float* scratch);
   void (*attend)(const HeadCache&, const Queries&, float* scratch);
-  // The same in two parts, so that threads can share the segments. `findings` is [segment][row].
-  void (*search)(const HeadCache&, const Queries&, int first, int end, float* findings,
-                 float* scratch);
-  void (*conclude)(int head_size, const Queries&, const float* findings, float* scratch);
+  // `attend` as split-KV (flash-decoding), so that threads can share one query's segments.
+  // `partials` is [segment][row].
+  void (*attend_split)(const HeadCache&, const Queries&, int first, int end, float* partials,
+                       float* scratch);
+  void (*merge_splits)(int head_size, const Queries&, const float* partials, float* scratch);
 };
 
 // One value head of a gated delta rule, for rows that lie in one block. See delta_rule.h.
@@ -168,7 +171,7 @@ constexpr int delta_scratch_floats(int key_size, int value_size) {
 
 struct Kernels {
   const char* name;
-  int task_panels;                // panels that the linears like to be given at once
+  int task_panels;                // panels per GEMM task of the thread pool
   int rows_worth_unpacking = 12;  // with fewer, int4 weights are expanded in registers each time
 
   void (*lookup)(const Matrix& table, int row, float* y);
@@ -181,25 +184,27 @@ struct Kernels {
   // y = activation(x * inner) * outer * times, where `times` may be null.
   void (*activate)(Activation, const float* x, float inner, float outer, const float* times, int n,
                    float* y);
-  // Turns pairs (i, i + half) of one head. `angles` is `half` cosines, then `half` sines.
+  // RoPE on pairs (i, i + half) of one head. `angles` is `half` cosines, then `half` sines.
   void (*rope)(const float* x, const float* angles, int half, float* y);
-  // y = the sum of taps[k] * weights[k], where `weights` has a row a tap.
+  // A depthwise convolution: y = the sum of taps[k] * weights[k], with a row of weights per tap.
   void (*convolve)(const float* const* taps, int count, const float* weights, size_t stride, int n,
                    float* y);
   void (*delta_rule)(const DeltaRows&, float* scratch);
 
-  // Rotates x * factors into padded_width(n) floats. Serves weights and activations alike. Returns
-  // whether a few of its values dwarf the rest, which rounding would then lose.
-  bool (*rotate)(const float* x, const float* factors, int n, float* y);
-  // Both return the scale. The first leaves in x what was rounded off; the second gives indices.
+  // The Hadamard rotation of x * factors, into padded_width(n) floats, for weights and activations
+  // alike. Returns whether a few outliers hold nearly all of the row's energy, so that one int8
+  // rounding would lose the other values.
+  bool (*hadamard_rotate)(const float* x, const float* factors, int n, float* y);
+  // Both return the row's scale. The first leaves the rounding error in x; the second writes
+  // indices of kLevels.
   float (*round_to_int8)(float* x, int padded, int8_t* y);
   float (*round_to_int4)(const float* x, int padded, int8_t* y);
-  // Lays a quantised activation row out for quantized_linear.
+  // Lays a quantised activation row out for int8_gemm.
   void (*arrange)(const int8_t* x, int padded, float scale, uint8_t* row);
-  void (*quantized_linear)(const Product&);
+  void (*int8_gemm)(const Gemm&);
   // Writes an int4 matrix's panels as int8 ones.
   void (*unpack)(const Matrix&, uint8_t* panels);
-  void (*float_linear)(const Product&);
+  void (*float_gemm)(const Gemm&);
 
   AttentionKernels attention[3];  // by CacheFormat
 

@@ -1,4 +1,5 @@
-// Kernels that read one row and write one row.
+// Elementwise kernels and row reductions: norms, activations, RoPE, and the two passes of a
+// softmax. Layout: contiguous float32 rows of any length. Tile: one vector of 16 floats.
 #pragma once
 
 #include "kernels/vector_math.h"

@@ -1,4 +1,5 @@
-// Partial vectors, reductions and exp, over the including file's vectors.
+// Masked loads and stores, horizontal reductions and exp2, over the including file's 16-lane
+// vectors. Reductions are butterflies in one fixed order, so every instruction set rounds alike.
 #pragma once
 
 namespace warmline {

@@ -4,7 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "runtime/link.h"
+#include "runtime/communicator.h"
 #include "runtime/replay.h"
 #include "runtime/view_caster.h"
 
@@ -138,7 +138,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // an engine may well be alive when the interpreter exits
   m.attr("PANEL") = kPanel;
   m.attr("BLOCK_TOKENS") = kBlockTokens;
-  m.attr("LINK_COUNT_BYTES") = Link::kCountBytes;
+  m.attr("EXCHANGE_COUNT_BYTES") = Communicator::kCountBytes;
   m.def("padded_width", padded_width);
   m.def("quantized_row_bytes", quantized_row_bytes);
   m.def("head_cache_bytes", head_cache_bytes);
@@ -179,19 +179,19 @@ NB_MODULE(_native, m) {
            "quantized"_a.none(), "y"_a);
   nb::class_<State>(m, "State").def(nb::init<View<uint8_t>, int>());
 
-  nb::enum_<Site::Kind>(m, "Kind")
-      .value("linear", Site::Kind::linear)
-      .value("embed", Site::Kind::embed)
-      .value("norm", Site::Kind::norm);
+  nb::enum_<ModuleId::Kind>(m, "Kind")
+      .value("linear", ModuleId::Kind::linear)
+      .value("embed", ModuleId::Kind::embed)
+      .value("norm", ModuleId::Kind::norm);
   using Part = std::optional<Weights>;
-  nb::class_<Site>(m, "Site").def(nb::init<int, Site::Kind, int, int>());
+  nb::class_<ModuleId>(m, "ModuleId").def(nb::init<int, ModuleId::Kind, int, int>());
   nb::class_<Patch>(m, "Patch")
-      .def(nb::init<Site, Part, Part, Part, Input, Input>(), "site"_a, "replaced"_a.none(),
+      .def(nb::init<ModuleId, Part, Part, Part, Input, Input>(), "target"_a, "replaced"_a.none(),
            "down"_a.none(), "up"_a.none(), "scale"_a.none(), "shift"_a.none());
   nb::class_<Adapter>(m, "Adapter").def(nb::init<std::vector<Patch>>());
 
   nb::class_<RowOp>(m, "RowOp")
-      .def_static("embed", row_ops::embed, "module"_a, "table"_a, "balance"_a.none(),
+      .def_static("embed", row_ops::embed, "module"_a, "table"_a, "smoothing"_a.none(),
                   "by_position"_a, "y"_a)
       .def_static("angles", row_ops::angles)
       .def_static("rope", row_ops::rope)
@@ -240,10 +240,12 @@ NB_MODULE(_native, m) {
            })
       .def(
           "join",
-          [](Replay& replay, int rank, View<uint8_t> memory, std::optional<Link::Carrier> carrier) {
-            auto link = std::make_shared<Link>(rank, memory, carrier.value_or(nullptr));
-            alone_in(replay, [&] { replay.context.link.swap(link); });
+          [](Replay& replay, int rank, View<uint8_t> memory,
+             std::optional<Communicator::Transport> transport) {
+            auto communicator =
+                std::make_shared<Communicator>(rank, memory, transport.value_or(nullptr));
+            alone_in(replay, [&] { replay.context.communicator.swap(communicator); });
           },
-          "rank"_a, "memory"_a, "carrier"_a.none())
+          "rank"_a, "memory"_a, "transport"_a.none())
       .def("interrupt", &Replay::interrupt);
 }

@@ -1,4 +1,4 @@
-// What stages work on, and with.
+// What stages work on and with: views of arrays, the batch, its bounds, and the thread pool.
 #pragma once
 
 #include <algorithm>
@@ -36,9 +36,9 @@ template <class T>
 using ByGroup = std::array<T, kCacheGroups>;
 
 class Adapter;
-class Link;
+class Communicator;
 
-// The rows of one round.
+// The rows (tokens) of one forward pass.
 struct Batch {
   // Consecutive rows of one sequence.
   struct Span {
@@ -103,7 +103,7 @@ class Context {
   const Kernels kernels;
   Pool pool;
   std::vector<float> shared_scratch;
-  std::shared_ptr<Link> link;  // to the other ranks, if there are any
+  std::shared_ptr<Communicator> communicator;  // to the other ranks, if there are any
 
  private:
   struct alignas(64) Line {

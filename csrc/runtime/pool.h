@@ -1,4 +1,4 @@
-// A persistent pool of threads that run numbered tasks.
+// A persistent work-stealing thread pool, for parallel loops.
 #pragma once
 
 #include <atomic>

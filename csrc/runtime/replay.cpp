@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "runtime/link.h"
+#include "runtime/communicator.h"
 
 namespace warmline {
 namespace {
@@ -76,16 +76,17 @@ void Replay::run(const Graph& graph, std::vector<Sequence>& sequences, int round
   for (int round = 0; round < rounds; round++) {
     gather_rows(sequences);
     if (batch_.rows.empty()) break;
-    gather_wanted(sequences, graph.logits.width);
+    find_logit_rows(sequences, graph.logits.width);
     lap();
     run_stages(graph.body, batch_, graph.seconds.data());
-    for (size_t done = 0, most = graph.tail_limits.rows; done < wanted_.size(); done += most)
-      read_logits(graph, std::span(wanted_).subspan(done, std::min(most, wanted_.size() - done)));
+    for (size_t done = 0, most = graph.tail_limits.rows; done < logit_rows_.size(); done += most)
+      read_logits(graph,
+                  std::span(logit_rows_).subspan(done, std::min(most, logit_rows_.size() - done)));
     advance(sequences);
     if (round + 1 == rounds) break;  // leaving an interrupt for a step that it can shorten
     const bool is_time =
         interrupted_.exchange(false) || std::chrono::steady_clock::now() >= deadline;
-    if (context.link ? context.link->any(is_time) : is_time) break;
+    if (context.communicator ? context.communicator->any(is_time) : is_time) break;
   }
 }
 
@@ -124,8 +125,8 @@ void Replay::gather_rows(std::vector<Sequence>& sequences) {
   }
 }
 
-void Replay::gather_wanted(std::vector<Sequence>& sequences, int vocabulary) {
-  wanted_.clear();
+void Replay::find_logit_rows(std::vector<Sequence>& sequences, int vocabulary) {
+  logit_rows_.clear();
   int row = 0;
   for (Sequence& s : sequences)
     for (int position = s.start; position < s.end; position++, row++) {
@@ -135,63 +136,66 @@ void Replay::gather_wanted(std::vector<Sequence>& sequences, int vocabulary) {
       if (samples ? position + 1 - s.known() >= s.limit : !scored) continue;
       const int count = std::min(samples ? s.logprobs : s.prompt_logprobs, vocabulary);
       std::vector<Score>& scores = samples ? s.scores : s.prompt_scores;
-      wanted_.push_back({&s, row, count < 0 ? -1 : int(scores.size()), samples});
+      logit_rows_.push_back({&s, row, count < 0 ? -1 : int(scores.size()), samples});
       if (count >= 0)
         scores.push_back({0, std::vector<int32_t>(count + 1), std::vector<float>(count + 1)});
     }
 }
 
-void Replay::read_logits(const Graph& graph, std::span<Wanted> wanted) {
+void Replay::read_logits(const Graph& graph, std::span<LogitRow> rows) {
   selected_.rows.clear();
   selected_.spans.clear();
-  for (const Wanted& w : wanted) {
+  for (const LogitRow& row : rows) {
     selected_.spans.push_back({int(selected_.rows.size()), 1});
-    selected_.rows.push_back(batch_.rows[w.row]);
+    selected_.rows.push_back(batch_.rows[row.index]);
   }
   run_stages(graph.tail, selected_, &graph.seconds[graph.body.size()]);
 
-  context.pool.run(int(wanted.size()), [&](int i, int thread) {
-    Wanted& w = wanted[i];
-    Sequence& s = *w.sequence;
+  context.pool.run(int(rows.size()), [&](int i, int thread) {
+    LogitRow& row = rows[i];
+    Sequence& s = *row.sequence;
     Sampler sampler(context.kernels, graph.logits[i], graph.logits.width, context.scratch(thread));
     if (!sampler.is_finite()) return;
     const int next = selected_.rows[i].position + 1;
-    if (w.samples) {
+    if (row.samples) {
       const uint8_t* mask =
           s.masks.empty() ? nullptr : &s.masks[(next - s.known()) * s.mask_bytes()];
-      w.token = sampler.sample(s.sampling, std::span(s.tokens).first(next), mask);
+      row.token = sampler.sample(s.sampling, std::span(s.tokens).first(next), mask);
     } else {
-      w.token = s.tokens[next];
+      row.token = s.tokens[next];
     }
-    if (w.score >= 0) sampler.score(w.token, (w.samples ? s.scores : s.prompt_scores)[w.score]);
+    if (row.score >= 0)
+      sampler.score(row.token, (row.samples ? s.scores : s.prompt_scores)[row.score]);
   });
   graph.seconds.back() += lap();
 }
 
 void Replay::advance(std::vector<Sequence>& sequences) {
   for (Sequence& s : sequences) s.start = s.end;
-  for (auto first = wanted_.begin(), end = first; first != wanted_.end(); first = end) {
-    while (end != wanted_.end() && end->sequence == first->sequence) end++;
+  for (auto first = logit_rows_.begin(), end = first; first != logit_rows_.end(); first = end) {
+    while (end != logit_rows_.end() && end->sequence == first->sequence) end++;
     for (; first != end && !first->samples; first++) first->sequence->failed |= first->token < 0;
     if (first != end && !first->sequence->failed) verify({first, end});
   }
 }
 
-// Keeps a sequence's samples up to the first that differs from its draft, and makes the last of
-// them its next row. Plain decoding is an empty draft.
-void Replay::verify(std::span<const Wanted> samples) {
+// Speculative decoding's verification. The target has sampled a token after each draft token, with
+// the random numbers that plain decoding would use there. Draft tokens are accepted while they
+// equal those samples, and the first sample that differs (or the bonus one after the last) is kept
+// too, so the output is exactly that of plain decoding, which is the case of no draft tokens.
+void Replay::verify(std::span<const LogitRow> samples) {
   Sequence& s = *samples[0].sequence;
   const std::vector<int32_t>& stops = s.sampling.stop_tokens;
   size_t length = s.known();
   bool goes_on = false;
-  for (const Wanted& w : samples) {
-    if ((s.failed = w.token < 0)) break;
-    const bool was_guessed = length < s.tokens.size() && s.tokens[length] == w.token;
-    if (length == s.tokens.size()) s.tokens.push_back(w.token);
-    s.tokens[length++] = w.token;
+  for (const LogitRow& row : samples) {
+    if ((s.failed = row.token < 0)) break;
+    const bool is_accepted = length < s.tokens.size() && s.tokens[length] == row.token;
+    if (length == s.tokens.size()) s.tokens.push_back(row.token);
+    s.tokens[length++] = row.token;
     s.sampled++;
-    goes_on = --s.limit > 0 && std::find(stops.begin(), stops.end(), w.token) == stops.end();
-    if (!goes_on || !was_guessed) break;
+    goes_on = --s.limit > 0 && std::find(stops.begin(), stops.end(), row.token) == stops.end();
+    if (!goes_on || !is_accepted) break;
   }
   s.tokens.resize(length);
   s.scores.resize(std::min<size_t>(s.scores.size(), s.sampled));

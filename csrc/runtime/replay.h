@@ -1,4 +1,6 @@
-// Runs a lowered program over a step's sequences, for one round or many.
+// Replays a lowered program, much as a CUDA graph is replayed. A round is one forward pass,
+// sampling, and the verification of draft tokens; a step may take many rounds without returning to
+// Python.
 #pragma once
 
 #include <chrono>
@@ -9,7 +11,7 @@
 namespace warmline {
 
 struct Graph {
-  // `body` runs on every row. `tail` runs on those whose logits are wanted, and writes `logits`.
+  // `body` runs on every row. `tail` runs on those that need logits, and writes `logits`.
   Graph(std::vector<Stage> body, std::vector<Stage> tail, Input logits);
 
   std::vector<Stage> body, tail;
@@ -25,12 +27,12 @@ struct Sequence {
   std::vector<int32_t> tokens;  // all of them; samples are appended
   ByGroup<std::vector<int32_t>> block_tables;
   int start, end;                 // positions to compute in the next round
-  int drafts;                     // the last of `tokens`, which are only guesses
+  int drafts;                     // how many of the last `tokens` are draft tokens
   int limit;                      // tokens that may still be sampled
   int scored_from;                // the first position whose known next token is scored
   int logprobs, prompt_logprobs;  // likeliest tokens to report; -1 for no scores
   Sampling sampling;
-  std::vector<uint8_t> masks;  // one for each sample of the first round, or none
+  std::vector<uint8_t> masks;  // grammar bitmasks: one per sample of the first round, or none
   const Adapter* adapter = nullptr;
 
   int sampled = 0;
@@ -57,10 +59,10 @@ class Replay {
   std::mutex in_use;
 
  private:
-  // A row whose logits are wanted.
-  struct Wanted {
+  // A row that needs logits, to sample from or to score a prompt token.
+  struct LogitRow {
     Sequence* sequence;
-    int row;
+    int index;  // in the batch
     int score;  // an index into the sequence's scores of that kind, or -1
     bool samples;
     int32_t token = -1;  // that comes next; stays -1 if the logits are not finite
@@ -69,13 +71,13 @@ class Replay {
   void run_stages(const std::vector<Stage>&, const Batch&, double* seconds);
   double lap();
   void gather_rows(std::vector<Sequence>&);
-  void gather_wanted(std::vector<Sequence>&, int vocabulary);
-  void read_logits(const Graph&, std::span<Wanted>);
+  void find_logit_rows(std::vector<Sequence>&, int vocabulary);
+  void read_logits(const Graph&, std::span<LogitRow>);
   void advance(std::vector<Sequence>&);
-  static void verify(std::span<const Wanted> samples);
+  static void verify(std::span<const LogitRow> samples);
 
   Batch batch_, selected_;
-  std::vector<Wanted> wanted_;
+  std::vector<LogitRow> logit_rows_;
   std::chrono::steady_clock::time_point lap_started_;
   std::atomic<bool> interrupted_{false};
 };

@@ -30,8 +30,9 @@ class Noise {
   uint64_t key_;
 };
 
-// Each token runs for an exponentially distributed time, divided by its weight, and the first home
-// wins. That samples in proportion to weight, in any order of tokens.
+// The exponential race, which is the Gumbel-max trick: each token draws an exponential time,
+// divided by its weight, and the least wins. That samples in proportion to weight, in any order of
+// tokens.
 int32_t race(std::span<const int32_t> tokens, const float* weights, Noise noise) {
   int32_t winner = tokens[0];
   double record = INFINITY;
@@ -62,7 +63,8 @@ int32_t Sampler::sample(const Sampling& sampling, std::span<const int32_t> histo
   if (sampling.temperature == 0) return std::find(logits, logits + vocabulary_ - 1, peak) - logits;
   const float total =
       kernels_.exponentiate(logits, peak, 1 / sampling.temperature, vocabulary_, weights_);
-  return race(shortlist(sampling, logits, total), weights_, Noise(sampling.seed, history.size()));
+  return race(filter_tokens(sampling, logits, total), weights_,
+              Noise(sampling.seed, history.size()));
 }
 
 // The logits after biases, penalties and bans.
@@ -101,7 +103,7 @@ const float* Sampler::adjust(const Sampling& s, std::span<const int32_t> history
 }
 
 // The tokens that pass min_p, then top_k, then top_p. The likeliest has weight 1.
-std::span<int32_t> Sampler::shortlist(const Sampling& s, const float* logits, float total) {
+std::span<int32_t> Sampler::filter_tokens(const Sampling& s, const float* logits, float total) {
   const bool has_top_k = s.top_k > 0 && s.top_k < vocabulary_;
   const bool only_top_p = s.top_p < 1 && !has_top_k && s.min_p == 0;
   // Tokens below this floor weigh less together than top_p leaves out, so need not be sorted.

@@ -42,7 +42,7 @@ class Sampler {
 
  private:
   const float* adjust(const Sampling&, std::span<const int32_t> history, const uint8_t* mask);
-  std::span<int32_t> shortlist(const Sampling&, const float* logits, float total);
+  std::span<int32_t> filter_tokens(const Sampling&, const float* logits, float total);
   void sort_first(std::span<int32_t> tokens, size_t count, const float* logits) const;
 
   const Kernels& kernels_;

@@ -1,19 +1,21 @@
+// Appends the batch's keys and values to the paged KV cache, and shares attention out to threads:
+// by KV head and tile of queries, or split-KV when those are too few.
 #include "stages/stages.h"
 
 namespace warmline::stages {
 namespace {
 
-constexpr int kPieceSegments = 2;          // in a task, when threads share one head's positions
-constexpr size_t kMostFindings = 8 << 20;  // floats
+constexpr int kSplitSegments = 2;               // per task, with split-KV
+constexpr size_t kMostPartialFloats = 8 << 20;  // floats
 
 struct Attention {
-  // Some queries of one key head.
+  // Some queries of one KV head.
   struct Tile {
     HeadCache cache;
     Queries queries;
-    size_t findings = 0;  // where its own start, if it is shared out
+    size_t partials = 0;  // with split-KV, the offset of its partial results
   };
-  struct Piece {
+  struct Split {
     const Tile* tile;
     int first_segment;
   };
@@ -27,7 +29,7 @@ struct Attention {
   Output y;
   // Kept, so that a round allocates nothing.
   std::vector<Tile> tiles = {};
-  std::vector<Piece> pieces = {};
+  std::vector<Split> splits = {};
 
   int group() const { return queries.width / head_size / heads; }
 
@@ -68,34 +70,34 @@ struct Attention {
                             .scale = scale}});
   }
 
-  // Few tiles over many positions would leave threads idle. False if that is not the case.
-  bool find_pieces(Context& context) {
+  // Plans split-KV if few tiles over many positions would leave threads idle; else returns false.
+  bool plan_splits(Context& context) {
     const size_t threads = context.pool.size();
     if (threads == 1 || tiles.size() >= 4 * threads) return false;
-    pieces.clear();
+    splits.clear();
     size_t floats = 0;
     for (Tile& tile : tiles) {
-      tile.findings = floats;
-      floats += size_t(tile.queries.segments()) * tile.queries.rows() * finding_floats(head_size);
-      for (int first = 0; first < tile.queries.segments(); first += kPieceSegments)
-        pieces.push_back({&tile, first});
+      tile.partials = floats;
+      floats += size_t(tile.queries.segments()) * tile.queries.rows() * partial_floats(head_size);
+      for (int first = 0; first < tile.queries.segments(); first += kSplitSegments)
+        splits.push_back({&tile, first});
     }
-    if (pieces.size() < 2 * tiles.size() || floats > kMostFindings) return false;
+    if (splits.size() < 2 * tiles.size() || floats > kMostPartialFloats) return false;
     if (floats > context.shared_scratch.size()) context.shared_scratch.resize(2 * floats);
     return true;
   }
 
-  void attend_in_pieces(Context& context, const AttentionKernels& kernels) const {
-    float* findings = context.shared_scratch.data();
-    context.pool.run(int(pieces.size()), [&](int task, int thread) {
-      const auto& [tile, first] = pieces[task];
-      kernels.search(tile->cache, tile->queries, first,
-                     std::min(first + kPieceSegments, tile->queries.segments()),
-                     findings + tile->findings, context.scratch(thread));
+  void attend_split_kv(Context& context, const AttentionKernels& kernels) const {
+    float* partials = context.shared_scratch.data();
+    context.pool.run(int(splits.size()), [&](int task, int thread) {
+      const auto& [tile, first] = splits[task];
+      kernels.attend_split(tile->cache, tile->queries, first,
+                           std::min(first + kSplitSegments, tile->queries.segments()),
+                           partials + tile->partials, context.scratch(thread));
     });
     context.pool.run(int(tiles.size()), [&](int task, int thread) {
-      kernels.conclude(head_size, tiles[task].queries, findings + tiles[task].findings,
-                       context.scratch(thread));
+      kernels.merge_splits(head_size, tiles[task].queries, partials + tiles[task].partials,
+                           context.scratch(thread));
     });
   }
 
@@ -103,14 +105,14 @@ struct Attention {
     const AttentionKernels& kernels = context.kernels.attention[int(format)];
     const size_t stores = batch.spans.size() * heads;
     find_tiles(batch);
-    const bool is_in_pieces = find_pieces(context);
-    // A task that has all of a key head's queries stores its keys too, which saves decoding a
+    const bool is_split = plan_splits(context);
+    // A task that has all of a KV head's queries stores its keys too, which saves decoding a
     // barrier and a trip through another core's cache.
-    const bool is_fused = tiles.size() == stores && !is_in_pieces;
+    const bool is_fused = tiles.size() == stores && !is_split;
     if (!is_fused)
       context.pool.run(int(stores),
                        [&](int task, int thread) { store(context, batch, task, thread); });
-    if (is_in_pieces) return attend_in_pieces(context, kernels);
+    if (is_split) return attend_split_kv(context, kernels);
     context.pool.run(int(tiles.size()), [&](int task, int thread) {
       if (is_fused) store(context, batch, task, thread);
       kernels.attend(tiles[task].cache, tiles[task].queries, context.scratch(thread));

@@ -1,3 +1,4 @@
+// The grouped GEMM of a mixture of experts.
 #include <cstring>
 
 #include "stages/stages.h"
@@ -55,14 +56,14 @@ struct Mixture {
     const Matrix& matrix = projection.weights[group[0].expert].matrix;
     const int rows = group.size(), width = kernels.task_panels * kPanel;
     const size_t stride = input_bytes(matrix);
-    float* y = scratch + product_scratch_floats(matrix);
+    float* y = scratch + gemm_scratch_floats(matrix);
     auto* x = reinterpret_cast<uint8_t*>(y + kGroupRows * kMostTaskPanels * kPanel);
     for (int r = 0; r < rows; r++) copy_input(projection, group[r], x + r * stride);
 
     const int tasks = ceil_div(matrix.outputs, width);
     for (int task = tasks * piece / pieces; task < tasks * (piece + 1) / pieces; task++) {
       const Matrix part = matrix.part(task * kernels.task_panels, kernels.task_panels);
-      compute(kernels, {part, rows, x, stride, y, size_t(width)}, scratch);
+      gemm(kernels, {part, rows, x, stride, y, size_t(width)}, scratch);
       for (int r = 0; r < rows; r++)
         std::copy_n(y + r * width, part.outputs,
                     projection.y[group[r].row] + group[r].slot * matrix.outputs + task * width);
@@ -71,12 +72,12 @@ struct Mixture {
 
   void operator()(Context& context, const Batch& batch) {
     find_groups(batch.rows.size());
-    const int count = groups.size(), products = count * projections.size();
-    const int pieces = ceil_div(16 * context.pool.size(), products);
-    context.pool.run(products * pieces, [&](int task, int thread) {
-      const int product = task / pieces;
-      multiply(context.kernels, projections[product / count], groups[product % count],
-               task % pieces, pieces, context.scratch(thread));
+    const int count = groups.size(), gemms = count * projections.size();
+    const int pieces = ceil_div(16 * context.pool.size(), gemms);
+    context.pool.run(gemms * pieces, [&](int task, int thread) {
+      const int index = task / pieces;
+      multiply(context.kernels, projections[index / count], groups[index % count], task % pieces,
+               pieces, context.scratch(thread));
     });
   }
 };
@@ -99,7 +100,7 @@ Stage experts(Input route, std::vector<Experts> projections) {
               "an expert's arrays don't match");
     require(first.inputs <= kMaxQuantizedWidth, "an expert is too wide");
     limits.fit_rows(route, x, quantized, y);
-    limits.need_scratch(product_scratch_floats(first) +
+    limits.need_scratch(gemm_scratch_floats(first) +
                         kGroupRows * (kMostTaskPanels * kPanel + input_bytes(first) / 4));
   }
   return {limits, Mixture{route, projections}};

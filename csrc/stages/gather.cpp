@@ -1,6 +1,7 @@
+// Tensor parallelism's all-gather.
 #include <numeric>
 
-#include "runtime/link.h"
+#include "runtime/communicator.h"
 #include "stages/stages.h"
 
 namespace warmline {
@@ -15,20 +16,20 @@ Stage stages::gather(Input x, std::vector<int> widths, int slots, Output y) {
 
   return {limits, [=](Context& context, const Batch& batch) {
             const int rows = batch.rows.size();
-            Link* link = context.link.get();
-            require(link && link->size() == int(widths.size()) &&
-                        rows * widest <= link->capacity() &&
-                        x.width == widths[link->rank()] * slots,
-                    "a gather doesn't match the link");
+            Communicator* communicator = context.communicator.get();
+            require(communicator && communicator->size() == int(widths.size()) &&
+                        rows * widest <= communicator->capacity() &&
+                        x.width == widths[communicator->rank()] * slots,
+                    "a gather doesn't match the communicator");
             context.pool.run(rows, [&](int row, int) {
-              std::copy_n(x[row], x.width, link->outbox() + size_t(row) * x.width);
+              std::copy_n(x[row], x.width, communicator->outbox() + size_t(row) * x.width);
             });
-            link->exchange(rows * widest);
+            communicator->exchange(rows * widest);
             context.pool.run(rows, [&](size_t row, int) {
               float* to = y[row];
               for (int slot = 0; slot < slots; slot++)
-                for (int rank = 0; rank < link->size(); rank++)
-                  to = std::copy_n(link->inbox(rank) + (row * slots + slot) * widths[rank],
+                for (int rank = 0; rank < communicator->size(); rank++)
+                  to = std::copy_n(communicator->inbox(rank) + (row * slots + slot) * widths[rank],
                                    widths[rank], to);
             });
           }};

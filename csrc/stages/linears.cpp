@@ -1,9 +1,12 @@
+// Linear layers: one GEMM over the whole batch for the base weights, then batched LoRA. Consecutive
+// rows with the same adapter form a segment (as in Punica's SGMV), whose task runs the shrink GEMM
+// (LoRA's A) and then the expand GEMM (its B), adding to the base output.
 #include "stages/stages.h"
 
 namespace warmline {
 
 Linear::Linear(int module, Weights weights, Input x, View<const uint8_t> quantized, Output y)
-    : site{module, Site::Kind::linear, x.width, y.width},
+    : target{module, ModuleId::Kind::linear, x.width, y.width},
       weights(weights),
       x(x),
       quantized(quantized),
@@ -20,13 +23,13 @@ namespace {
 // A task's rows stay in the second-level cache while panels stream past them.
 constexpr int kTaskRows = 96;
 
-constexpr int kPatchRows = 20;  // in one task
+constexpr int kSegmentRows = 20;  // per LoRA task
 
 void multiply(Context& context, int thread, const Linear& linear, const Matrix& matrix, int task,
               int first_row, int end_row) {
   const int panels = context.kernels.task_panels;
   const bool is_quantized = matrix.is_quantized();
-  const Product product{
+  const Gemm task_gemm{
       .matrix = matrix.part(task * panels, panels),
       .rows = end_row - first_row,
       .x = is_quantized ? linear.quantized[first_row]
@@ -35,25 +38,25 @@ void multiply(Context& context, int thread, const Linear& linear, const Matrix& 
       .y = linear.y[first_row] + task * panels * kPanel,
       .y_stride = linear.y.stride,
   };
-  compute(context.kernels, product, context.scratch(thread));
+  gemm(context.kernels, task_gemm, context.scratch(thread));
 }
 
 struct Linears {
   // Consecutive rows that have the same patch for a linear.
-  struct Run {
+  struct Segment {
     const Linear* linear;
     const Patch* patch;
     int first_row, end_row;
   };
 
   std::vector<Linear> linears;
-  std::vector<Run> runs = {};  // kept, so that a round allocates nothing
+  std::vector<Segment> segments = {};  // kept, so that a round allocates nothing
 
   static int tasks_of(const Kernels& kernels, const Linear& linear) {
     return ceil_div(linear.y.width, kernels.task_panels * kPanel);
   }
 
-  void multiply_all(Context& context, int rows) const {
+  void multiply_base(Context& context, int rows) const {
     const Kernels& kernels = context.kernels;
     int tasks = 0;
     for (const Linear& linear : linears) tasks += tasks_of(kernels, linear);
@@ -68,51 +71,51 @@ struct Linears {
     });
   }
 
-  // A row's runs are neighbours, as their weights are in memory.
-  void find_runs(const std::vector<Batch::Row>& rows) {
-    runs.clear();
+  // Segments are ordered by rows and then by linear, as an adapter's weights are in memory.
+  void find_segments(const std::vector<Batch::Row>& rows) {
+    segments.clear();
     for (int first = 0, end = 0, count = rows.size(); first < count; first = end) {
-      const int most = std::min(count, first + kPatchRows);
+      const int most = std::min(count, first + kSegmentRows);
       while (end < most && rows[end].adapter == rows[first].adapter) end++;
       for (const Linear& linear : linears)
-        if (const Patch* patch = patch_of(rows[first], linear.site))
-          runs.push_back({&linear, patch, first, end});
+        if (const Patch* patch = patch_of(rows[first], linear.target))
+          segments.push_back({&linear, patch, first, end});
     }
   }
 
-  void patch_runs(Context& context) const {
+  void apply_lora(Context& context) const {
     const Kernels& kernels = context.kernels;
-    for (const Run& run : runs)
-      if (run.patch->replaced)
-        context.pool.run(tasks_of(kernels, *run.linear), [&](int task, int thread) {
-          multiply(context, thread, *run.linear, run.patch->replaced->matrix, task, run.first_row,
-                   run.end_row);
+    for (const Segment& segment : segments)
+      if (segment.patch->replaced)
+        context.pool.run(tasks_of(kernels, *segment.linear), [&](int task, int thread) {
+          multiply(context, thread, *segment.linear, segment.patch->replaced->matrix, task,
+                   segment.first_row, segment.end_row);
         });
-    context.pool.run(int(runs.size()), [&](int task, int thread) {
-      const auto& [linear, patch, first_row, end_row] = runs[task];
+    context.pool.run(int(segments.size()), [&](int task, int thread) {
+      const auto& [linear, patch, first_row, end_row] = segments[task];
       const int rows = end_row - first_row;
       float* low = context.scratch(thread);
       if (patch->down)
-        kernels.float_linear(whole_product(patch->down->matrix, rows, linear->x[first_row],
-                                           linear->x.stride, low, patch->rank()));
+        kernels.float_gemm(float_gemm_of(patch->down->matrix, rows, linear->x[first_row],
+                                         linear->x.stride, low, patch->rank()));
       patch->finish(kernels, low, rows, linear->y[first_row], linear->y.stride);
     });
   }
 
   void operator()(Context& context, const Batch& batch) {
-    multiply_all(context, int(batch.rows.size()));
-    find_runs(batch.rows);
-    if (!runs.empty()) patch_runs(context);
+    multiply_base(context, int(batch.rows.size()));
+    find_segments(batch.rows);
+    if (!segments.empty()) apply_lora(context);
   }
 };
 
 }  // namespace
 
 Stage linears(std::vector<Linear> linears) {
-  Limits limits{.scratch_floats = kPatchRows * kMaxRank};
+  Limits limits{.scratch_floats = kSegmentRows * kMaxRank};
   for (const Linear& linear : linears) {
     limits.fit_rows(linear.x, linear.quantized, linear.y);
-    limits.need_scratch(product_scratch_floats(linear.weights.matrix));
+    limits.need_scratch(gemm_scratch_floats(linear.weights.matrix));
   }
   return {limits, Linears{linears}};
 }

@@ -2,37 +2,38 @@
 
 namespace warmline {
 
-Patch::Patch(Site site, std::optional<Weights> replaced, std::optional<Weights> down,
+Patch::Patch(ModuleId target, std::optional<Weights> replaced, std::optional<Weights> down,
              std::optional<Weights> up, View<const float> scale, View<const float> shift)
-    : site(site), replaced(replaced), down(down), up(up), scale(scale), shift(shift) {
+    : target(target), replaced(replaced), down(down), up(up), scale(scale), shift(shift) {
   const auto maps = [](const std::optional<Weights>& weights, int from, int to, bool is_table) {
     if (is_table) std::swap(from, to);
     return !weights || (!weights->matrix.is_quantized() && weights->matrix.inputs == from &&
                         weights->matrix.outputs == to);
   };
-  const bool is_table = site.kind == Site::Kind::embed;
-  require(site.index >= 0 && site.index < kMaxModules && bool(down) == bool(up) &&
-              rank() <= kMaxRank && maps(replaced, site.inputs, site.outputs, is_table) &&
-              maps(down, site.inputs, rank(), is_table) && maps(up, rank(), site.outputs, false) &&
-              (!scale.data || scale.width == site.outputs) &&
-              (!shift.data || shift.width == site.outputs),
+  const bool is_table = target.kind == ModuleId::Kind::embed;
+  require(target.index >= 0 && target.index < kMaxModules && bool(down) == bool(up) &&
+              rank() <= kMaxRank && maps(replaced, target.inputs, target.outputs, is_table) &&
+              maps(down, target.inputs, rank(), is_table) &&
+              maps(up, rank(), target.outputs, false) &&
+              (!scale.data || scale.width == target.outputs) &&
+              (!shift.data || shift.width == target.outputs),
           "a patch doesn't match its module");
 }
 
 void Patch::finish(const Kernels& kernels, const float* low, int rows, float* y,
                    size_t y_stride) const {
   if (up)
-    kernels.float_linear(
-        whole_product(up->matrix, rows, low, rank(), y, y_stride, /*adds_to_y=*/true));
+    kernels.float_gemm(
+        float_gemm_of(up->matrix, rows, low, rank(), y, y_stride, /*adds_to_y=*/true));
   for (; rows; rows--, y += y_stride) {
-    if (scale.data) std::transform(y, y + site.outputs, scale.data, y, std::multiplies());
-    if (shift.data) kernels.add(y, shift.data, site.outputs, y);
+    if (scale.data) std::transform(y, y + target.outputs, scale.data, y, std::multiplies());
+    if (shift.data) kernels.add(y, shift.data, target.outputs, y);
   }
 }
 
 Adapter::Adapter(std::vector<Patch> patches) : patches_(std::move(patches)) {
   for (size_t at = 0; at < patches_.size(); at++) {
-    const size_t index = patches_[at].site.index;
+    const size_t index = patches_[at].target.index;
     places_.resize(std::max(places_.size(), index + 1), -1);
     places_[index] = at;
   }

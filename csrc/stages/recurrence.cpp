@@ -1,4 +1,5 @@
-// Stages that go through a sequence in order. Neighbouring blocks may be the same memory.
+// The stages of recurrent layers, which go through a sequence in order. A sequence's consecutive
+// cache blocks may be the same memory, when no snapshot of its state is kept.
 #include <cmath>
 
 #include "stages/stages.h"

@@ -36,22 +36,22 @@ bool holds_float32(int store_width, int64_t width) {
 
 }  // namespace
 
-RowOp embed(int module, Weights table, Input balance, bool by_position, Output y) {
+RowOp embed(int module, Weights table, Input smoothing, bool by_position, Output y) {
   require_width(table.matrix.inputs, y);
-  require(
-      table.matrix.format != Format::int4 && balance.width == table.matrix.is_quantized() * y.width,
-      "an embedding is stored as floats, or as int8 with its balance");
+  require(table.matrix.format != Format::int4 &&
+              smoothing.width == table.matrix.is_quantized() * y.width,
+          "an embedding is stored as floats, or as int8 with its smoothing");
   Limits limits = rows_of(y);
   (by_position ? limits.positions : limits.tokens) = table.matrix.outputs;
   limits.need_scratch(std::max(kMaxRank, padded_width(y.width)));
-  const Site site{module, Site::Kind::embed, table.matrix.outputs, y.width};
+  const ModuleId target{module, ModuleId::Kind::embed, table.matrix.outputs, y.width};
   return {limits, [=](const Kernels& kernels, const Row& row, int i, float* low) {
             const int id = by_position ? row.position : row.token;
-            const Patch* patch = patch_of(row, site);
+            const Patch* patch = patch_of(row, target);
             const Matrix& matrix = (patch && patch->replaced ? *patch->replaced : table).matrix;
             kernels.lookup(matrix, id, matrix.is_quantized() ? low : y[i]);
             if (matrix.is_quantized())
-              std::transform(low, low + y.width, balance.data, y[i], std::multiplies());
+              std::transform(low, low + y.width, smoothing.data, y[i], std::multiplies());
             if (patch && patch->down) kernels.lookup(patch->down->matrix, id, low);
             if (patch) patch->finish(kernels, low, 1, y[i], y.stride);
           }};
@@ -71,15 +71,17 @@ RowOp angles(Input frequencies, float factor, Output y) {
 }
 
 RowOp rope(Input x, Input angles, int head_size, Output y) {
-  const int turned = angles.width;
+  const int rotary_size = angles.width;
   require_width(x.width, y);
-  require(turned > 0 && turned % 2 == 0 && turned <= head_size && x.width % head_size == 0,
+  require(rotary_size > 0 && rotary_size % 2 == 0 && rotary_size <= head_size &&
+              x.width % head_size == 0,
           "angles don't fit heads");
   return {rows_of(x, angles, y), [=](const Kernels& kernels, const Row&, int i, float*) {
             for (int head = 0; head < x.width; head += head_size) {
-              kernels.rope(x[i] + head, angles[i], turned / 2, y[i] + head);
+              kernels.rope(x[i] + head, angles[i], rotary_size / 2, y[i] + head);
               if (y.data != x.data)
-                std::copy_n(x[i] + head + turned, head_size - turned, y[i] + head + turned);
+                std::copy_n(x[i] + head + rotary_size, head_size - rotary_size,
+                            y[i] + head + rotary_size);
             }
           }};
 }
@@ -96,9 +98,9 @@ RowOp norm(int module, Input x, Input weight, Input bias, bool centre, float eps
   require_width(x.width, y);
   require_width(size, bias.data ? bias : weight);
   require(x.width % size == 0, "a norm's weight doesn't fit its input");
-  const Site site{module, Site::Kind::norm, size, size};
+  const ModuleId target{module, ModuleId::Kind::norm, size, size};
   return {rows_of(x, y), [=](const Kernels& kernels, const Row& row, int i, float*) {
-            const Patch* patch = patch_of(row, site);
+            const Patch* patch = patch_of(row, target);
             const float* scale = patch && patch->scale.data ? patch->scale.data : weight.data;
             const float* shift = patch && patch->shift.data ? patch->shift.data : bias.data;
             for (int at = 0; at < x.width; at += size)
@@ -127,13 +129,14 @@ RowOp quantize(Input x, Input factors, Input route, View<uint8_t> y) {
             auto* integers = reinterpret_cast<int8_t*>(rotated + padded);
             for (int slot = 0; slot < slots; slot++) {
               const int expert = route.data ? chosen_expert(route[i], slot, factors.rows) : 0;
-              const bool is_spiky = kernels.rotate(x[i] + slot * n, factors[expert], n, rotated);
+              const bool has_outliers =
+                  kernels.hadamard_rotate(x[i] + slot * n, factors[expert], n, rotated);
               uint8_t* row = y[i] + slot * quantized_row_bytes(n);
-              for (int part = 0; part <= is_spiky; part++) {
+              for (int part = 0; part <= has_outliers; part++) {
                 const float scale = kernels.round_to_int8(rotated, padded, integers);
                 kernels.arrange(integers, padded, scale, row + part * layout_bytes(n));
               }
-              reinterpret_cast<QuantizedHeader*>(row)->has_remainder = is_spiky;
+              reinterpret_cast<QuantizedHeader*>(row)->has_remainder = has_outliers;
             }
           }};
 }

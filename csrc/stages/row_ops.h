@@ -23,17 +23,18 @@ inline int chosen_expert(const float* route, int slot, int experts) {
 // input.
 namespace row_ops {
 
-// An int8 table is a linear's matrix, and `balance` is what that linear's input is multiplied by.
-RowOp embed(int module, Weights table, Input balance, bool by_position, Output y);
+// An int8 table is a linear's matrix, and `smoothing` is that linear's smoothing factors.
+RowOp embed(int module, Weights table, Input smoothing, bool by_position, Output y);
 // The cosines, then the sines, of the position times each frequency, all times `factor`.
 RowOp angles(Input frequencies, float factor, Output y);
-// Turns the start of each head, as far as there are angles.
+// RoPE on the first angles.width dimensions of each head.
 RowOp rope(Input x, Input angles, int head_size, Output y);
 RowOp add(Input a, Input b, Output y);
 // Of each part of x that is as wide as the weight.
 RowOp norm(int module, Input x, Input weight, Input bias, bool centre, float epsilon, Output y);
 // activation(x / limit) * limit * times. `times` may be absent, or one number for the row.
 RowOp activate(Activation, Input x, Input times, float limit, Output y);
+// Per-token activation quantisation: smoothing by `factors`, a Hadamard rotation, then int8.
 // With a route, x has a part for each chosen expert, and `factors` a row for each expert.
 RowOp quantize(Input x, Input factors, Input route, View<uint8_t> y);
 // The same columns of each `period`, from `offset` on.
@@ -42,14 +43,15 @@ RowOp pick(Input x, int period, int offset, Output y);
 RowOp route(Input logits, Input gains, bool sums_to_one, Output y);
 // The sum of the chosen experts' parts of x, by the route's weights.
 RowOp mix(Input x, Input route, Output y);
-// Copies each row's source.
+// Gathers the rows that need logits: y[i] = x[the row's source].
 RowOp select(Input x, Output y);
 // The inputs side by side, times `factor`.
 RowOp join(std::vector<Input> parts, float factor, Output y);
 // y[ids[j]] = x[j], and a logit that is never sampled elsewhere.
 RowOp spread(Input x, std::vector<int32_t> ids, Output y);
 
-// A store has a row a block, and in it a vector for each position, as float32 or bfloat16.
+// Saves hidden states for a draft head. A store has a row per KV cache block, and in it a vector
+// for each position, as float32 or bfloat16.
 RowOp keep(Input x, View<uint8_t> store);
 // What was kept `lag` positions before.
 RowOp recall(View<const uint8_t> store, int lag, Output y);

@@ -1,4 +1,4 @@
-// A stage is work that the pool shares out, with a barrier after it.
+// A stage is one step of a forward pass: a parallel loop on the thread pool, ended by a barrier.
 #pragma once
 
 #include "stages/row_ops.h"
@@ -14,7 +14,7 @@ struct Stage {
 struct Linear {
   Linear(int module, Weights weights, Input x, View<const uint8_t> quantized, Output y);
 
-  Site site;
+  ModuleId target;
   Weights weights;
   Input x;
   View<const uint8_t> quantized;
@@ -42,13 +42,14 @@ Stage experts(Input route, std::vector<Experts> projections);
 // Positions below `lag` are left out, and the rest are stored that much earlier.
 Stage attention(Input queries, Input keys, Input values, int head_size, float scale, int window,
                 int lag, State cache, CacheFormat format, Output y);
-// Over time, channel by channel. `weights` is [channel][tap], and the last tap is the present.
+// A causal depthwise convolution. `weights` is [channel][tap], and the last tap is the present.
 Stage convolve(Input x, Input weights, int head_size, State recent, Output y);
 // `decays` and `rates` have an entry for each value head. The first is exp(-exp(decay_logs) *
 // softplus(decays + decay_shifts)), and the second is its sigmoid.
 Stage delta_rule(Input queries, Input keys, Input values, Input decays, Input rates,
                  Input decay_logs, Input decay_shifts, int key_size, State state, Output y);
-// Every rank's x, side by side. A row is `slots` vectors, of which each rank has its own width.
+// All-gather: every rank's x, side by side. A row is `slots` vectors, of which each rank has its
+// own width.
 Stage gather(Input x, std::vector<int> widths, int slots, Output y);
 
 }  // namespace stages

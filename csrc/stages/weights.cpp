@@ -18,19 +18,19 @@ Weights::Weights(Format format, int inputs, int outputs, View<const uint8_t> pan
   require(inputs <= kMaxQuantizedWidth, "a row is too wide to quantise");
 }
 
-void compute(const Kernels& kernels, Product p, float* scratch) {
-  if (!p.matrix.is_quantized()) return kernels.float_linear(p);
+void gemm(const Kernels& kernels, Gemm p, float* scratch) {
+  if (!p.matrix.is_quantized()) return kernels.float_gemm(p);
   if (p.matrix.format == Format::int4 && p.rows >= kernels.rows_worth_unpacking) {
     kernels.unpack(p.matrix, reinterpret_cast<uint8_t*>(scratch));
     p.origin = p.matrix.panels;
     p.matrix.format = Format::int8, p.matrix.panels = reinterpret_cast<uint8_t*>(scratch);
   }
-  kernels.quantized_linear(p);
+  kernels.int8_gemm(p);
 
   p.matrix.bias = nullptr;
   for (int row = 0; row < p.rows; row++, p.x += p.x_stride, p.y += p.y_stride)
     if (reinterpret_cast<const QuantizedHeader*>(p.x)->has_remainder)
-      kernels.quantized_linear(
+      kernels.int8_gemm(
           {p.matrix, 1, p.x + layout_bytes(p.matrix.inputs), 0, p.y, 0, /*adds_to_y=*/true});
 }
 
@@ -52,11 +52,11 @@ void pack(Context& context, Format format, View<const float> rows, View<const fl
     const bool is_int4 = format == Format::int4;
     for (int lane = 0; lane < kPanel; lane++) {
       const int row = panel * kPanel + lane;
-      kernels.rotate(rows[row], factors.data, rows.width, rotated);
+      kernels.hadamard_rotate(rows[row], factors.data, rows.width, rotated);
       const float scale = is_int4 ? kernels.round_to_int4(rotated, padded, integers)
                                   : kernels.round_to_int8(rotated, padded, integers);
       // The two rotations, of weights and of activations, together multiply by their width.
-      scales.data[row] = scale / rotation_width(padded);
+      scales.data[row] = scale / hadamard_width(padded);
       for (int line = 0; line < panels.width / 64; line++) {
         const uint32_t bytes =
             is_int4 ? quads[2 * line] | quads[2 * line + 1] << 4 : quads[line] ^ 0x80808080;

@@ -1,5 +1,5 @@
-// A packed matrix with the memory that it points to, its products, and the packing of quantised
-// ones.
+// A packed matrix with the memory that it points to, GEMM dispatch by format, and the quantising of
+// float weights to int8 and int4.
 #pragma once
 
 #include "runtime/context.h"
@@ -15,16 +15,16 @@ struct Weights {
   std::shared_ptr<void> owners[3];
 };
 
-inline Product whole_product(const Matrix& floats, int rows, const float* x, size_t x_stride,
-                             float* y, size_t y_stride, bool adds_to_y = false) {
+inline Gemm float_gemm_of(const Matrix& floats, int rows, const float* x, size_t x_stride, float* y,
+                          size_t y_stride, bool adds_to_y = false) {
   const auto* bytes = reinterpret_cast<const uint8_t*>(x);
   return {floats, rows, bytes, x_stride * sizeof(float), y, y_stride, adds_to_y};
 }
 
-// A product of any format, over at most kMostTaskPanels panels.
-void compute(const Kernels&, Product, float* scratch);
+// A GEMM in any format, over at most kMostTaskPanels panels.
+void gemm(const Kernels&, Gemm, float* scratch);
 
-constexpr int product_scratch_floats(const Matrix& matrix) {
+constexpr int gemm_scratch_floats(const Matrix& matrix) {
   return matrix.format == Format::int4 ? kMostTaskPanels * matrix.panel_bytes() / 2 : 0;
 }
 

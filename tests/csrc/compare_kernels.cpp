@@ -83,7 +83,7 @@ struct Trial {
       keep("exponentiate", y);
       Floats scratch(padded_width(n));
       std::vector<int8_t> integers(padded_width(n) + kLanes);
-      keep("is spiky", {float(k.rotate(x.data(), a.data(), n, scratch.data()))});
+      keep("has outliers", {float(k.hadamard_rotate(x.data(), a.data(), n, scratch.data()))});
       keep("int4 scale", {k.round_to_int4(scratch.data(), scratch.size(), integers.data())});
       keep("int4", integers.data(), integers.size());
       keep("int8 scale", {k.round_to_int8(scratch.data(), scratch.size(), integers.data())});
@@ -94,12 +94,12 @@ struct Trial {
     }
   }
 
-  // The AVX2 product relies on the bounds of `round_to_int8`, so all integers come from it.
+  // The vpmaddubsw GEMM relies on the bounds of `round_to_int8`, so all integers come from it.
   float quantized_noise(int n, std::vector<int8_t>& y) {
     Floats x = noise(n), factors(n, 1), scratch(y.size());
-    // An outlier rotates to a flat row, which puts every strand at its bound.
+    // An outlier rotates to a flat row, which puts every int16 lane at its bound.
     if (random() % 4 == 0) x[random() % n] = 1000;
-    k.rotate(x.data(), factors.data(), n, scratch.data());
+    k.hadamard_rotate(x.data(), factors.data(), n, scratch.data());
     return k.round_to_int8(scratch.data(), y.size(), y.data());
   }
 
@@ -111,31 +111,31 @@ struct Trial {
     Matrix m{format, n, width, nullptr, scales.data(), maybe(bias)};
     Bytes w(panels * m.panel_bytes());
     m.panels = w.data();
-    Product p{m, rows, nullptr, 0, y.data(), size_t(width + 3)};
+    Gemm p{m, rows, nullptr, 0, y.data(), size_t(width + 3)};
 
     if (m.is_quantized()) {
       const int padded = padded_width(n);
       std::vector<int8_t> q(padded);
       for (int o = 0; o < panels * kPanel; o++) {
-        scales[o] = quantized_noise(n, q) / rotation_width(padded);
+        scales[o] = quantized_noise(n, q) / hadamard_width(padded);
         uint8_t* lane = &w[o / kPanel * m.panel_bytes() + o % kPanel * 4];
         for (size_t i = 0; i < m.panel_bytes() / kPanel; i++)
           lane[i / 4 * 4 * kPanel + i % 4] = format == Format::int4 ? random() : q[i] + 128;
       }
       p.x_stride = quantized_row_bytes(n);
       Bytes x(rows * p.x_stride);
-      // The layout is private to a table, so `arrange` is judged by the product.
+      // The layout is private to a table, so `arrange` is judged by the GEMM.
       for (int r = 0; r < rows; r++)
         k.arrange(q.data(), padded, quantized_noise(n, q), &x[r * p.x_stride]);
       p.x = x.data();
       p.adds_to_y = random() % 2;
-      k.quantized_linear(p);
+      k.int8_gemm(p);
       if (format == Format::int4) {
         Bytes unpacked(2 * w.size());
         k.unpack(m, unpacked.data());
         keep("unpack", unpacked.data(), unpacked.size());
       }
-      return keep("quantized_linear", y);
+      return keep("int8_gemm", y);
     }
     // Random bits reach subnormals. Clearing each exponent's top bit keeps the weights below 2.
     for (size_t i = 0; i < w.size(); i += 4) {
@@ -145,10 +145,10 @@ struct Trial {
     Floats x = noise(rows * (n + 5)), row = blank(n);
     p.x = reinterpret_cast<const uint8_t*>(x.data());
     p.x_stride = (n + 5) * sizeof(float);
-    k.float_linear(p);
+    k.float_gemm(p);
     p.adds_to_y = random() % 2;
-    k.float_linear(p);
-    keep("float_linear", y);
+    k.float_gemm(p);
+    keep("float_gemm", y);
     k.lookup(m, random() % width, row.data());
     keep("lookup", row);
   }

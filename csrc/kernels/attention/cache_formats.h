@@ -1,4 +1,5 @@
-// How keys and values are stored, and multiplied.
+// The KV cache's dtypes: how keys and values are quantised, stored and multiplied.
+// Layout: see HeadCache in kernels.h. Integer formats have one scale per position and head.
 #pragma once
 
 #include "kernels/gemm/quantize.h"
@@ -34,8 +35,8 @@ struct Int16Cache {
   static INLINE void put(int16_t* y, Floats v) { store(y, round_to_ints(v)); }
 };
 
-// Bytes, widened as they are read. Keys have a few loud channels, so they and the queries are
-// rotated first.
+// int8, widened to int16 as it is read. Keys have a few outlier channels, so they and the queries
+// get a Hadamard rotation first.
 struct Int8Cache : Int16Cache {
   using Stored = int8_t;
   static INLINE Ints words(const int8_t* at) { return widen_bytes(at); }
@@ -46,8 +47,8 @@ constexpr bool kIsRotated = std::is_same_v<Cache, Int8Cache>;
 
 // Returns x, or its rotation in `room`. A rotated key times a rotated query is `gain` times theirs.
 template <class Cache>
-INLINE const float* turned(const float* x, int n, float* room, float& gain) {
-  const int size = round_up(n, kLanes), width = rotation_width(size);
+INLINE const float* rotated(const float* x, int n, float* room, float& gain) {
+  const int size = round_up(n, kLanes), width = hadamard_width(size);
   gain = kIsRotated<Cache> ? width : 1;
   if (!kIsRotated<Cache>) return x;
   for (int i = 0; i < n; i += kLanes) store(room + i, load(x + i, n - i));
@@ -78,9 +79,9 @@ INLINE float encode(const float* x, int n, Element* y) {
 }
 
 template <class Cache, class Element>
-INLINE float encode_turned(const float* x, int n, float* room, Element* y, float& gain) {
-  return encode<Cache>(turned<Cache>(x, n, room, gain), kIsRotated<Cache> ? round_up(n, kLanes) : n,
-                       y);
+INLINE float encode_rotated(const float* x, int n, float* room, Element* y, float& gain) {
+  return encode<Cache>(rotated<Cache>(x, n, room, gain),
+                       kIsRotated<Cache> ? round_up(n, kLanes) : n, y);
 }
 
 template <class Cache>
@@ -108,7 +109,7 @@ void store_head(const HeadCache& cache, int position, const float* key, const fl
 
   float gain;
   block.key_scales[slot] =
-      encode_turned<Cache>(key, cache.head_size, scratch + size, encoded, gain);
+      encode_rotated<Cache>(key, cache.head_size, scratch + size, encoded, gain);
   for (int i = 0; i < size; i += kPerWord)
     std::memcpy(block.keys + i * kBlockTokens + slot * kPerWord, encoded + i,
                 kPerWord * sizeof *encoded);

@@ -1,7 +1,12 @@
-// Causal attention over the paged cache.
+// Causal paged attention, as split-KV (flash-decoding) with an online softmax.
 //
-// Positions are cut into segments fixed by absolute position. Each has a softmax of its own, and
-// they are merged in order, so a query's result does not depend on the queries beside it.
+// Layout: blocks of 16 positions, found through a block table; see HeadCache in kernels.h.
+// Tile: kTileRows queries by kTileColumns blocks of keys for the scores, then by as many vectors of
+// value dimensions.
+//
+// The splits are segments of kSegment positions, fixed by absolute position. Each gives a partial
+// result with a softmax of its own, and those are merged in order, so a query's result depends
+// neither on the batch nor on the number of threads.
 #pragma once
 
 #include "kernels/attention/cache_formats.h"
@@ -25,21 +30,22 @@ INLINE void multiply(const typename Cache::Element* a, size_t a_stride,
   }
 }
 
-// A finding is this, and from the next vector on, the values summed by the segment's softmax.
-struct Finding {
+// A query's partial result for one segment is this header and, from the next vector on, the values
+// summed by the segment's softmax weights.
+struct Partial {
   float top, mass;  // weights are relative to 2^top; a mass of 0 if the query sees none of it
   float scale;      // of the sums
 };
 
-struct Sight {
+struct QueryWindow {
   float scale;     // from a raw score to base-2 logarithms
   int begin, end;  // of the positions that a query sees
 };
 
-// Turns scores `from` to n into weights for the stored values, and the others into zeros.
+// The unnormalised softmax of scores `from` to n, as weights for the stored values. Others get 0.
 template <class Cache>
-INLINE Finding soften(float* scores, const float* value_scales, int from, int n, int end,
-                      float score_scale, typename Cache::Element* weights) {
+INLINE Partial softmax_weights(float* scores, const float* value_scales, int from, int n, int end,
+                               float score_scale, typename Cache::Element* weights) {
   const int first = from - from % kLanes;
   std::fill(scores + first, scores + from, -INFINITY);
   Floats tops = splat(-INFINITY), mass = splat(0.f), weight_sum = splat(0.f);
@@ -62,20 +68,20 @@ INLINE Finding soften(float* scores, const float* value_scales, int from, int n,
 
 // The same for the usual case, whose constant bounds leave no branches.
 template <class Cache>
-__attribute__((noinline)) Finding soften_whole(float* scores, const float* value_scales,
-                                               float score_scale,
-                                               typename Cache::Element* weights) {
-  return soften<Cache>(scores, value_scales, 0, kSegment, kSegment, score_scale, weights);
+__attribute__((noinline)) Partial whole_softmax_weights(float* scores, const float* value_scales,
+                                                        float score_scale,
+                                                        typename Cache::Element* weights) {
+  return softmax_weights<Cache>(scores, value_scales, 0, kSegment, kSegment, score_scale, weights);
 }
 
-// Of a tile of queries, in order of position, in the segment at `start`.
+// The partial results of a tile of queries, in order of position, for the segment at `start`.
 template <class Cache, int Rows>
-void search_segment(const HeadCache& cache, int start, const typename Cache::Element* queries,
-                    const Sight* sights, float* findings, bool prefetch) {
+void attend_segment(const HeadCache& cache, int start, const typename Cache::Element* queries,
+                    const QueryWindow* windows, float* partials, bool prefetch) {
   using Stored = typename Cache::Stored;
-  const int size = round_up(cache.head_size, kLanes), stride = finding_floats(size);
-  const int begin = std::max(0, sights[0].begin - start) / kBlockTokens * kBlockTokens;
-  const int end = std::min(kSegment, sights[Rows - 1].end - start);
+  const int size = round_up(cache.head_size, kLanes), stride = partial_floats(size);
+  const int begin = std::max(0, windows[0].begin - start) / kBlockTokens * kBlockTokens;
+  const int end = std::min(kSegment, windows[Rows - 1].end - start);
   alignas(64) float scores[Rows][kSegment], value_scales[kSegment];
   alignas(64) typename Cache::Element weights[Rows][kSegment];
   const Stored* columns[kTileColumns];
@@ -87,7 +93,7 @@ void search_segment(const HeadCache& cache, int start, const typename Cache::Ele
       columns[c] = Block<Cache>(cache, position).keys;
       // Blocks lie far apart, where the processor would not look ahead by itself.
       const int ahead = position + kTileColumns * kBlockTokens;
-      if (prefetch && ahead < sights[Rows - 1].end) {
+      if (prefetch && ahead < windows[Rows - 1].end) {
         const auto* next = reinterpret_cast<const char*>(Block<Cache>(cache, ahead).keys);
         for (size_t i = 0; i < 2 * kBlockTokens * (size * sizeof(Stored) + 4); i += 64)
           __builtin_prefetch(next + i, 0, 2);
@@ -106,16 +112,17 @@ void search_segment(const HeadCache& cache, int start, const typename Cache::Ele
   }
 
   _Pragma("GCC unroll 1") for (int r = 0; r < Rows; r++) {
-    const int from = std::max(0, sights[r].begin - start),
-              n = std::min(kSegment, sights[r].end - start);
-    Finding finding{};
+    const int from = std::max(0, windows[r].begin - start),
+              n = std::min(kSegment, windows[r].end - start);
+    Partial partial{};
     if (n - from == kSegment)
-      finding = soften_whole<Cache>(scores[r], value_scales, sights[r].scale, weights[r]);
+      partial = whole_softmax_weights<Cache>(scores[r], value_scales, windows[r].scale, weights[r]);
     else if (from < n)
-      finding = soften<Cache>(scores[r], value_scales, from, n, end, sights[r].scale, weights[r]);
+      partial = softmax_weights<Cache>(scores[r], value_scales, from, n, end, windows[r].scale,
+                                       weights[r]);
     else
       std::memset(weights[r], 0, sizeof weights[r]);
-    std::memcpy(findings + r * stride, &finding, sizeof finding);
+    std::memcpy(partials + r * stride, &partial, sizeof partial);
   }
 
   for (int dimension = 0; dimension < size; dimension += kTileColumns * kLanes) {
@@ -130,7 +137,7 @@ void search_segment(const HeadCache& cache, int start, const typename Cache::Ele
     UNROLL for (int c = 0; c < kTileColumns; c++) {
       if (dimension + c * kLanes >= size) break;
       UNROLL for (int r = 0; r < Rows; r++)
-          store(findings + r * stride + kLanes + dimension + c * kLanes, Cache::total(sums[r][c]));
+          store(partials + r * stride + kLanes + dimension + c * kLanes, Cache::total(sums[r][c]));
     }
   }
 }
@@ -146,9 +153,9 @@ INLINE void for_queries(const Queries& q, const F& f) {
 }
 
 template <class Cache>
-class Search {
+class SplitAttention {
  public:
-  Search(const HeadCache& cache, const Queries& q, float* scratch)
+  SplitAttention(const HeadCache& cache, const Queries& q, float* scratch)
       : cache_(cache),
         q_(q),
         size_(round_up(cache.head_size, kLanes)),
@@ -161,20 +168,20 @@ class Search {
       prefetch_floats(q.y + token * q.y_stride + head * n, n);
       float gain;
       const float scale =
-          encode_turned<Cache>(q.x + token * q.x_stride + head * n, n, scratch + kQueryRows * size_,
-                               encoded_ + r * size_, gain);
+          encode_rotated<Cache>(q.x + token * q.x_stride + head * n, n,
+                                scratch + kQueryRows * size_, encoded_ + r * size_, gain);
       const int end = q.first_position + token + 1;
-      sights_[r] = {scale * q.scale * kLog2E / gain, std::max(0, end - q.window), end};
+      windows_[r] = {scale * q.scale * kLog2E / gain, std::max(0, end - q.window), end};
     });
   }
 
-  void in_segment(int segment, float* findings) const {
-    const int start = (q_.first_segment() + segment) * kSegment, stride = finding_floats(size_);
+  void in_segment(int segment, float* partials) const {
+    const int start = (q_.first_segment() + segment) * kSegment, stride = partial_floats(size_);
     for_tiles<kTileRows>(q_.rows(), [&](int r, auto height) {
-      if (start < sights_[r + height - 1].end && sights_[r].begin < start + kSegment)
-        return search_segment<Cache, height>(cache_, start, encoded_ + r * size_, sights_ + r,
-                                             findings + r * stride, r == 0);
-      for (int i = r; i < r + height; i++) std::fill_n(findings + i * stride, kLanes, 0.f);
+      if (start < windows_[r + height - 1].end && windows_[r].begin < start + kSegment)
+        return attend_segment<Cache, height>(cache_, start, encoded_ + r * size_, windows_ + r,
+                                             partials + r * stride, r == 0);
+      for (int i = r; i < r + height; i++) std::fill_n(partials + i * stride, kLanes, 0.f);
     });
   }
 
@@ -183,36 +190,36 @@ class Search {
   const Queries& q_;
   int size_;
   typename Cache::Element* encoded_;
-  Sight sights_[kQueryRows];
+  QueryWindow windows_[kQueryRows];
 };
 
-// Each query's softmax over the segments so far.
-class Conclusion {
+// The online softmax: each query's running maximum, sum and output over the segments so far.
+class OnlineSoftmax {
  public:
-  Conclusion(int head_size, const Queries& q, float* sums)
+  OnlineSoftmax(int head_size, const Queries& q, float* sums)
       : q_(q), n_(head_size), size_(round_up(head_size, kLanes)), sums_(sums) {
     std::fill_n(sums, q.rows() * size_, 0.f);
     std::fill_n(tops_, q.rows(), -INFINITY);
   }
 
-  void merge(const float* findings) {
-    const int rows = q_.rows(), size = size_, stride = finding_floats(size);
+  void merge(const float* partials) {
+    const int rows = q_.rows(), size = size_, stride = partial_floats(size);
     alignas(64) float rises[kQueryRows] = {}, olds[kQueryRows], freshes[kQueryRows];
-    for (int r = 0; r < rows; r++) rises[r] = read<Finding>(findings + r * stride).top - tops_[r];
+    for (int r = 0; r < rows; r++) rises[r] = read<Partial>(partials + r * stride).top - tops_[r];
     for (int r = 0; r < rows; r += kLanes) {
       const Floats rise = load(rises + r), lower = exp2(splat(0.f) - abs(rise));
       store(olds + r, if_less(splat(0.f), rise, lower, splat(1.f)));
       store(freshes + r, if_less(splat(0.f), rise, splat(1.f), lower));
     }
     float* y = sums_;
-    for (int r = 0; r < rows; r++, findings += stride, y += size) {
-      const auto [top, mass, scale] = read<Finding>(findings);
+    for (int r = 0; r < rows; r++, partials += stride, y += size) {
+      const auto [top, mass, scale] = read<Partial>(partials);
       if (mass == 0) continue;
       tops_[r] = std::max(tops_[r], top);
       masses_[r] = masses_[r] * olds[r] + mass * freshes[r];
       const Floats old = splat(olds[r]), fresh = splat(freshes[r] * scale);
       for (int i = 0; i < size; i += kLanes)
-        store(y + i, fma(load(y + i), old, load(findings + kLanes + i) * fresh));
+        store(y + i, fma(load(y + i), old, load(partials + kLanes + i) * fresh));
     }
   }
 
@@ -234,34 +241,34 @@ class Conclusion {
 
 template <class Cache>
 void attend(const HeadCache& cache, const Queries& q, float* scratch) {
-  const int third = kQueryRows * finding_floats(cache.head_size);
-  const Search<Cache> search(cache, q, scratch);
-  Conclusion conclusion(cache.head_size, q, scratch + third);
+  const int third = kQueryRows * partial_floats(cache.head_size);
+  const SplitAttention<Cache> split(cache, q, scratch);
+  OnlineSoftmax softmax(cache.head_size, q, scratch + third);
   for (int segment = 0; segment < q.segments(); segment++) {
-    search.in_segment(segment, scratch + 2 * third);
-    conclusion.merge(scratch + 2 * third);
+    split.in_segment(segment, scratch + 2 * third);
+    softmax.merge(scratch + 2 * third);
   }
-  conclusion.write();
+  softmax.write();
 }
 
 template <class Cache>
-void search(const HeadCache& cache, const Queries& q, int first, int end, float* findings,
-            float* scratch) {
-  const Search<Cache> search(cache, q, scratch);
+void attend_split(const HeadCache& cache, const Queries& q, int first, int end, float* partials,
+                  float* scratch) {
+  const SplitAttention<Cache> split(cache, q, scratch);
   for (size_t segment = first; int(segment) < end; segment++)
-    search.in_segment(segment, findings + segment * q.rows() * finding_floats(cache.head_size));
+    split.in_segment(segment, partials + segment * q.rows() * partial_floats(cache.head_size));
 }
 
-void conclude(int head_size, const Queries& q, const float* findings, float* scratch) {
-  Conclusion conclusion(head_size, q, scratch);
+void merge_splits(int head_size, const Queries& q, const float* partials, float* scratch) {
+  OnlineSoftmax softmax(head_size, q, scratch);
   for (size_t segment = 0; int(segment) < q.segments(); segment++)
-    conclusion.merge(findings + segment * q.rows() * finding_floats(head_size));
-  conclusion.write();
+    softmax.merge(partials + segment * q.rows() * partial_floats(head_size));
+  softmax.write();
 }
 
 template <class Cache>
 constexpr AttentionKernels attention_kernels() {
-  return {store_head<Cache>, attend<Cache>, search<Cache>, conclude};
+  return {store_head<Cache>, attend<Cache>, attend_split<Cache>, merge_splits};
 }
 
 }  // namespace

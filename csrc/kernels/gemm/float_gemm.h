@@ -1,4 +1,8 @@
-// Products with float weights. Each output is one chain of fused multiply-adds, in input order.
+// The float GEMM: float32 activations times float32, bfloat16 or float16 weights.
+//
+// Layout: weights are packed in panels of 16 outputs, [input][16], and widened as they are loaded.
+// Tile: an outer-product microkernel of kTileRows rows by kTileColumns panels, held in registers.
+// Each output is one chain of fused multiply-adds in input order, whatever the tile.
 #pragma once
 
 #include "kernels/gemm/quantize.h"
@@ -21,7 +25,7 @@ INLINE void with_float_format(Format format, Body&& body) {
 }
 
 template <Format F, int Rows, int Panels>
-void float_tile(const Product& p, int row, int panel) {
+void float_tile(const Gemm& p, int row, int panel) {
   const size_t panel_bytes = p.matrix.panel_bytes(), x_stride = p.x_stride / sizeof(float);
   const uint8_t* w = p.matrix.panels + panel * panel_bytes;
   const float* x = reinterpret_cast<const float*>(p.x) + row * x_stride;
@@ -50,7 +54,7 @@ void float_tile(const Product& p, int row, int panel) {
   }
 }
 
-void float_linear(const Product& p) {
+void float_gemm(const Gemm& p) {
   with_float_format(p.matrix.format, [&](auto format) {
     for_tiles<kTileRows>(p.rows, [&](int row, auto rows) {
       // Few rows need more panels, or each multiply-add waits for the one before.
@@ -63,13 +67,13 @@ void float_linear(const Product& p) {
   });
 }
 
-// An int8 table's row is rotated back, and takes padded_width(inputs) floats.
+// Embedding lookup. An int8 row has its Hadamard rotation undone, and fills padded_width(inputs).
 void lookup(const Matrix& table, int row, float* y) {
   const uint8_t* panel = table.panels + row / kPanel * table.panel_bytes();
   if (table.format == Format::int8) {
     for (int i = 0; i < padded_width(table.inputs); i++)
       y[i] = (panel[i / 4 * 64 + row % kPanel * 4 + i % 4] - 128) * table.scales[row];
-    return hadamard(y, padded_width(table.inputs), rotation_width(padded_width(table.inputs)));
+    return hadamard(y, padded_width(table.inputs), hadamard_width(padded_width(table.inputs)));
   }
   with_float_format(table.format, [&](auto format) {
     for (int i = 0; i < table.inputs; i++) {

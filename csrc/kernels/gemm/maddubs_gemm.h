@@ -1,11 +1,16 @@
-// The quantised product for x86 without VNNI.
+// The int8 GEMM (W8A8 and W4A8) for x86 without VNNI, on vpmaddubsw.
+//
+// Layout: panels as in vnni_gemm.h. An activation row is a Chunk per 16 inputs, then a Spill list.
+// Tile: Rows x Panels int16 accumulators in registers, widened to int32 once per chunk.
 //
 // vpmaddubsw multiplies bytes and adds neighbouring products, saturating at 16 bits. Widening each
-// result would halve the rate, so sums stay in 16 bits for a chunk of 16 inputs. They are exact:
-//  - A pair of activations whose sum passes 128 could saturate. Its quad is halved, and the other
-//    half is spilled to a short list that is added afterwards. About one quad in 50 spills.
-//  - A 16-bit lane collects one strand (see quantize.h). It starts at what cancels the weights'
-//    offset, and may wrap on the way, but ends on a value that fits.
+// result would halve the rate, so sums stay in 16 bits for a chunk. They are exact:
+//  - A pair of activations whose sum passes 128 could saturate. Its quad (four consecutive inputs)
+//    is halved, and the other half is spilled to a list that is added afterwards. About one quad in
+//    50 spills.
+//  - A 16-bit lane sums 8 of a chunk's products (see kInt16LaneNorm). It starts at the correction
+//  for
+//    the weights' zero point, and may wrap on the way, but ends on a value that fits.
 #pragma once
 
 #include "kernels/gemm/quantize.h"
@@ -15,7 +20,7 @@ namespace {
 
 struct Chunk {
   int32_t quads[4];
-  int32_t start;  // two int16, one a strand
+  int32_t start;  // the initial values of the two int16 accumulators
 };
 struct Spill {
   int32_t quad;
@@ -41,7 +46,7 @@ void arrange_in_chunks(const int8_t* x, int padded, float scale, uint8_t* row) {
         for (int j = 0; j < 4; j++) {
           kept[j] = x[i + 4 * quad + j] / 2;
           spilled[j] = x[i + 4 * quad + j] - kept[j];
-          header.excess += 128 * spilled[j];
+          header.correction += 128 * spilled[j];
         }
         chunk.quads[quad] = read<int32_t>(kept);
         spills[header.spills++] = {read<int32_t>(spilled), uint32_t(i / 4 + quad)};
@@ -64,9 +69,9 @@ __attribute__((noinline)) void sum_chunks(const uint8_t* w, size_t panel_bytes, 
   for (const uint8_t* end = w + panel_bytes; w < end;
        w += 4 * kQuadBytes<F>, x += sizeof(Chunk), ahead += pace) {
     const auto chunk = [&](int r) { return reinterpret_cast<const Chunk*>(x + r * x_stride); };
-    Ints strands[Rows][Panels];
+    Ints sums16[Rows][Panels];
     UNROLL for (int r = 0; r < Rows; r++) {
-      UNROLL for (int c = 0; c < Panels; c++) strands[r][c] = splat(chunk(r)->start);
+      UNROLL for (int c = 0; c < Panels; c++) sums16[r][c] = splat(chunk(r)->start);
     }
     UNROLL for (int quad = 0; quad < 4; quad++) {
       Ints weights[Panels];
@@ -76,27 +81,27 @@ __attribute__((noinline)) void sum_chunks(const uint8_t* w, size_t panel_bytes, 
       }
       UNROLL for (int r = 0; r < Rows; r++) {
         const Ints inputs = splat(chunk(r)->quads[quad]);
-        UNROLL for (int c = 0; c < Panels; c++) strands[r][c] =
-            add_halves(strands[r][c], byte_products(weights[c], inputs));
+        UNROLL for (int c = 0; c < Panels; c++) sums16[r][c] =
+            add_halves(sums16[r][c], byte_products(weights[c], inputs));
       }
     }
     UNROLL for (int r = 0; r < Rows; r++) {
       UNROLL for (int c = 0; c < Panels; c++) sums[r][c] =
-          add_pair_products(sums[r][c], strands[r][c], ones);
+          add_pair_products(sums[r][c], sums16[r][c], ones);
     }
-    asm("" ::: "memory");  // the 32-bit sums live in memory: the strands need the registers
+    asm("" ::: "memory");  // the 32-bit sums live in memory: the 16-bit ones need the registers
   }
 }
 
 template <Format F, int Rows, int Panels>
-void strand_tile(const Product& p, int row, int panel) {
+void maddubs_tile(const Gemm& p, int row, int panel) {
   constexpr int kChunkBytes = 4 * kQuadBytes<F>;
   const size_t panel_bytes = p.matrix.panel_bytes();
   const uint8_t* w = p.matrix.panels + panel * panel_bytes;
   const uint8_t* x = p.x + row * p.x_stride;
 
   Ints sums[Rows][Panels] = {};
-  const uint8_t* ahead = share_of_next<Rows, Panels>(p, w, row);
+  const uint8_t* ahead = prefetch_start<Rows, Panels>(p, w, row);
   const size_t pace = ceil_div(kChunkBytes * Rows, p.rows);
   if (pace > 64)
     sum_chunks<F, kChunkBytes / 64>(w, panel_bytes, x + kHeaderBytes, p.x_stride, ahead, pace,
@@ -124,10 +129,10 @@ void strand_tile(const Product& p, int row, int panel) {
 }
 
 template <int MostRows, int MostPanels>
-void strand_product(const Product& p) {
+void maddubs_gemm(const Gemm& p) {
   for_quantized_tiles<MostRows, MostPanels>(
       p, [&](auto format, auto rows, auto panels, int row, int panel) {
-        strand_tile<format, rows, panels>(p, row, panel);
+        maddubs_tile<format, rows, panels>(p, row, panel);
       });
 }
 

@@ -1,4 +1,7 @@
-// Floats to int8 or int4 with one scale a row, and int32 sums back to floats.
+// What the int8 GEMMs share: the Hadamard rotation (as in QuaRot) that spreads outliers over a row,
+// rounding to int8 or int4 with one scale per row, the loop over tiles, and the epilogue that turns
+// int32 sums into floats. Weights are rotated and rounded once; activations, per token.
+// The layouts are those of Matrix and QuantizedHeader in kernels.h.
 #pragma once
 
 #include "kernels/vector_math.h"
@@ -6,11 +9,12 @@
 namespace warmline {
 namespace {
 
-// Of each 16 integers, those at 0, 1, 4, 5, 8, 9, 12, 13 form one strand and the rest another. The
-// scale keeps a strand's Euclidean norm within this bound, which rounding raises by 1.42 at most.
-// The dot product of two strands then fits in 16 bits, where AVX2 sums twice as fast as in 32.
-// Rotated rows are near normal, so the bound costs them almost no precision.
-constexpr float kStrandNorm = 179;
+// Of each 16 inputs, vpmaddubsw sums those at 0, 1, 4, 5, 8, 9, 12, 13 in one int16 lane and the
+// rest in another. A row's scale keeps the Euclidean norm of each such set of 8 within this bound,
+// which rounding raises by 1.42 at most. By Cauchy-Schwarz a lane's dot product then fits in 16
+// bits, where AVX2 sums twice as fast as in 32. Rotated rows are near normal, so the bound costs
+// them almost no precision.
+constexpr float kInt16LaneNorm = 179;
 
 template <int Distance>
 INLINE Floats butterfly(Floats v) {
@@ -52,7 +56,7 @@ inline void hadamard(float* x, int n, int width) {
   if (done < width) butterflies<2>(x, n, done, as_it_is);
 }
 
-inline bool rotate(const float* x, const float* factors, int n, float* y) {
+inline bool hadamard_rotate(const float* x, const float* factors, int n, float* y) {
   const int padded = padded_width(n);
   Floats energy = splat(0.f), ordinary = splat(0.f);
   for (int i = 0; i < n; i += kLanes) {
@@ -66,7 +70,7 @@ inline bool rotate(const float* x, const float* factors, int n, float* y) {
     const Floats square = load(y + i) * load(y + i);
     ordinary = ordinary + if_less(square, splat(share), square, splat(0.f));
   }
-  hadamard(y, padded, rotation_width(padded));
+  hadamard(y, padded, hadamard_width(padded));
   return sum_of(ordinary) < 2 * share;
 }
 
@@ -74,14 +78,14 @@ inline float round_to_int8(float* x, int padded, int8_t* y) {
   Floats largest = splat(0.f), heaviest = splat(0.f), faults = splat(0.f);
   for (int i = 0; i < padded; i += kLanes) {
     const Floats v = load(x + i), square = v * v;
-    Floats strand = square + partner<8>(square);
-    strand = strand + partner<4>(strand);
+    Floats lane = square + partner<8>(square);
+    lane = lane + partner<4>(lane);
     largest = max(largest, square);
-    heaviest = max(heaviest, strand + partner<1>(strand));
+    heaviest = max(heaviest, lane + partner<1>(lane));
     faults = track_faults(faults, v);
   }
   const float scale = std::max(
-      {std::sqrt(max_of(largest)) / 127, std::sqrt(max_of(heaviest)) / kStrandNorm, 1e-18f});
+      {std::sqrt(max_of(largest)) / 127, std::sqrt(max_of(heaviest)) / kInt16LaneNorm, 1e-18f});
   for (int i = 0; i < padded; i += kLanes) {
     const Ints integers = round_to_ints(load(x + i) * splat(1 / scale));
     store(y + i, integers);
@@ -141,7 +145,7 @@ inline void unpack(const Matrix& matrix, uint8_t* y) {
 // Where a tile starts to prefetch. Tiles share the fetching of the next panels, so that memory is
 // busy all the time and not only during the first. A lone one of one panel looks a little ahead.
 template <int Rows, int Panels>
-INLINE const uint8_t* share_of_next(const Product& p, const uint8_t* w, int row) {
+INLINE const uint8_t* prefetch_start(const Gemm& p, const uint8_t* w, int row) {
   const size_t bytes = p.matrix.panel_bytes();
   if (p.origin)
     return p.origin + p.panels() * bytes / 2 + (w - p.matrix.panels) + row * bytes / p.rows;
@@ -151,7 +155,7 @@ INLINE const uint8_t* share_of_next(const Product& p, const uint8_t* w, int row)
 
 // Calls f(format, rows, panels, row, panel), with the first three as compile-time constants.
 template <int MostRows, int MostPanels, class F>
-INLINE void for_quantized_tiles(const Product& p, F&& f) {
+INLINE void for_quantized_tiles(const Gemm& p, F&& f) {
   const auto all = [&](auto format) {
     for (int panel = 0; panel < p.panels();) {
       const bool is_whole = panel + MostPanels <= p.panels();
@@ -166,17 +170,17 @@ INLINE void for_quantized_tiles(const Product& p, F&& f) {
   all(std::integral_constant<Format, Format::int8>{});
 }
 
-INLINE void store_outputs(const Product& p, int row, int panel, Floats v) {
+INLINE void store_outputs(const Gemm& p, int row, int panel, Floats v) {
   const int first = panel * kPanel, n = p.matrix.outputs - first;
   if (p.matrix.bias) v = v + load(p.matrix.bias + first, n);
   store(p.y + row * p.y_stride + first, v, n);
 }
 
 INLINE Floats scaled(const QuantizedHeader& header, Ints sums, Floats scales) {
-  return to_floats(sums - splat(header.excess)) * splat(header.scale) * scales;
+  return to_floats(sums - splat(header.correction)) * splat(header.scale) * scales;
 }
 
-__attribute__((noinline)) inline void store_unusual_sums(const Product& p, int row, int panel,
+__attribute__((noinline)) inline void store_unusual_sums(const Gemm& p, int row, int panel,
                                                          int rows, int panels, const Ints* sums) {
   for (int r = row; r < row + rows; r++)
     for (int c = panel, first = c * kPanel; c < panel + panels; c++, first += kPanel) {
@@ -188,13 +192,13 @@ __attribute__((noinline)) inline void store_unusual_sums(const Product& p, int r
 }
 
 template <int Rows, int Panels>
-INLINE void store_sums(const Product& p, int row, int panel, const Ints (&sums)[Rows][Panels]) {
+INLINE void store_sums(const Gemm& p, int row, int panel, const Ints (&sums)[Rows][Panels]) {
   if (p.adds_to_y || p.matrix.bias || (panel + Panels) * kPanel > p.matrix.outputs) {
     Ints copies[Rows * Panels];  // so that `sums` can stay in registers
     UNROLL for (int i = 0; i < Rows * Panels; i++) copies[i] = sums[i / Panels][i % Panels];
     return store_unusual_sums(p, row, panel, Rows, Panels, copies);
   }
-  const Product own = p;  // which no store can alias
+  const Gemm own = p;  // which no store can alias
   UNROLL for (int r = 0; r < Rows; r++) {
     const auto header = read<QuantizedHeader>(own.x + (row + r) * own.x_stride);
     UNROLL for (int c = 0; c < Panels; c++) {
@@ -205,9 +209,9 @@ INLINE void store_sums(const Product& p, int row, int panel, const Ints (&sums)[
   }
 }
 
-inline Kernels with_product(Kernels kernels, const char* name, decltype(Kernels::arrange) arrange,
-                            decltype(Kernels::quantized_linear) product) {
-  kernels.name = name, kernels.arrange = arrange, kernels.quantized_linear = product;
+inline Kernels with_gemm(Kernels kernels, const char* name, decltype(Kernels::arrange) arrange,
+                         decltype(Kernels::int8_gemm) gemm) {
+  kernels.name = name, kernels.arrange = arrange, kernels.int8_gemm = gemm;
   return kernels;
 }
 

@@ -1,4 +1,9 @@
-// The quantised product for instructions that add four byte products to each 32-bit sum.
+// The int8 GEMM (W8A8 and W4A8) for 4-way byte dot products: vpdpbusd in VNNI, sdot on Arm.
+//
+// Layout: a panel is [input / 4][16 outputs][4], so one vector holds a quad (four consecutive
+// inputs) of 16 outputs. An activation row is its int8 values in order; each quad is broadcast.
+// Tile: Rows x Panels int32 accumulators stay in registers over all inputs, and are scaled once.
+// int4 weights are expanded to bytes in registers, by a table lookup.
 #pragma once
 
 #include "kernels/gemm/quantize.h"
@@ -7,11 +12,11 @@ namespace warmline {
 namespace {
 
 template <Format F, int Rows, int Panels>
-void quad_tile(const Product& p, int row, int panel) {
+void vnni_tile(const Gemm& p, int row, int panel) {
   const size_t panel_bytes = p.matrix.panel_bytes(), x_stride = p.x_stride;
   const uint8_t* w = p.matrix.panels + panel * panel_bytes;
   const uint8_t* x = p.x + row * x_stride + kHeaderBytes;
-  const uint8_t* ahead = share_of_next<Rows, Panels>(p, w, row);
+  const uint8_t* ahead = prefetch_start<Rows, Panels>(p, w, row);
   const size_t pace = ceil_div(64 * Rows, p.rows);
   constexpr int kQuads = 64 / kQuadBytes<F>;  // in a cache line
 
@@ -38,10 +43,10 @@ void quad_tile(const Product& p, int row, int panel) {
 }
 
 template <int MostRows, int MostPanels>
-void quad_product(const Product& p) {
+void vnni_gemm(const Gemm& p) {
   for_quantized_tiles<MostRows, MostPanels>(
       p, [&](auto format, auto rows, auto panels, int row, int panel) {
-        quad_tile<format, rows, panels>(p, row, panel);
+        vnni_tile<format, rows, panels>(p, row, panel);
       });
 }
 

@@ -1,10 +1,11 @@
+// AVX2: the vpmaddubsw GEMM, in tiles of 4 rows by one panel.
 #include "kernels/isa/avx2_vectors.h"
 // Over those vectors:
-#include "kernels/isa/shared.h"
 #include "kernels/gemm/maddubs_gemm.h"
+#include "kernels/isa/shared.h"
 
 namespace warmline {
 
-Kernels avx2_kernels() { return kernels_with("avx2", 2, arrange_in_chunks, strand_product<4, 1>); }
+Kernels avx2_kernels() { return kernels_with("avx2", 2, arrange_in_chunks, maddubs_gemm<4, 1>); }
 
 }  // namespace warmline

@@ -1,12 +1,13 @@
+// AVX-512 without VNNI: the vpmaddubsw GEMM, in tiles of 6 rows by 2 panels.
 #include "kernels/isa/avx512_vectors.h"
 // Over those vectors:
-#include "kernels/isa/shared.h"
 #include "kernels/gemm/maddubs_gemm.h"
+#include "kernels/isa/shared.h"
 
 namespace warmline {
 
 Kernels avx512_kernels() {
-  return kernels_with("avx512", 4, arrange_in_chunks, strand_product<6, 2>);
+  return kernels_with("avx512", 4, arrange_in_chunks, maddubs_gemm<6, 2>);
 }
 
 }  // namespace warmline

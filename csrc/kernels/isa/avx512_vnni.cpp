@@ -1,3 +1,4 @@
+// AVX-512 VNNI: the vpdpbusd GEMM in tiles of 6 rows by 4 panels, and attention on vpdpwssd.
 #include "kernels/isa/avx512_vectors.h"
 
 namespace warmline {
@@ -21,7 +22,7 @@ Kernels avx512_vnni_kernels() {
   kernels.attention[int(CacheFormat::int8)] = attention_kernels<Int8Cache>();
   kernels.attention[int(CacheFormat::int16)] = attention_kernels<Int16Cache>();
   kernels.rows_worth_unpacking = INT32_MAX;  // idle ports expand them for free
-  return with_product(kernels, "avx512_vnni", arrange_in_order<128>, quad_product<6, 4>);
+  return with_gemm(kernels, "avx512_vnni", arrange_in_order<128>, vnni_gemm<6, 4>);
 }
 
 }  // namespace warmline

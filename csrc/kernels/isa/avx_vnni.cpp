@@ -1,3 +1,4 @@
+// AVX-VNNI: AVX2's kernels, with the vpdpbusd GEMM in tiles of 6 rows by one panel.
 #include "kernels/isa/avx2_vectors.h"
 
 namespace warmline {
@@ -18,7 +19,7 @@ INLINE Ints add_quad_products(Ints sum, Ints weights, Ints inputs) {
 namespace warmline {
 
 Kernels avx_vnni_kernels() {
-  return with_product(avx2_kernels(), "avx_vnni", arrange_in_order<128>, quad_product<6, 1>);
+  return with_gemm(avx2_kernels(), "avx_vnni", arrange_in_order<128>, vnni_gemm<6, 1>);
 }
 
 }  // namespace warmline

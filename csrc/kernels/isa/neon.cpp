@@ -1,3 +1,4 @@
+// NEON with dot products: the sdot GEMM, in tiles of 6 rows by one panel.
 #include "kernels/isa/neon_vectors.h"
 
 namespace warmline {
@@ -20,6 +21,6 @@ INLINE Ints add_quad_products(Ints sum, Ints weights, Ints inputs) {
 
 namespace warmline {
 
-Kernels neon_kernels() { return kernels_with("neon", 2, arrange_in_order<0>, quad_product<6, 1>); }
+Kernels neon_kernels() { return kernels_with("neon", 2, arrange_in_order<0>, vnni_gemm<6, 1>); }
 
 }  // namespace warmline

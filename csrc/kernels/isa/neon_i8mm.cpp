@@ -1,4 +1,5 @@
-// The matrix instruction multiplies two outputs by two rows, over eight inputs.
+// The int8 GEMM on Arm's i8mm. usmmla multiplies two outputs by two rows, over eight inputs.
+// Layout: as in gemm/vnni_gemm.h, with two quads zipped in registers. Tile: 4 rows by one panel.
 #include "kernels/isa/neon_vectors.h"
 // Over those vectors:
 #include "kernels/gemm/quantize.h"
@@ -7,11 +8,11 @@ namespace warmline {
 namespace {
 
 template <Format F, int Rows>
-void matrix_tile(const Product& p, int row, int panel) {
+void i8mm_tile(const Gemm& p, int row, int panel) {
   constexpr int kPairs = ceil_div(Rows, 2);
   const uint8_t* w = p.matrix.panels + panel * p.matrix.panel_bytes();
   const auto* x = reinterpret_cast<const int8_t*>(p.x + row * p.x_stride + kHeaderBytes);
-  const uint8_t* ahead = share_of_next<Rows, 1>(p, w, row);
+  const uint8_t* ahead = prefetch_start<Rows, 1>(p, w, row);
   const size_t pace = ceil_div(2 * kQuadBytes<F> * Rows, p.rows);
 
   int32x4_t sums[kPairs][8] = {};  // each is [output][row]
@@ -41,16 +42,16 @@ void matrix_tile(const Product& p, int row, int panel) {
   }
 }
 
-void matrix_product(const Product& p) {
+void i8mm_gemm(const Gemm& p) {
   for_quantized_tiles<4, 1>(p, [&](auto format, auto rows, auto, int row, int panel) {
-    matrix_tile<format, rows>(p, row, panel);
+    i8mm_tile<format, rows>(p, row, panel);
   });
 }
 
 }  // namespace
 
 Kernels neon_i8mm_kernels() {
-  return with_product(neon_kernels(), "neon_i8mm", arrange_in_order<128>, matrix_product);
+  return with_gemm(neon_kernels(), "neon_i8mm", arrange_in_order<128>, i8mm_gemm);
 }
 
 }  // namespace warmline

@@ -1,10 +1,11 @@
-// Plain C++: the definition of every vector operation, and the twin that the others must equal.
+// The reference kernels, in plain C++. They define every vector operation, and the bits that the
+// other instruction sets must give.
 #include "kernels/isa/prelude.h"
 
 namespace warmline {
 namespace {
 
-// The tile of vectors that float products and attention keep in registers.
+// The tile of vectors that the float GEMM and attention keep in registers.
 constexpr int kTileRows = 2, kTileColumns = 1;
 
 struct Floats {
@@ -89,7 +90,7 @@ inline Ints level_bytes(Ints v, bool high) {
 namespace warmline {
 namespace {
 
-void plain_product(const Product& p) {
+void reference_gemm(const Gemm& p) {
   for_quantized_tiles<1, 1>(p, [&](auto format, auto, auto, int row, int panel) {
     const uint8_t* w = p.matrix.panels + panel * p.matrix.panel_bytes();
     const auto* x = reinterpret_cast<const int8_t*>(p.x + row * p.x_stride + kHeaderBytes);
@@ -107,7 +108,7 @@ void plain_product(const Product& p) {
 }  // namespace
 
 Kernels portable_kernels() {
-  return kernels_with("portable", 2, arrange_in_order<128>, plain_product);
+  return kernels_with("portable", 2, arrange_in_order<128>, reference_gemm);
 }
 
 }  // namespace warmline

@@ -2,7 +2,7 @@
 //
 // Each set defines, in an unnamed namespace, `Floats` and `Ints` of 16 lanes and the operations
 // that portable.cpp spells out. Its source file then includes shared.h, the kernels written over
-// those, and one of the quantised products.
+// those, and one of the int8 GEMMs.
 #pragma once
 
 #include <algorithm>

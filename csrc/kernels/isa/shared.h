@@ -12,7 +12,7 @@ namespace {
 
 constexpr Kernels kernels_with(const char* name, int task_panels,
                                decltype(Kernels::arrange) arrange,
-                               decltype(Kernels::quantized_linear) product) {
+                               decltype(Kernels::int8_gemm) gemm) {
   return {
       .name = name,
       .task_panels = task_panels,
@@ -24,13 +24,13 @@ constexpr Kernels kernels_with(const char* name, int task_panels,
       .rope = rope,
       .convolve = convolve,
       .delta_rule = delta_rule,
-      .rotate = rotate,
+      .hadamard_rotate = hadamard_rotate,
       .round_to_int8 = round_to_int8,
       .round_to_int4 = round_to_int4,
       .arrange = arrange,
-      .quantized_linear = product,
+      .int8_gemm = gemm,
       .unpack = unpack,
-      .float_linear = float_linear,
+      .float_gemm = float_gemm,
       .attention = {attention_kernels<Int8Cache>(), attention_kernels<Int16Cache>(),
                     attention_kernels<Float32Cache>()},
       .peak = peak,

@@ -1,3 +1,4 @@
+// Runtime dispatch: which kernel tables this processor can run.
 #include "kernels/kernels.h"
 
 #if defined(WARMLINE_X86)

@@ -40,13 +40,13 @@ class Layout(Generic[Key]):
         }
 
 
-def allocate(size: int, is_all_used: bool = False) -> NDArray[np.uint8]:
+def allocate(size: int, huge_pages: bool = False) -> NDArray[np.uint8]:
     """Page-aligned zeros, which become resident only when they are touched.
 
-    What is all used gets huge pages, which take fewer faults and fewer address translations.
+    Huge pages take fewer faults and TLB misses, and suit memory that will all be used.
     """
     memory = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
-    if is_all_used:
+    if huge_pages:
         with suppress(AttributeError, OSError):  # where the system has none
             memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, np.uint8, size)

@@ -1,4 +1,4 @@
-"""The int8 product against NumPy's integers, on inputs made to strain AVX2's 16-bit sums."""
+"""The int8 GEMM against NumPy's integers, on inputs made to strain AVX2's 16-bit sums."""
 
 from array import array
 
@@ -50,11 +50,11 @@ def test_int8_sums_are_exact(isa, rows):
     weights = Weights(Format.int8, WIDTH, len(matrix), panels, scales, None)
 
     replay.apply(Stage.rows([RowOp.quantize(x, ones, None, quantized)]), step_of(rows))
-    product = Stage.linears([Linear(0, weights, x, quantized, y)])
-    replay.apply(product, step_of(rows))
+    gemm = Stage.linears([Linear(0, weights, x, quantized, y)])
+    replay.apply(gemm, step_of(rows))
     refined, has_remainder = y.copy(), quantized[:, 12].astype(bool)
     quantized[:, 12] = 0
-    replay.apply(product, step_of(rows))
+    replay.apply(gemm, step_of(rows))
 
     # Activations are rounded as weights are, and only a weight's scale is divided by the width.
     sums = (integers[:rows] @ integers.T).astype(np.float32)

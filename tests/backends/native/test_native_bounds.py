@@ -99,9 +99,9 @@ class Arguments:
         rank, order = self.size(), -1 if kind == Kind.embed else 1
         shapes = [(inputs, outputs)[::order], (inputs, rank)[::order], (rank, outputs)]
         parts = [self.weights(*shape, self.choice(FLOATS)) for shape in shapes]
-        site = native.Site(self.number(len(self.patches)), kind, inputs, outputs)
+        target = native.ModuleId(self.number(len(self.patches)), kind, inputs, outputs)
         self.patches.append(
-            native.Patch(site, *parts, self.vector(outputs, True), self.vector(outputs, True))
+            native.Patch(target, *parts, self.vector(outputs, True), self.vector(outputs, True))
         )
         return len(self.patches) - 1
 
@@ -138,11 +138,11 @@ class Arguments:
 
 def embed(a, n, k):
     format = a.choice([Format.int8, *FLOATS])
-    balance = None if format in FLOATS else a.vector(n)
+    smoothing = None if format in FLOATS else a.vector(n)
     by_position = a.choice([False, True])
     rows = 400 if by_position else VOCABULARY
     module = a.patch(Kind.embed, rows, n)
-    return RowOp.embed(module, a.weights(n, rows, format), balance, by_position, a.each(n))
+    return RowOp.embed(module, a.weights(n, rows, format), smoothing, by_position, a.each(n))
 
 
 def norm(a, n, k):

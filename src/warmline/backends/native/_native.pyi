@@ -13,7 +13,7 @@ _Outcome = tuple[list[int], list[_Score], list[_Score], bool]
 
 PANEL: int
 BLOCK_TOKENS: int
-LINK_COUNT_BYTES: int
+EXCHANGE_COUNT_BYTES: int
 
 def padded_width(width: int, /) -> int: ...
 def quantized_row_bytes(width: int, /) -> int: ...
@@ -71,13 +71,13 @@ class Kind(enum.Enum):
     embed = ...
     norm = ...
 
-class Site:
+class ModuleId:
     def __init__(self, index: int, kind: Kind, inputs: int, outputs: int, /) -> None: ...
 
 class Patch:
     def __init__(
         self,
-        site: Site,
+        target: ModuleId,
         replaced: Weights | None,
         down: Weights | None,
         up: Weights | None,
@@ -91,7 +91,7 @@ class Adapter:
 class RowOp:
     @staticmethod
     def embed(
-        module: int, table: Weights, balance: _Array | None, by_position: bool, y: _Array, /
+        module: int, table: Weights, smoothing: _Array | None, by_position: bool, y: _Array, /
     ) -> RowOp: ...
     @staticmethod
     def angles(frequencies: _Array, factor: float, y: _Array, /) -> RowOp: ...
@@ -189,6 +189,6 @@ class Replay:
         self, format: Format, rows: _Array, factors: _Array, panels: _Array, scales: _Array, /
     ) -> None: ...
     def join(
-        self, rank: int, memory: _Array, carrier: Callable[[int, int], None] | None, /
+        self, rank: int, memory: _Array, transport: Callable[[int, int], None] | None, /
     ) -> None: ...
     def interrupt(self) -> None: ...

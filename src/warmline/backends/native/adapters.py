@@ -1,4 +1,4 @@
-"""Packs an adapter's patches into one run of memory, in the order that a round reads them."""
+"""Packs an adapter's patches into one buffer, in the order that a forward pass reads them."""
 
 import math
 
@@ -15,7 +15,7 @@ from warmline.weights.checkpoint import Checkpoint
 
 
 class AdapterLayout:
-    """Of the outputs that this rank has."""
+    """Where an adapter's arrays lie. They hold only this rank's outputs."""
 
     def __init__(self, patches: list[Patch], weights: WeightLayout) -> None:
         self._patches, self._weights = patches, weights
@@ -30,7 +30,7 @@ class AdapterLayout:
                     self.arrays.add((name, role), (self._own(patch).channels,))
 
     def pack(self, checkpoint: Checkpoint) -> Array:
-        memory = allocate(self.arrays.size, is_all_used=True)
+        memory = allocate(self.arrays.size, huge_pages=True)
         arrays = self.arrays.views(memory)
         for patch in self._patches:
             name = patch.module.name
@@ -53,7 +53,7 @@ class AdapterLayout:
             }
             patches.append(
                 _native.Patch(
-                    _site(self._own(patch), self._weights.index_of[name]),
+                    _module_id(self._own(patch), self._weights.index_of[name]),
                     weights.get("weight"),
                     weights.get("down"),
                     weights.get("up"),
@@ -73,9 +73,9 @@ class AdapterLayout:
         return "float32" if self._weights.plan[patch.module.name] == "float32" else "bfloat16"
 
 
-def _site(module: Module, index: int) -> _native.Site:
+def _module_id(module: Module, index: int) -> _native.ModuleId:
     width = module.channels
     if isinstance(module, Embed):
-        return _native.Site(index, Kind.embed, module.weight.shape[0], width)
+        return _native.ModuleId(index, Kind.embed, module.weight.shape[0], width)
     kind = Kind.linear if isinstance(module, Linear) else Kind.norm
-    return _native.Site(index, kind, module.weight.shape[-1], width)
+    return _native.ModuleId(index, kind, module.weight.shape[-1], width)

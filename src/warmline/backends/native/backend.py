@@ -8,7 +8,7 @@ import numpy as np
 from warmline.backends.arena import Array
 from warmline.backends.native import _native
 from warmline.backends.native.adapters import AdapterLayout
-from warmline.backends.native.link import join, link_bytes
+from warmline.backends.native.communicator import exchange_bytes, join
 from warmline.backends.native.loaded import LoadedNetwork, NetworkPlan
 from warmline.backends.native.lowering import fused
 from warmline.backends.native.packer import Packer
@@ -26,7 +26,7 @@ class NativeBackend(Backend):
         """The target, then any drafter."""
         self.replay, self._context, self._plan = replay, context, networks[0]
         rank = context.rank_info
-        self._exchanges = join(replay, rank, link_bytes(networks)) if rank else np.zeros(1)
+        self._exchanges = join(replay, rank, exchange_bytes(networks)) if rank else np.zeros(1)
         packer = Packer(replay, context.folder, context.samples)
         self._target = LoadedNetwork(self._plan, context.num_blocks, packer)
         self._graphs = list(self._target.graphs)

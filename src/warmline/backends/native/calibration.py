@@ -1,4 +1,4 @@
-"""Measures what each linear reads, on a fixed sample of text, to balance quantised weights against.
+"""Activation statistics for SmoothQuant-style smoothing, from a fixed sample of text.
 
 The float model runs one op at a time, so only one matrix is in memory, and on the ordinary kernels,
 so the statistics are the same bits on any machine.
@@ -12,7 +12,7 @@ import numpy as np
 
 from warmline.backends.arena import Array, allocate
 from warmline.backends.native import _native
-from warmline.backends.native.formats import WeightLayout, balance_shape, head_bytes
+from warmline.backends.native.formats import WeightLayout, head_bytes, smoothing_shape
 from warmline.backends.native.lowering import Lowering
 from warmline.backends.native.packing import pack
 from warmline.backends.native.schedule import Buffers, Section
@@ -63,7 +63,7 @@ def calibrate(
 
 
 def _energy(op: Linear | Experts, buffers: Buffers) -> Array:
-    squares, energy = np.square(buffers[op.inputs[0]]), np.zeros(balance_shape(op))
+    squares, energy = np.square(buffers[op.inputs[0]]), np.zeros(smoothing_shape(op))
     if isinstance(op, Experts) and not op.shares_input:
         chosen = buffers[op.inputs[1]][:, : op.slots].astype(np.intp)
         np.add.at(energy, chosen.ravel(), squares.reshape(chosen.size, -1))

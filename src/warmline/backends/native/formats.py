@@ -40,18 +40,18 @@ class WeightLayout:
             self._add(module)
 
     def weight_key(self, module: Module) -> str:
-        """Tied modules share an array, unless they are balanced differently."""
+        """Tied modules share an array, unless they are smoothed differently."""
         dtype, stored = self.plan[module.name], self.checkpoint.stored_name(module.weight)
-        balance = self.balance_key(module) if dtype in QUANTIZED else ""
-        return f"{stored}:{module.weight.part}:{dtype}:{balance}"
+        smoothing = self.smoothing_key(module) if dtype in QUANTIZED else ""
+        return f"{stored}:{module.weight.part}:{dtype}:{smoothing}"
 
-    def balance_key(self, module: Module) -> str:
-        """Of what each channel of its input is multiplied by before it is quantised."""
+    def smoothing_key(self, module: Module) -> str:
+        """Of the factors that scale each channel of its input before that is quantised."""
         reader = self.reader(module)
-        return f"balance of {reader.inputs[0] if reader.inputs else reader.name}"
+        return f"smoothing of {reader.inputs[0] if reader.inputs else reader.name}"
 
     def reader(self, module: Module) -> Module:
-        """The module as it is here. A quantised embedding goes by the head that it is tied to."""
+        """This layout's module of that name; for a quantised embedding, the head tied to it."""
         module = self.modules[self.index_of[module.name]]
         if not isinstance(module, Embed):
             return module
@@ -72,7 +72,7 @@ class WeightLayout:
         count = module.count if isinstance(module, Experts) else 1
         panels = math.ceil(outputs / _native.PANEL)
         if dtype in QUANTIZED:
-            self.arrays.add(self.balance_key(module), balance_shape(module))
+            self.arrays.add(self.smoothing_key(module), smoothing_shape(module))
             self.arrays.add(f"{key} scales", (count, panels * _native.PANEL))
             row_bytes = _native.padded_width(inputs) // (2 if dtype == "int4" else 1)
         else:
@@ -84,7 +84,7 @@ def bias_key(module: Module) -> str:
     return f"{module.name}.bias"
 
 
-def balance_shape(module: Module) -> tuple[int, int]:
+def smoothing_shape(module: Module) -> tuple[int, int]:
     """A row for each expert, where each has an input of its own."""
     is_apart = isinstance(module, Experts) and not module.shares_input
     return len(module.weights) if is_apart else 1, module.weight.shape[1]
@@ -94,13 +94,13 @@ def balance_shape(module: Module) -> tuple[int, int]:
 class PackedWeights:
     layout: WeightLayout
     arrays: Mapping[str, Array]
-    lender: "PackedWeights | None" = None  # has the modules that these lack
+    fallback: "PackedWeights | None" = None  # has the modules that these lack
 
     def of(self, module: Module) -> "PackedWeights":
-        return self.lender if self.lender and module.name not in self.layout.index_of else self
+        return self.fallback if self.fallback and module.name not in self.layout.index_of else self
 
-    def balance(self, module: Module) -> Array:
-        return self.arrays[self.layout.balance_key(module)]
+    def smoothing(self, module: Module) -> Array:
+        return self.arrays[self.layout.smoothing_key(module)]
 
     def weight(self, module: Module) -> Array:
         return self.arrays[self.layout.weight_key(module)]

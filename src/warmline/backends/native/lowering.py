@@ -85,9 +85,9 @@ class Lowering:
         match op:
             case ops.Embed():
                 weights = self.weights.of(op)
-                balance = None if weights.scales(op) is None else weights.balance(op)
+                smoothing = None if weights.scales(op) is None else weights.smoothing(op)
                 return RowOp.embed(
-                    self._index(op), weights.matrices(op)[0], balance, op.by_position, y
+                    self._index(op), weights.matrices(op)[0], smoothing, op.by_position, y
                 )
             case ops.RopeTable():
                 return RowOp.angles(np.array(op.frequencies, np.float32), op.factor, y)
@@ -115,7 +115,7 @@ class Lowering:
             case ops.Recall():
                 return RowOp.recall(self.caches[op.store], op.lag, y)
             case Quantize():
-                factors = self.weights.of(op.reader).balance(op.reader)
+                factors = self.weights.of(op.reader).smoothing(op.reader)
                 return RowOp.quantize(x[0], factors, second, y.view(np.uint8))
             case Select() if self.selected_from:
                 return RowOp.select(self.selected_from[op.output], y)

@@ -9,9 +9,9 @@ from pathlib import Path
 from warmline.backends.arena import Array, Layout, allocate
 from warmline.backends.native import _native
 from warmline.backends.native.calibration import calibrate
-from warmline.backends.native.formats import WeightLayout, balance_shape
+from warmline.backends.native.formats import WeightLayout, smoothing_shape
 from warmline.backends.native.packing import pack
-from warmline.backends.native.smoothing import find_balances
+from warmline.backends.native.smoothing import find_smoothing
 from warmline.backends.packed_file import Store
 from warmline.program.ops import Keep
 from warmline.system.progress import track
@@ -21,7 +21,7 @@ from warmline.weights.network import Network
 # it makes what was stored before a miss.
 ARITHMETIC_VERSION = 2
 
-_DIGEST = ""  # beside the balances, which go by their modules' names
+_DIGEST = ""  # beside the smoothing factors, which go by their modules' names
 
 
 class Packer:
@@ -33,11 +33,11 @@ class Packer:
         whole, unshared = network.whole, layout
         if network.share_of:
             unshared = WeightLayout(whole.modules, whole.precision, whole.checkpoint)
-        balances, digest = self._calibrated(whole, unshared)
+        smoothings, digest = self._calibrated(whole, unshared)
 
         def build() -> Array:
             memory = allocate(layout.arrays.size)
-            pack(layout, memory, balances, self._replay, partial(track, description="Packing"))
+            pack(layout, memory, smoothings, self._replay, partial(track, description="Packing"))
             return memory
 
         memory, _ = self._store.get(network, _shapes(layout), digest, layout.arrays.size, build)
@@ -56,14 +56,14 @@ class Packer:
         arrays = Layout[str]()
         arrays.add(_DIGEST, (16,), "u1")
         for module in layout.quantized:
-            arrays.add(module.name, balance_shape(module))
+            arrays.add(module.name, smoothing_shape(module))
 
         def build() -> Array:
             energies = calibrate(program, checkpoint, samples, self._replay) if samples else {}
             views = arrays.views(memory := allocate(arrays.size))
             views[_DIGEST][:] = list(checkpoint.digest())
-            for name, balance in find_balances(layout, energies).items():
-                views[name][:] = balance
+            for name, smoothing in find_smoothing(layout, energies).items():
+                views[name][:] = smoothing
             return memory
 
         variant = (ops, _shapes(layout))

@@ -18,11 +18,11 @@ CHUNK_VALUES = 2**21  # read at a time, which bounds the memory that packing nee
 def pack(
     layout: WeightLayout,
     memory: Array,
-    balances: Mapping[str, Array],
+    smoothings: Mapping[str, Array],
     replay: _native.Replay,
     watch: Callable[[list[Module]], Iterable[Module]] = iter,
 ) -> PackedWeights:
-    """Fills `memory`, which must be zeros. Each quantised module needs its balance."""
+    """Fills `memory`, which must be zeros. Quantised modules need their smoothing factors."""
     packed, checkpoint = PackedWeights(layout, layout.arrays.views(memory)), layout.checkpoint
     for module in watch(layout.modules):
         bias, scales = packed.bias(module), packed.scales(module)
@@ -33,7 +33,7 @@ def pack(
         elif scales is None:
             _pack_floats(module, packed)
         else:
-            packed.balance(module)[:] = balances[module.name]
+            packed.smoothing(module)[:] = smoothings[module.name]
             _pack_quantized(module, packed, scales, replay)
     return packed
 
@@ -63,7 +63,7 @@ def fill_panels(panels: Array, rows: Array) -> None:
 def _pack_quantized(
     module: Module, packed: PackedWeights, scales: Array, replay: _native.Replay
 ) -> None:
-    format, factors = _native.Format[packed.layout.plan[module.name]], 1 / packed.balance(module)
+    format, factors = _native.Format[packed.layout.plan[module.name]], 1 / packed.smoothing(module)
     for index, tensor in enumerate(module.weights):
         for start, rows in chunks(tensor, packed.layout.checkpoint):
             end = start + len(rows)

@@ -7,8 +7,8 @@ from warmline.backends.memory import MemoryPlan
 from warmline.backends.native import _native
 from warmline.backends.native.adapters import AdapterLayout
 from warmline.backends.native.backend import NativeBackend
+from warmline.backends.native.communicator import exchange_bytes
 from warmline.backends.native.formats import block_layouts
-from warmline.backends.native.link import link_bytes
 from warmline.backends.native.loaded import NetworkPlan
 from warmline.backends.plan import BackendConfig, LoadContext
 from warmline.errors import LoadError
@@ -48,7 +48,7 @@ class NativePlan:
             weights=networks[0].weights.arrays.size,
             drafter=sum(plan.weights.arrays.size for plan in networks[1:]),
             adapters=0,
-            scratch=sum(plan.scratch for plan in networks) + samplers + link_bytes(networks),
+            scratch=sum(plan.scratch for plan in networks) + samplers + exchange_bytes(networks),
             block_bytes=block_bytes([plan.blocks for plan in networks]),
         )
 

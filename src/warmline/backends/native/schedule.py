@@ -33,7 +33,7 @@ class Quantize(Op):
 
 @dataclass(frozen=True)
 class Select(Op):
-    """Copies the wanted rows of a value from the body's buffer to the tail's."""
+    """Copies the rows that need logits from the body's buffer to the tail's."""
 
 
 class Section:

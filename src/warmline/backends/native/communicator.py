@@ -1,4 +1,4 @@
-"""Joins a rank's replay to the others': by shared memory, or else by torch.distributed."""
+"""Connects tensor-parallel ranks: by shared memory, or else by torch.distributed."""
 
 import mmap
 import os
@@ -12,10 +12,10 @@ from warmline.backends.native.loaded import NetworkPlan
 from warmline.backends.plan import RankInfo
 
 
-def link_bytes(networks: Sequence[NetworkPlan]) -> int:
+def exchange_bytes(networks: Sequence[NetworkPlan]) -> int:
     """For each rank."""
     box = 4 * max(plan.gathered_floats for plan in networks)
-    return _native.LINK_COUNT_BYTES + 2 * (box + CACHE_LINE - box % CACHE_LINE)
+    return _native.EXCHANGE_COUNT_BYTES + 2 * (box + CACHE_LINE - box % CACHE_LINE)
 
 
 def join(replay: _native.Replay, rank_info: RankInfo, row_bytes: int) -> Array:
@@ -27,11 +27,11 @@ def join(replay: _native.Replay, rank_info: RankInfo, row_bytes: int) -> Array:
             os.posix_fallocate(file, rank_info.rank * row_bytes, row_bytes)
     memory = allocate(size) if file is None else np.frombuffer(mmap.mmap(file, size), np.uint8)
     rows = memory.reshape(rank_info.ranks, row_bytes)
-    replay.join(rank_info.rank, rows, _carrier(rows, rank_info) if file is None else None)
+    replay.join(rank_info.rank, rows, _transport(rows, rank_info) if file is None else None)
     return rows[rank_info.rank, :8].view(np.uint64)
 
 
-def _carrier(rows: Array, rank_info: RankInfo) -> Callable[[int, int], None]:
+def _transport(rows: Array, rank_info: RankInfo) -> Callable[[int, int], None]:
     import torch
 
     torch.set_num_threads(1)

@@ -1,4 +1,4 @@
-// How the ranks of a group show each other their floats.
+// The exchange of activations between tensor-parallel ranks, through shared memory or a callback.
 #pragma once
 
 #include <atomic>
@@ -8,22 +8,22 @@
 
 namespace warmline {
 
-// `memory` has a row for each rank: a count of its exchanges, then two boxes that are used in turn,
-// so that a rank can fill one while a slower rank still reads the other.
-class Link {
+// `memory` has a row for each rank: a count of its exchanges, then two buffers that alternate, so
+// that a rank can fill one while a slower rank still reads the other.
+class Communicator {
  public:
   static constexpr int kCountBytes = 128;
-  // Brings those bytes of every row up to date. With none, the ranks share the memory.
-  using Carrier = std::function<void(size_t offset, size_t bytes)>;
+  // All-gathers that range of every row between hosts. Null if the ranks share the memory.
+  using Transport = std::function<void(size_t offset, size_t bytes)>;
 
-  Link(int rank, View<uint8_t> memory, Carrier carrier);
+  Communicator(int rank, View<uint8_t> memory, Transport transport);
 
   int rank() const { return rank_; }
   int size() const { return memory_.rows; }
   size_t capacity() const { return (memory_.width - kCountBytes) / 2 / sizeof(float); }
 
   float* outbox() const { return box(rank_, exchanges_ + 1); }
-  // Waits for every rank to do the same.
+  // Publishes the outbox, and waits until every rank has published its own.
   void exchange(size_t floats);
   const float* inbox(int rank) const { return box(rank, exchanges_); }
   // Whether any rank said yes.
@@ -39,7 +39,7 @@ class Link {
 
   int rank_;
   View<uint8_t> memory_;
-  Carrier carrier_;
+  Transport transport_;
   uint64_t exchanges_ = 0;
 };
 
