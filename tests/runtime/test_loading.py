@@ -33,7 +33,7 @@ def edit_tensor(folder, name, change):
     ("fields", "cause"),
     [
         ({"model_type": "mamba"}, "mamba.*gpt2, llama"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "pre-quantised"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq.*awq"),
         ({"hidden_size": None}, "lacks hidden_size"),
         ({"hidden_size": "72"}, "hidden_size"),
         ({"hidden_act": "mish"}, "mish"),

@@ -32,7 +32,6 @@ from warmline.weights.network import Network
 from warmline.weights.precision import plan_precision
 from warmline.weights.sources.folder import FolderSource
 from warmline.weights.sources.hub import find_folder, find_model
-from warmline.weights.sources.safetensors import QUANTIZED_ADVICE
 from warmline.weights.sources.source import ModelSource
 
 logger = logging.getLogger("warmline")
@@ -57,8 +56,6 @@ class ModelPlan:
         is_dummy = options.load_format == "dummy"
         self.source: ModelSource = FolderSource(find_model(model, options.revision, not is_dummy))
         outer = Config(self.source.config(), options.max_model_len)
-        if outer.get("quantization_config") or outer.get("quantization"):
-            raise LoadError(f"{model} has a quantization_config: {QUANTIZED_ADVICE}")
         family, self.hf_config = read_family(outer)
         self.program = family.trace(self.hf_config)
         self.checkpoint: Checkpoint = RandomCheckpoint()

@@ -12,7 +12,12 @@ from warmline.models.family import Family
 from warmline.program.program import Program
 from warmline.weights.checkpoint import Checkpoint
 from warmline.weights.sources.hub import read_json
-from warmline.weights.sources.safetensors import SafetensorsCheckpoint, StoredTensor, stored_tensors
+from warmline.weights.sources.safetensors import (
+    SafetensorsCheckpoint,
+    StoredTensor,
+    read_schemes,
+    stored_tensors,
+)
 
 logger = logging.getLogger("warmline")
 
@@ -25,6 +30,7 @@ class FolderSource:
         self.path = path
 
     def config(self) -> Mapping[str, Any]:
+        read_schemes(self.path)  # refuses an unsupported quantisation before weights are fetched
         return read_json(self.path / "config.json")
 
     def generation_config(self) -> Mapping[str, Any]:
