@@ -31,6 +31,8 @@ from warmline.weights.checkpoint import Checkpoint, RandomCheckpoint
 from warmline.weights.network import Network
 from warmline.weights.precision import plan_precision
 from warmline.weights.sources.folder import FolderSource
+from warmline.weights.sources.gguf.header import is_gguf
+from warmline.weights.sources.gguf.source import GGUFSource
 from warmline.weights.sources.hub import find_folder, find_model
 from warmline.weights.sources.source import ModelSource
 
@@ -54,7 +56,11 @@ class ModelPlan:
         self.name, self.options = str(model), options
         self.config = config = RuntimeConfig.resolve(options)
         is_dummy = options.load_format == "dummy"
-        self.source: ModelSource = FolderSource(find_model(model, options.revision, not is_dummy))
+        self.source: ModelSource = (
+            GGUFSource(file.absolute())
+            if isinstance(model, str | Path) and is_gguf(file := Path(model).expanduser())
+            else FolderSource(find_model(model, options.revision, not is_dummy))
+        )
         outer = Config(self.source.config(), options.max_model_len)
         family, self.hf_config = read_family(outer)
         self.program = family.trace(self.hf_config)
