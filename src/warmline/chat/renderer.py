@@ -1,20 +1,27 @@
 """Writes a conversation as the text that the model is shown."""
 
 import json
-from collections.abc import Mapping
+import math
+import re
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
-from itertools import groupby
-from typing import Any
+from functools import reduce
+from typing import Any, NamedTuple
 
 from warmline.chat import tool_fallback
 from warmline.chat.conversation import Chat
 from warmline.chat.formats import format_of
 from warmline.chat.formats.format import Messages
+from warmline.chat.repairs import REPAIRS, Repair, TemplateInput
 from warmline.errors import InputError
 from warmline.inputs.chat_template import ChatTemplate, TemplateRefusal
 
 _GOES_ON = "WARMLINE_CONTINUES_HERE"
+_MARK = "WARMLINE_MESSAGE_"
+# What templates call a message's reasoning, when it is not `reasoning_content`.
+_REASONING_FIELD = re.compile(r"message(?:\.|\[['\"])(thinking|reasoning|thought)\b")
 
 
 class Renderer:
@@ -28,8 +35,8 @@ class Renderer:
     def render(self, messages: Messages) -> str:
         if not self._chat.continue_final_message:
             return self.render_whole(messages)
-        if len(messages) < 2 or messages[-1]["role"] != "assistant":
-            raise InputError("only an assistant's message, after a user's, can be continued")
+        if messages[-1]["role"] != "assistant":
+            raise InputError("only an assistant's message can be continued")
         begun = messages[-1] | {"content": messages[-1]["content"] + _GOES_ON}
         text, found, _ = self.render_whole([*messages[:-1], begun]).rpartition(_GOES_ON)
         if not found:
@@ -46,43 +53,109 @@ class Renderer:
             if chat.tool_choice != "auto" or tool.get("function", tool)["name"] in self._functions
         ]
         messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        messages = [_in_schema_order(message, tools) for message in messages]
+        if "reasoning_content" not in self._source and (
+            field := _REASONING_FIELD.search(self._source)
+        ):
+            messages = [
+                {field[1]: m["reasoning_content"]} | m if m.get("reasoning_content") else m
+                for m in messages
+            ]
         if format := self._native_format:
-            messages = format.adapt(messages)
             if "tool_calls" not in self._source:
                 messages = [tool_fallback.calls_as_text(message, format) for message in messages]
             if tools and format.tools_in_system:
                 messages = _with_tools_in_system(messages, tools)
         else:
             messages, tools = tool_fallback.with_tools_as_text(messages, tools), []
+        return self._fill_repaired(TemplateInput(messages, tools or None, chat.variables))
 
-        # Where a template refuses a system message or leaves it out, it becomes a user's text.
-        has_system = any(message["role"] == "system" for message in messages)
-        for kept in (len(messages), 1) if has_system else ():
-            shown = messages[:kept] + _system_as_user(messages[kept:])
-            with suppress(TemplateRefusal):
-                text = self._fill(shown, tools)
-                if self._keeps_systems(shown, tools, text):
-                    return text
-        return self._fill(_system_as_user(messages) if has_system else messages, tools)
+    def _fill_repaired(self, given: TemplateInput) -> str:
+        """Adds repairs until the template shows every message, then takes out the needless ones."""
+        repairs: list[Repair] = []
+        repaired, best = given, self._attempt(given)
+        for repair in REPAIRS:
+            if not best.missing:
+                break
+            if (changed := repair(repaired)) != repaired:
+                repaired, repairs = changed, [*repairs, repair]
+                # A later refusal is about what no repair mends. A later text must show more.
+                attempt = self._attempt(repaired)
+                best = attempt if best.refusal or attempt.missing < best.missing else best
+        if best.refusal:
+            raise best.refusal
+        for index in () if best.missing else reversed(range(len(repairs) - 1)):
+            fewer = repairs[:index] + repairs[index + 1 :]
+            attempt = self._attempt(reduce(lambda input, repair: repair(input), fewer, given))
+            if not attempt.missing:
+                repairs, best = fewer, attempt
+        return best.text
 
-    def _keeps_systems(self, messages: Messages, tools: list[Mapping[str, Any]], text: str) -> bool:
-        systems = [m for m in messages if m["role"] == "system"]
-        if all(message["content"].strip() in text for message in systems):
-            return True
-        # It may only have edited them, as SmolLM3's takes out /no_think.
-        marked = [m | {"content": _GOES_ON} if m["role"] == "system" else m for m in messages]
-        return self._fill(marked, tools).count(_GOES_ON) >= len(systems)
+    def _attempt(self, given: TemplateInput) -> "_Attempt":
+        try:
+            text = self._fill(given)
+        except TemplateRefusal as refusal:
+            return _Attempt("", math.inf, refusal)
+        checked = {
+            index: message["content"].strip()
+            for index, message in enumerate(given.messages)
+            if message["role"] in ("system", "user", "tool") and message["content"].strip()
+        }
+        if _are_in_order(checked.values(), text):
+            return _Attempt(text, 0)
+        # The template may only have moved, escaped or edited them, which marks would survive.
+        marked = [
+            message | {"content": f"{_MARK}{index}"} if index in checked else message
+            for index, message in enumerate(given.messages)
+        ]
+        with suppress(TemplateRefusal):
+            shown = re.findall(rf"{_MARK}(\d+)", self._fill(replace(given, messages=marked)))
+            return _Attempt(text, len({*map(str, checked)} - {*shown}))
+        return _Attempt(text, 0)
 
-    def _fill(self, messages: Messages, tools: list[Mapping[str, Any]]) -> str:
+    def _fill(self, given: TemplateInput) -> str:
+        chat, tools = self._chat, given.tools
         smollm3s = {"xml_tools": tools} if tools and "xml_tools" in self._source else {}
         return self._template.render(
-            messages,
-            tools=tools or None,
-            add_generation_prompt=self._chat.add_generation_prompt
-            and not self._chat.continue_final_message,
-            variables={**smollm3s, **self._chat.variables},
+            given.messages,
+            tools=tools,
+            add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
+            variables={**smollm3s, **given.variables},
             now=self._now,
         )
+
+
+class _Attempt(NamedTuple):
+    text: str
+    missing: float  # messages that the template silently left out; infinite if it refused
+    refusal: TemplateRefusal | None = None
+
+
+def _are_in_order(pieces: Iterable[str], text: str) -> bool:
+    position = 0
+    for piece in pieces:
+        if (position := text.find(piece, position)) < 0:
+            return False
+        position += len(piece)
+    return True
+
+
+def _in_schema_order(message: dict[str, Any], tools: list[Mapping[str, Any]]) -> dict[str, Any]:
+    """Undoes a client's sorting of arguments. The cache has them as the model wrote them."""
+
+    def restored(call: dict[str, Any]) -> dict[str, Any]:
+        with suppress(KeyError, TypeError, StopIteration):  # it has no schema to go by
+            function = call["function"]
+            tool = next(t["function"] for t in tools if t["function"]["name"] == function["name"])
+            arguments, names = function["arguments"], tool["parameters"]["properties"]
+            if list(arguments) == sorted(arguments):
+                ordered = {name: arguments[name] for name in names if name in arguments}
+                return call | {"function": function | {"arguments": ordered | arguments}}
+        return call
+
+    if "tool_calls" not in message:
+        return message
+    return message | {"tool_calls": [*map(restored, message["tool_calls"])]}
 
 
 def _with_tools_in_system(messages: Messages, tools: list[Mapping[str, Any]]) -> Messages:
@@ -90,14 +163,3 @@ def _with_tools_in_system(messages: Messages, tools: list[Mapping[str, Any]]) ->
         messages = [{"role": "system", "content": "You have these tools."}, *messages]
     listed = json.dumps([tool.get("function", tool) for tool in tools], ensure_ascii=False)
     return [messages[0] | {"tools": listed}, *messages[1:]]
-
-
-def _system_as_user(messages: Messages) -> Messages:
-    """In place, and joined to a user's message beside it, since roles often must alternate."""
-    result = []
-    for is_asking, run in groupby(messages, lambda m: m["role"] in ("system", "user")):
-        if is_asking:
-            result.append({"role": "user", "content": "\n\n".join(m["content"] for m in run)})
-        else:
-            result += run
-    return result

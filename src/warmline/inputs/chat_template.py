@@ -117,17 +117,23 @@ def _decode_arguments(calls: Any) -> list[dict[str, Any]]:
     try:
         for call in calls:
             function = dict(call.get("function", call))
-            if isinstance(function.get("arguments"), str):
-                function["arguments"] = _decoded(function["arguments"])
+            function["arguments"] = _as_mapping(function.get("arguments"))
             decoded.append({**call, "function": function} if "function" in call else function)
     except (AttributeError, TypeError, ValueError) as error:
         raise InputError(f"tool_calls must be a list of functions: {error}") from error
     return decoded
 
 
-def _decoded(arguments: str) -> object:
-    """A call that was cut short is still a mapping, or templates would end its conversation."""
-    try:
-        return read_model_json(arguments or "{}")
-    except ValueError:
-        return {"unfinished": arguments}
+def _as_mapping(arguments: object) -> Mapping[str, Any]:
+    """Templates take nothing else, so one odd call would fail every later turn."""
+    if isinstance(arguments, str):
+        try:
+            decoded = read_model_json(arguments.strip() or "{}")
+        except ValueError:
+            return {"unfinished": arguments}
+        if isinstance(decoded, str) and decoded.startswith("{"):  # a client encoded it twice
+            return _as_mapping(decoded)
+        arguments = decoded
+    if arguments is None or arguments == []:
+        return {}
+    return arguments if isinstance(arguments, Mapping) else {"value": arguments}

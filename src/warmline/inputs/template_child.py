@@ -7,6 +7,7 @@ filling the memory.
 import json
 from datetime import datetime
 from functools import lru_cache
+from types import GeneratorType
 from typing import Any, NoReturn
 
 import jinja2
@@ -48,7 +49,14 @@ class _GenerationTag(Extension):
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes for HTML and sorts keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=_listed, **options)
+
+
+def _listed(value: object) -> list[Any]:
+    """Filters such as `map` give generators, where llama.cpp's Jinja gives lists."""
+    if not isinstance(value, GeneratorType):
+        raise TypeError(f"{type(value).__name__} can't be written as JSON")
+    return list(value)
 
 
 def _raise_exception(message: str) -> NoReturn:
