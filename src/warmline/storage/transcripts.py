@@ -145,6 +145,18 @@ class Transcripts:
             raise ConflictError(f"the {transcript.kind} {transcript.id!r} {problem}")
         return replace(transcript, revision=str(columns["revision"]))
 
+    def touch(self, transcript: Transcript) -> bool:
+        """Notes that it is still being worked on. False if it was changed or deleted meanwhile."""
+        statement = "UPDATE transcripts SET updated = ? WHERE kind = ? AND id = ? AND revision = ?"
+        values = (time.time(), transcript.kind, transcript.id, transcript.revision)
+        return bool(self.execute(statement, values)[1])
+
+    def idle_seconds(self, transcript: Transcript) -> float:
+        """Since it was last saved or touched."""
+        statement = "SELECT updated FROM transcripts WHERE kind = ? AND id = ?"
+        rows, _ = self.execute(statement, (transcript.kind, transcript.id))
+        return time.time() - float(rows[0][0]) if rows else 0
+
     def delete(self, id: str, kind: Kind = "session") -> None:
         statement = "DELETE FROM transcripts WHERE kind = ? AND id = ?"
         if not self.execute(statement, (kind, _checked(id)))[1]:
