@@ -242,7 +242,7 @@ def test_limits_are_the_codes(llama, adapter, family_folder, tmp_path):
         "Reading GBNF": [grammar.GBNF_SECONDS],
         "Compiling a grammar": [grammar.COMPILE_SECONDS],
         "A grammar's alternatives at one point": [grammar.LIMITS.max_items_in_row],
-        "A grammar's masks": [grammar.MASK_SECONDS_A_TOKEN, grammar.MASK_SECONDS],
+        "A grammar's masks": [grammar.MASK_SECONDS_PER_TOKEN, grammar.MASK_SECONDS],
         "A template's time": [
             chat_template.SECONDS,
             chat_template.SECONDS_PER_MESSAGE,

@@ -58,7 +58,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     structured_outputs: StructuredOutputsParams | None = None  # or a dict of its fields
     skip_special_tokens: bool = True
-    prediction: str | None = None  # a guess at the reply, which can only make it come sooner
+    prediction: str | None = None  # a predicted output, used only for draft tokens
 
     def __post_init__(self) -> None:
         check_integer("n", self.n, 1, MAX_CHOICES)

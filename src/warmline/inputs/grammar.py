@@ -19,12 +19,12 @@ from warmline.system.sandbox import OverLimit, Sandbox, WorkerError
 
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
 GBNF_SECONDS, COMPILE_SECONDS = 0.2, 0.7
-# Masks hold up every request. Ordinary ones take well under a millisecond.
-MASK_SECONDS, MASK_SECONDS_A_TOKEN = 0.25, 0.02
+# Token masks are computed between steps, so a slow one stalls the batch. Most take under 1 ms.
+MASK_SECONDS, MASK_SECONDS_PER_TOKEN = 0.25, 0.02
 
 _WORKER = Sandbox(Path(__file__).with_name("grammar_child.py"))
 
-# Otherwise a mask spells out all the text that must come next, which may have no end.
+# Turns off fast-forward tokens: llguidance would spell out all forced text, which may be endless.
 _NO_LOOKING_AHEAD = '%llguidance {"no_forcing": true}\n'
 
 # With free whitespace, a model can write spaces until its cap.
@@ -124,14 +124,14 @@ class Constraint:
         """A bit for each token that may come next, the lowest first."""
         with self._charged():
             mask = self._matcher.compute_bitmask()
-        self._seconds_left = min(self._seconds_left + MASK_SECONDS_A_TOKEN, MASK_SECONDS)
+        self._seconds_left = min(self._seconds_left + MASK_SECONDS_PER_TOKEN, MASK_SECONDS)
         return mask
 
     def preview(self, draft: list[int]) -> list[bytes]:
         """The mask after each token, up to the first that breaks the grammar or ends it."""
-        # A copy, since some grammars can't be rolled back, and a guess may pass a parser's limit.
+        # A copy, since some grammars can't be rolled back, and a draft may pass a parser's limit.
         matcher, masks = self._matcher.deep_copy(), []
-        deadline = time.thread_time() + MASK_SECONDS_A_TOKEN
+        deadline = time.thread_time() + MASK_SECONDS_PER_TOKEN
         for token in draft:
             if time.thread_time() > deadline:
                 break

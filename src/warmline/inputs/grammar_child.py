@@ -1,4 +1,4 @@
-"""Tries a new grammar, in a confined process that may die of it.
+"""Compiles a new grammar on trial, in a sandbox process that may crash without harm.
 
 llguidance can't be interrupted, and its own limits miss grammars that overflow its stack or take
 any amount of time and memory to compile.
@@ -25,7 +25,7 @@ def as_lark(grammar: str) -> str:
 def problem_with(source: str, outline: str) -> str:
     """Empty if it compiles, for the vocabulary that is outlined."""
     problem = _short_stack().submit(_compile, source, outline).result()
-    # That no token fits may be the stand-in's fault.
+    # The trial's vocabulary is partial, so it can't show that no token fits.
     return "" if problem.startswith("NoExtensionBias") else problem
 
 
