@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from warmline.errors import InputError
+from warmline.errors import InputError, check_integer
 from warmline.inputs.chat_template import Message
 
 MAX_TOOLS = 512
+
+Messages = list[dict[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +20,8 @@ class Chat:
     tool_choice: Literal["auto", "none", "required"] = "auto"
     allowed_tools: Sequence[str] | None = None  # by name; all of them by default
     parallel_tool_calls: bool = True
+    max_tool_calls: int | None = None  # in one reply
+    thinking_budget: int | None = None  # tokens, after which the model's thought is closed for it
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
@@ -30,6 +34,9 @@ class Chat:
             raise InputError(f"tools must be a list, not {self.tools!r:.80}")
         if not isinstance(self.variables, Mapping):
             raise InputError("chat_template_kwargs must map names to values")
+        for name in ("max_tool_calls", "thinking_budget"):
+            if getattr(self, name) is not None:
+                check_integer(name, getattr(self, name), 0)
 
     @cached_property
     def functions(self) -> dict[str, Mapping[str, Any]]:
