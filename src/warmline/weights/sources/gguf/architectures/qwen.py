@@ -5,11 +5,7 @@ from warmline.weights.sources.gguf.metadata import Fields, Metadata, decoder_fie
 
 
 def _qwen3_moe(m: Metadata) -> Fields:
-    fields = {
-        "model_type": "qwen3_moe",
-        "norm_topk_prob": m.flag("expert_weights_norm", True),
-        "mlp_only_layers": [i for i in range(m.layers) if f"blk.{i}.ffn_up.weight" in m.tensors],
-    }
+    fields = {"model_type": "qwen3_moe", "norm_topk_prob": m.flag("expert_weights_norm", True)}
     return decoder_fields(m) | expert_fields(m) | fields
 
 

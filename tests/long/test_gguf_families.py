@@ -1,0 +1,90 @@
+"""Every family, through llama.cpp's converter and llama-quantize."""
+
+import random
+
+import pytest
+
+import tiny
+from checks import greedy, largest_error, reference_model
+from converter import convert, decoded_copy, needs_llama_cpp, quantize
+from families import FAMILIES, FULL, SLIDING, save_family
+from warmline import LLM
+
+pytestmark = needs_llama_cpp
+
+VOCABULARY = 402  # the converter cuts Gemma's embedding to this
+PROMPT = [random.Random(index).randrange(VOCABULARY) for index in range(60)]
+# K-quants need rows that are multiples of 256. Other widths fall back to other types.
+WIDE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_attention_heads": 4,
+    "head_dim": 64,
+}
+EXPERTS = {"moe_intermediate_size": 64}
+GEMMA4 = {"global_head_dim": 128, "vocab_size_per_layer_input": VOCABULARY}
+QWEN35 = {"linear_key_head_dim": 32, "linear_value_head_dim": 64}
+# With each family's sizes, and without the settings that the converter does not record.
+CHANGES = {
+    "mistral": {"sliding_window": None},
+    "qwen2": {"use_sliding_window": False},
+    "qwen3_moe": EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": []},
+    "phi3": {
+        "original_max_position_embeddings": 256,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "partial_rotary_factor": 0.125,
+            "short_factor": [1.0, 1.5, 2.0, 2.5],
+            "long_factor": [2.0, 3.0, 4.0, 5.0],
+        },
+    },
+    "gemma3": {
+        "num_hidden_layers": 6,
+        "layer_types": [SLIDING] * 5 + [FULL],
+        "query_pre_attn_scalar": 64,
+    },
+    "gemma4_small": GEMMA4 | {"hidden_size_per_layer_input": 32},
+    "gemma4_large": GEMMA4 | EXPERTS | {"num_global_key_value_heads": 1},
+    "qwen3_5": QWEN35,
+    "qwen3_5_moe": QWEN35 | EXPERTS | {"shared_expert_intermediate_size": 64},
+}
+LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_type": "llama3"}
+STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 5e4}
+
+
+def assert_equals_transformers(folder, tmp_path, *flags):
+    flags = (*flags, "--no-mtp") if "qwen3_5" in (folder / "config.json").read_text() else flags
+    quantized = quantize(convert(folder, tmp_path / "model.gguf", *flags))
+    with LLM(quantized, dtype="float32", threads=1) as llm:
+        (result,) = llm.generate(PROMPT, greedy(5, logprobs=5, prompt_logprobs=5))
+    decoded = decoded_copy(folder, quantized, tmp_path / "decoded", *flags)
+    assert largest_error(result, reference_model(decoded)) < 5e-3
+
+
+def save_wide(name, folder, **changes):
+    return save_family(name, folder, **WIDE | CHANGES.get(name, {}) | changes)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_equals_transformers_on_the_decoded_weights(name, tmp_path):
+    assert_equals_transformers(save_wide(name, tmp_path / "model"), tmp_path)
+
+
+def test_gpt2_does(tmp_path):
+    folder = tiny.save_gpt2(tmp_path / "model", n_embd=256, n_head=4, n_ctx=512)
+    assert_equals_transformers(folder, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "rope", [LLAMA3, {"rope_type": "yarn", "beta_fast": 8.0}, {"rope_type": "linear"}], ids=str
+)
+def test_rope_scaling_does(rope, tmp_path):
+    folder = save_wide("llama", tmp_path / "model", rope_parameters=STRETCHED | rope)
+    assert_equals_transformers(folder, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3_5_moe"])
+def test_fused_projections_do(name, tmp_path):
+    folder = save_wide(name, tmp_path / "model")
+    assert_equals_transformers(folder, tmp_path, "--fuse-qkv", "--fuse-gate-up-exps")
