@@ -91,6 +91,11 @@ class LoadedModel:
         return (found and found.template) or self.template
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        self.check_length(text)
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    def check_length(self, text: str) -> None:
+        """Refuses a text that is too long to be worth tokenizing."""
         context_length = self.model_config.context_length
         if len(text) > MAX_CHARACTERS_PER_TOKEN * context_length or self._has_more_tokens(
             text, context_length + MAX_SURPLUS_TOKENS
@@ -99,7 +104,6 @@ class LoadedModel:
                 f"prompt is too long: it has {len(text):,} characters, far more than fit in the "
                 f"context of {context_length:,} tokens"
             )
-        return self.tokenizer.encode(text, add_special_tokens)
 
     def _has_more_tokens(self, text: str, most: int) -> bool:
         """Roughly: a long text is counted in pieces, and each cut may add a token or two."""
