@@ -124,6 +124,8 @@ struct Queries {
   int first_position;  // of token 0
   int window;          // sliding window: positions that a query sees, its own included
   float scale;
+  float soft_cap = 0;            // if not 0, scores become soft_cap * tanh(score / soft_cap)
+  const float* sinks = nullptr;  // per head of the group: a logit that only joins the softmax's sum
 
   constexpr int rows() const { return end_row - first_row; }
   constexpr int end_of(int row) const { return first_position + (first_row + row) / group + 1; }

@@ -190,19 +190,23 @@ NB_MODULE(_native, m) {
            "down"_a.none(), "up"_a.none(), "scale"_a.none(), "shift"_a.none());
   nb::class_<Adapter>(m, "Adapter").def(nb::init<std::vector<Patch>>());
 
+  nb::class_<Routing>(m, "Routing").def(nb::init<bool, bool, float, float, int, int, int>());
   nb::class_<RowOp>(m, "RowOp")
       .def_static("embed", row_ops::embed, "module"_a, "table"_a, "smoothing"_a.none(),
                   "by_position"_a, "y"_a)
       .def_static("angles", row_ops::angles)
+      .def_static("attention_temperature", row_ops::attention_temperature)
       .def_static("rope", row_ops::rope)
       .def_static("add", row_ops::add)
       .def_static("norm", row_ops::norm, "module"_a, "x"_a, "weight"_a, "bias"_a.none(), "centre"_a,
                   "epsilon"_a, "y"_a)
       .def_static("activate", row_ops::activate, "kind"_a, "x"_a, "times"_a.none(), "limit"_a,
                   "y"_a)
+      .def_static("clamped_swiglu", row_ops::clamped_swiglu)
       .def_static("quantize", row_ops::quantize, "x"_a, "factors"_a, "route"_a.none(), "y"_a)
       .def_static("pick", row_ops::pick)
-      .def_static("route", row_ops::route, "logits"_a, "gains"_a.none(), "sums_to_one"_a, "y"_a)
+      .def_static("route", row_ops::route, "logits"_a, "routing"_a, "correction_bias"_a.none(),
+                  "expert_scales"_a.none(), "y"_a)
       .def_static("mix", row_ops::mix)
       .def_static("select", row_ops::select)
       .def_static("join", row_ops::join)
@@ -214,7 +218,8 @@ NB_MODULE(_native, m) {
       .def_static("linears", stages::linears)
       .def_static("experts", stages::experts)
       .def_static("attention", stages::attention, "queries"_a, "keys"_a.none(), "values"_a.none(),
-                  "head_size"_a, "scale"_a, "window"_a, "lag"_a, "cache"_a, "format"_a, "y"_a)
+                  "head_size"_a, "scale"_a, "window"_a, "lag"_a, "cache"_a, "format"_a, "y"_a,
+                  "soft_cap"_a = 0.f, "sinks"_a.none() = nb::none())
       .def_static("convolve", stages::convolve)
       .def_static("delta_rule", stages::delta_rule)
       .def_static("gather", stages::gather);

@@ -27,6 +27,8 @@ struct Attention {
   State cache;
   CacheFormat format;
   Output y;
+  float soft_cap;
+  Input sinks;
   // Kept, so that a round allocates nothing.
   std::vector<Tile> tiles = {};
   std::vector<Split> splits = {};
@@ -67,7 +69,9 @@ struct Attention {
                             .end_row = std::min(row + kQueryRows, rows * group()),
                             .first_position = batch.rows[first].position - lag,
                             .window = window,
-                            .scale = scale}});
+                            .scale = scale,
+                            .soft_cap = soft_cap,
+                            .sinks = sinks.data ? sinks.data + head * group() : nullptr}});
   }
 
   // Plans split-KV if few tiles over many positions would leave threads idle; else returns false.
@@ -123,20 +127,21 @@ struct Attention {
 }  // namespace
 
 Stage attention(Input queries, Input keys, Input values, int head_size, float scale, int window,
-                int lag, State cache, CacheFormat format, Output y) {
+                int lag, State cache, CacheFormat format, Output y, float soft_cap, Input sinks) {
   require(head_size > 0 && head_size <= 4096 && scale > 0 && window > 0 && lag >= 0,
           "odd attention");
   const int heads = cache.blocks.width / head_cache_bytes(head_size, format);
   require(heads > 0 && (!keys.data || keys.width == heads * head_size) &&
               values.width == keys.width && queries.width > 0 &&
-              queries.width % (heads * head_size) == 0 && y.width == queries.width,
+              queries.width % (heads * head_size) == 0 && y.width == queries.width &&
+              (!sinks.data || sinks.width == queries.width / head_size),
           "attention's arrays don't match");
   Limits limits = cache.limits();
   limits.first_position = lag;
   limits.need_scratch(attention_scratch_floats(head_size));
   limits.fit_rows(queries, keys, values, y);
-  return {limits,
-          Attention{queries, keys, values, head_size, heads, scale, window, lag, cache, format, y}};
+  return {limits, Attention{queries, keys, values, head_size, heads, scale, window, lag, cache,
+                            format, y, soft_cap, sinks}};
 }
 
 }  // namespace warmline::stages

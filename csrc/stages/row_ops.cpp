@@ -2,7 +2,6 @@
 
 #include <bit>
 #include <cmath>
-#include <numeric>
 
 namespace warmline::row_ops {
 namespace {
@@ -70,6 +69,14 @@ RowOp angles(Input frequencies, float factor, Output y) {
           }};
 }
 
+RowOp attention_temperature(float beta, int period, Output y) {
+  require_width(1, y);
+  require(period > 0, "a period must be positive");
+  return {rows_of(y), [=](const Kernels&, const Row& row, int i, float*) {
+            *y[i] = 1 + beta * float(std::log1p(double(row.position / period)));
+          }};
+}
+
 RowOp rope(Input x, Input angles, int head_size, Output y) {
   const int rotary_size = angles.width;
   require_width(x.width, y);
@@ -117,6 +124,19 @@ RowOp activate(Activation kind, Input x, Input times, float limit, Output y) {
           }};
 }
 
+RowOp clamped_swiglu(Input gate, Input up, float limit, float bound, Output y) {
+  const int n = y.width;
+  require_width(n, gate, up);
+  require(bound > 0, "a clamp's bound must be positive");
+  Limits limits = rows_of(gate, up, y);
+  limits.need_scratch(n);
+  return {limits, [=](const Kernels& kernels, const Row&, int i, float* times) {
+            for (int j = 0; j < n; j++) times[j] = std::min(std::max(up[i][j], -bound), bound) + 1;
+            std::transform(gate[i], gate[i] + n, y[i], [=](float v) { return std::min(v, bound); });
+            kernels.activate(Activation::silu, y[i], 1 / limit, limit, times, n, y[i]);
+          }};
+}
+
 RowOp quantize(Input x, Input factors, Input route, View<uint8_t> y) {
   const int n = factors.width, slots = std::max(1, route.width / 2);
   require(n <= kMaxQuantizedWidth, "a row is too wide to quantise");
@@ -147,27 +167,6 @@ RowOp pick(Input x, int period, int offset, Output y) {
   return {rows_of(x, y), [=](const Kernels&, const Row&, int i, float*) {
             for (int part = 0; part < parts; part++)
               std::copy_n(x[i] + part * period + offset, size, y[i] + part * size);
-          }};
-}
-
-RowOp route(Input logits, Input gains, bool sums_to_one, Output y) {
-  const int experts = logits.width, slots = y.width / 2;
-  require_width(experts, gains.data ? gains : logits);
-  require(slots > 0 && slots <= experts, "a route has too many experts");
-  Limits limits = rows_of(logits, y);
-  limits.need_scratch(experts);
-  return {limits, [=](const Kernels& kernels, const Row&, int i, float* odds) {
-            const float peak = kernels.peak(logits[i], experts);
-            const float total = kernels.exponentiate(logits[i], peak, 1, experts, odds);
-            float *numbers = y[i], *weights = y[i] + slots;
-            for (int slot = 0; slot < slots; slot++) {
-              float* best = std::max_element(odds, odds + experts);
-              numbers[slot] = best - odds, weights[slot] = *best, *best = -1;
-            }
-            const float mass = sums_to_one ? std::accumulate(weights, weights + slots, 0.f) : total;
-            for (int slot = 0; slot < slots; slot++)
-              weights[slot] *=
-                  (gains.data ? gains.data[chosen_expert(numbers, slot, experts)] : 1) / mass;
           }};
 }
 

@@ -15,6 +15,13 @@ struct RowOp {
 using Input = View<const float>;
 using Output = View<float>;
 
+// As `Routing` in program/ops.py.
+struct Routing {
+  bool is_sigmoid, normalize;
+  float epsilon, scale;
+  int groups, top_groups, group_top_k;
+};
+
 inline int chosen_expert(const float* route, int slot, int experts) {
   return route[slot] >= 0 && route[slot] < experts ? int(route[slot]) : 0;
 }
@@ -27,6 +34,8 @@ namespace row_ops {
 RowOp embed(int module, Weights table, Input smoothing, bool by_position, Output y);
 // The cosines, then the sines, of the position times each frequency, all times `factor`.
 RowOp angles(Input frequencies, float factor, Output y);
+// Llama 4's factor on the queries: 1 + beta * ln(1 + position / period), in whole periods.
+RowOp attention_temperature(float beta, int period, Output y);
 // RoPE on the first angles.width dimensions of each head.
 RowOp rope(Input x, Input angles, int head_size, Output y);
 RowOp add(Input a, Input b, Output y);
@@ -34,13 +43,15 @@ RowOp add(Input a, Input b, Output y);
 RowOp norm(int module, Input x, Input weight, Input bias, bool centre, float epsilon, Output y);
 // activation(x / limit) * limit * times. `times` may be absent, or one number for the row.
 RowOp activate(Activation, Input x, Input times, float limit, Output y);
+// gpt-oss's: silu(min(gate, bound) / limit) * limit * (clamp(up, -bound, bound) + 1).
+RowOp clamped_swiglu(Input gate, Input up, float limit, float bound, Output y);
 // Per-token activation quantisation: smoothing by `factors`, a Hadamard rotation, then int8.
 // With a route, x has a part for each chosen expert, and `factors` a row for each expert.
 RowOp quantize(Input x, Input factors, Input route, View<uint8_t> y);
 // The same columns of each `period`, from `offset` on.
 RowOp pick(Input x, int period, int offset, Output y);
-// The likeliest experts' numbers, then their probabilities times their `gains`, if there are any.
-RowOp route(Input logits, Input gains, bool sums_to_one, Output y);
+// The top k experts' indices, then their weights; see router.cpp. Either vector may be absent.
+RowOp route(Input logits, Routing, Input correction_bias, Input expert_scales, Output y);
 // The sum of the chosen experts' parts of x, by the route's weights.
 RowOp mix(Input x, Input route, Output y);
 // Gathers the rows that need logits: y[i] = x[the row's source].

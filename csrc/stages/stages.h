@@ -40,8 +40,9 @@ Stage linears(std::vector<Linear> linears);
 Stage experts(Input route, std::vector<Experts> projections);
 // Stores the batch's keys and values, if there are any, then attends over what is stored.
 // Positions below `lag` are left out, and the rest are stored that much earlier.
+// A `soft_cap` of 0 is none. `sinks` has a logit for each query head, or is absent.
 Stage attention(Input queries, Input keys, Input values, int head_size, float scale, int window,
-                int lag, State cache, CacheFormat format, Output y);
+                int lag, State cache, CacheFormat format, Output y, float soft_cap, Input sinks);
 // A causal depthwise convolution. `weights` is [channel][tap], and the last tap is the present.
 Stage convolve(Input x, Input weights, int head_size, State recent, Output y);
 // `decays` and `rates` have an entry for each value head. The first is exp(-exp(decay_logs) *

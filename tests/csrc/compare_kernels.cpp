@@ -205,7 +205,7 @@ struct Trial {
         const int first_row = random() % group;
         a.attend(cache,
                  {x.data(), stride, y.data(), stride, group, first_row, tokens * group, position,
-                  tokens % 2 ? 1000 : 37, .2f},
+                  tokens % 2 ? 1000 : 37, .2f, tokens % 3 ? 0 : 1.5f, tokens > 4 ? x.data() : nullptr},
                  scratch.data());
         keep(type + " attend" + tag("position", position) + tag("tokens", tokens), y);
       }

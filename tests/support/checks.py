@@ -42,7 +42,10 @@ def divergence(exact, approximate):
 
 
 def reference_model(model):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    if getattr(loaded.config, "attn_logit_softcapping", None):  # which PyTorch's SDPA leaves out
+        loaded.set_attn_implementation("eager")
+    return loaded
 
 
 def exact_table(model, tokens):

@@ -1,5 +1,7 @@
 """A tiny checkpoint of each family. A line here puts a family through the suites that use them."""
 
+from copy import deepcopy
+
 import transformers
 
 import tiny
@@ -15,6 +17,19 @@ GEMMA4 = WINDOW | {
     "vocab_size_per_layer_input": tiny.VOCABULARY,
     "final_logit_softcapping": 4.0,
 }
+GEMMA4_UNIFIED = WINDOW | {
+    "layer_types": [SLIDING, FULL],
+    "global_head_dim": 32,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+}
+GRANITE = {
+    "attention_multiplier": 0.3,
+    "embedding_multiplier": 3.0,
+    "logits_scaling": 1.5,
+    "residual_multiplier": 0.4,
+}
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
 QWEN35 = {
     "num_hidden_layers": 3,
     "layer_types": [RECURRENT, FULL, RECURRENT],
@@ -68,6 +83,17 @@ FAMILIES = {
             "moe_intermediate_size": 36,
         },
     ),
+    "gemma4_unified": ("gemma4_unified_text", GEMMA4_UNIFIED),
+    "gemma2": ("gemma2", WINDOW | {"attn_logit_softcapping": 0.7, "final_logit_softcapping": 4.0}),
+    "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "ministral": ("ministral", WINDOW | {"layer_types": [FULL, SLIDING]}),
+    "ministral3": ("ministral3", {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.3}}),
+    "olmo2": ("olmo2", {}),
+    "olmo3": ("olmo3", WINDOW | {"layer_types": [SLIDING, FULL], "rope_scaling": YARN}),
+    "qwen2_moe": (
+        "qwen2_moe",
+        EXPERTS | WINDOW | {"shared_expert_intermediate_size": 50, "use_sliding_window": True},
+    ),
     "qwen3_5": ("qwen3_5_text", QWEN35),
     "qwen3_5_moe": ("qwen3_5_moe_text", QWEN35 | EXPERTS | {"shared_expert_intermediate_size": 50}),
 }
@@ -76,7 +102,7 @@ FAMILIES = {
 def config_of(name, **changes):
     model_type, fields = FAMILIES[name]
     return transformers.AutoConfig.for_model(
-        model_type, **tiny.TOKENS | tiny.LLAMA | fields | changes
+        model_type, **deepcopy(tiny.TOKENS | tiny.LLAMA | fields | changes)
     )
 
 

@@ -74,10 +74,18 @@ __attribute__((noinline)) Partial whole_softmax_weights(float* scores, const flo
   return softmax_weights<Cache>(scores, value_scales, 0, kSegment, kSegment, score_scale, weights);
 }
 
+// Gemma 2's soft cap on scores `from` to n: they become tanh(score * factor).
+INLINE void cap_scores(float* scores, int from, int n, float factor) {
+  for (int i = from - from % kLanes; i < n; i += kLanes) {
+    const Floats power = exp2(min(splat(126.f), load(scores + i) * splat(-2 * kLog2E * factor)));
+    store(scores + i, (splat(1.f) - power) / (splat(1.f) + power));
+  }
+}
+
 // The partial results of a tile of queries, in order of position, for the segment at `start`.
 template <class Cache, int Rows>
 void attend_segment(const HeadCache& cache, int start, const typename Cache::Element* queries,
-                    const QueryWindow* windows, float* partials, bool prefetch) {
+                    const QueryWindow* windows, float soft_cap, float* partials, bool prefetch) {
   using Stored = typename Cache::Stored;
   const int size = round_up(cache.head_size, kLanes), stride = partial_floats(size);
   const int begin = std::max(0, windows[0].begin - start) / kBlockTokens * kBlockTokens;
@@ -114,12 +122,16 @@ void attend_segment(const HeadCache& cache, int start, const typename Cache::Ele
   _Pragma("GCC unroll 1") for (int r = 0; r < Rows; r++) {
     const int from = std::max(0, windows[r].begin - start),
               n = std::min(kSegment, windows[r].end - start);
+    float scale = windows[r].scale;
+    if (soft_cap > 0 && from < n) {
+      cap_scores(scores[r], from, n, scale / (soft_cap * kLog2E));
+      scale = soft_cap * kLog2E;
+    }
     Partial partial{};
     if (n - from == kSegment)
-      partial = whole_softmax_weights<Cache>(scores[r], value_scales, windows[r].scale, weights[r]);
+      partial = whole_softmax_weights<Cache>(scores[r], value_scales, scale, weights[r]);
     else if (from < n)
-      partial = softmax_weights<Cache>(scores[r], value_scales, from, n, end, windows[r].scale,
-                                       weights[r]);
+      partial = softmax_weights<Cache>(scores[r], value_scales, from, n, end, scale, weights[r]);
     else
       std::memset(weights[r], 0, sizeof weights[r]);
     std::memcpy(partials + r * stride, &partial, sizeof partial);
@@ -180,7 +192,7 @@ class SplitAttention {
     for_tiles<kTileRows>(q_.rows(), [&](int r, auto height) {
       if (start < windows_[r + height - 1].end && windows_[r].begin < start + kSegment)
         return attend_segment<Cache, height>(cache_, start, encoded_ + r * size_, windows_ + r,
-                                             partials + r * stride, r == 0);
+                                             q_.soft_cap, partials + r * stride, r == 0);
       for (int i = r; i < r + height; i++) std::fill_n(partials + i * stride, kLanes, 0.f);
     });
   }
@@ -200,6 +212,11 @@ class OnlineSoftmax {
       : q_(q), n_(head_size), size_(round_up(head_size, kLanes)), sums_(sums) {
     std::fill_n(sums, q.rows() * size_, 0.f);
     std::fill_n(tops_, q.rows(), -INFINITY);
+    if (q.sinks)  // an attention sink is a first score, whose value is zero
+      for_queries(q, [&](int r, int, int head) {
+        tops_[r] = q.sinks[head] * kLog2E;
+        masses_[r] = 1;
+      });
   }
 
   void merge(const float* partials) {

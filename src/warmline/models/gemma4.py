@@ -1,12 +1,14 @@
 """Gemma 4: Gemma 3 with wider heads in full layers and, by size: per-layer embeddings, cross-layer
 KV sharing, one projection for both keys and values, and a mixture of experts beside the MLP."""
 
+from dataclasses import replace
 from typing import Any
 
 from warmline.models import gemma3
 from warmline.models.family import Config, Family
+from warmline.models.layers import moe
 from warmline.models.layers.decoder import FULL, SLIDING
-from warmline.program.ops import Value
+from warmline.program.ops import Routing, Value
 from warmline.program.tracer import Tracer
 
 
@@ -76,13 +78,14 @@ class Gemma4(gemma3.Gemma3):
         count, router = config.size("num_experts"), f"{layer}.router"
         normed = t.rms_norm(x, f"{router}.norm", self.epsilon, fill=self.hidden**-0.5)
         scaled = t.multiply(normed, t.vector(f"{router}.scale", self.hidden))
-        logits, gains = (
+        route = t.route(
             t.linear(scaled, f"{router}.proj", count),
-            t.vector(f"{router}.per_expert_scale", count),
+            Routing(count, config.size("top_k_experts", most=count)),
+            expert_scales=t.vector(f"{router}.per_expert_scale", count),
         )
-        route = t.route(logits, config.size("top_k_experts", most=count), True, gains)
         normed = self.norm(x, f"{layer}.pre_feedforward_layernorm_2")
-        sparse = self.experts(normed, route, layer, count, config.size("moe_intermediate_size"))
+        width = config.size("moe_intermediate_size")
+        sparse = moe.routed_experts(self, normed, route, layer, count, width)
         return t.add(
             self.norm(dense, f"{layer}.post_feedforward_layernorm_1"),
             self.norm(sparse, f"{layer}.post_feedforward_layernorm_2"),
@@ -142,4 +145,14 @@ FAMILY = Family(
     keep_in_fp32=("router",),
     implements=("final_logit_softcapping", "use_bidirectional_attention", "per_layer_config"),
     spare=r".*\.self_attn\.[kv]_(proj|norm)\..*",  # in layers that share a KV cache
+)
+# The 12B model: the same text model, with no per-layer embeddings.
+UNIFIED_FAMILY = replace(
+    FAMILY,
+    defaults={
+        **FAMILY.defaults,
+        "hidden_size_per_layer_input": 0,
+        "max_position_embeddings": 262144,
+        "sliding_window": 1024,
+    },
 )

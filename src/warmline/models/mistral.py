@@ -1,4 +1,4 @@
-"""Mistral: Llama with a sliding window."""
+"""Mistral, Ministral 8B and Mistral Small: Llama with a sliding window in any of its layers."""
 
 from warmline.models.family import Family
 from warmline.models.layers.decoder import Decoder

@@ -1,18 +1,17 @@
 """Mixtral: Mistral with a mixture of experts."""
 
 from warmline.models.family import Family
+from warmline.models.layers import moe
 from warmline.models.mistral import Mistral
-from warmline.program.ops import Value
+from warmline.program.ops import Routing, Value
 
 
 class Mixtral(Mistral):
     def feed_forward(self, x: Value, layer: str, index: int) -> Value:
         config, name = self.config, f"{layer}.block_sparse_moe"
-        count, top_k = config.experts(8, 2)
-        route = self.t.route(self.t.linear(x, f"{name}.gate", count), top_k, sums_to_one=True)
-        return self.experts(
-            x, route, name, count, config.size("intermediate_size"), ("w1", "w3", "w2")
-        )
+        routing, width = Routing(*config.experts(8, 2)), config.size("intermediate_size")
+        route = moe.router(self, x, f"{name}.gate", routing)
+        return moe.routed_experts(self, x, route, name, routing.experts, width, moe.NUMBERED)
 
 
 DEFAULTS = {

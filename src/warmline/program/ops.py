@@ -103,6 +103,10 @@ class Module(Op):
         return [self.weight]
 
     @property
+    def biases(self) -> list[Tensor]:
+        return [self.bias] if self.bias else []
+
+    @property
     def channels(self) -> int:
         """The length of a per-channel scale or bias: the output's width, or a norm's weight's."""
         return self.weight.shape[0] if isinstance(self, Norm) else self.output.width
@@ -130,8 +134,11 @@ class Experts(Module):
 
     @property
     def weights(self) -> list[Tensor]:
-        head, _, tail = self.weight.name.rpartition(".0.")
-        return [replace(self.weight, name=f"{head}.{i}.{tail}") for i in range(self.count)]
+        return self._for_each_expert(self.weight)
+
+    @property
+    def biases(self) -> list[Tensor]:
+        return self._for_each_expert(self.bias) if self.bias else []
 
     @property
     def slots(self) -> int:
@@ -141,6 +148,10 @@ class Experts(Module):
     @property
     def shares_input(self) -> bool:
         return self.inputs[0].width == self.weight.shape[1]
+
+    def _for_each_expert(self, first: Tensor) -> list[Tensor]:
+        head, _, tail = first.name.rpartition(".0.")
+        return [replace(first, name=f"{head}.{i}.{tail}") for i in range(self.count)]
 
 
 @dataclass(frozen=True)
@@ -172,6 +183,14 @@ class Rope(Op):
 
 
 @dataclass(frozen=True)
+class AttentionTemperature(Op):
+    """Llama 4's factor on the queries, one per row: 1 + beta * ln(1 + position // period)."""
+
+    beta: float
+    period: int
+
+
+@dataclass(frozen=True)
 class Add(Op):
     pass
 
@@ -185,6 +204,13 @@ class Activate(Op):
 
 
 @dataclass(frozen=True)
+class ClampedSwiglu(Activate):
+    """gpt-oss's: act(min(gate, bound)) * (clamp(up, -bound, bound) + 1)."""
+
+    bound: float = field(kw_only=True)
+
+
+@dataclass(frozen=True)
 class StridedSlice(Op):
     """From every `period` columns, the same few, which start at `offset`."""
 
@@ -193,10 +219,34 @@ class StridedSlice(Op):
 
 
 @dataclass(frozen=True)
-class Route(Op):
-    """The likeliest experts' numbers, then their probabilities, times any second input."""
+class Routing:
+    """How a mixture of experts turns router logits into k experts and their weights.
 
-    sums_to_one: bool
+    A softmax over the top k logits alone equals a softmax over all of them, then `normalize`.
+    """
+
+    experts: int
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True  # divides the top k scores by their sum plus `epsilon`
+    epsilon: float = 0.0
+    scale: float = 1.0  # routed_scaling_factor, which is applied last
+    # DeepSeek's group-limited routing: experts are chosen only from the best `top_groups`.
+    groups: int = 1
+    top_groups: int = 1
+    group_top_k: int = 2  # a group's score is the sum of this many of its best experts' scores
+
+
+@dataclass(frozen=True)
+class Route(Op):
+    """From router logits to the top k experts' indices, followed by their weights.
+
+    Up to two more inputs have one number per expert. A correction bias is added to the scores to
+    choose experts, but not to weight them. Expert scales, which come last, multiply the weights.
+    """
+
+    routing: Routing
+    has_correction_bias: bool
 
 
 @dataclass(frozen=True)
@@ -218,6 +268,8 @@ class Attention(Stateful):
     scale: float
     window: int | None = None  # the sliding window: positions that a query sees, its own included
     lag: int = 0  # a draft head has no rows for a sequence's first `lag` positions
+    soft_cap: float | None = None  # scores become soft_cap * tanh(score / soft_cap)
+    has_sinks: bool = False  # the last input: one more logit per head, in the softmax's denominator
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class Program:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [tensor for op in self.modules for tensor in (*op.weights, op.bias) if tensor]
+        return [tensor for op in self.modules for tensor in (*op.weights, *op.biases)]
 
     @property
     def position_tables(self) -> list[Tensor]:

@@ -53,19 +53,26 @@ class Tracer:
         offsets = Tensor(f"{name}.bias", (width,)) if bias else None
         return self._record(ops.Linear((x,), self._next(width), name, weight, offsets))
 
-    def experts(
-        self, x: Value, route: Value, name: str, count: int, shape: tuple[int, int]
-    ) -> Value:
-        """`name` has a * for an expert's number."""
-        weight = Tensor(f"{name.replace('*', '0')}.weight", shape)
-        output = self._next(route.width // 2 * shape[0])
-        return self._record(ops.Experts((x, route), output, name, weight, None, count))
-
     def route(
-        self, logits: Value, top_k: int, sums_to_one: bool, gains: Value | None = None
+        self,
+        logits: Value,
+        routing: ops.Routing,
+        correction_bias: Value | None = None,
+        expert_scales: Value | None = None,
     ) -> Value:
-        inputs = (logits, gains) if gains else (logits,)
-        return self._record(ops.Route(inputs, self._next(2 * top_k), sums_to_one))
+        inputs = tuple(x for x in (logits, correction_bias, expert_scales) if x)
+        output = self._next(2 * routing.top_k)
+        return self._record(ops.Route(inputs, output, routing, correction_bias is not None))
+
+    def experts(
+        self, x: Value, route: Value, name: str, count: int, shape: tuple[int, int], bias: bool
+    ) -> Value:
+        """`name` has a * for an expert's index."""
+        first = name.replace("*", "0")
+        weight = Tensor(f"{first}.weight", shape)
+        offsets = Tensor(f"{first}.bias", shape[:1]) if bias else None
+        output = self._next(route.width // 2 * shape[0])
+        return self._record(ops.Experts((x, route), output, name, weight, offsets, count))
 
     def combine_experts(self, x: Value, route: Value) -> Value:
         return self._record(ops.CombineExperts((x, route), self._next(2 * x.width // route.width)))
@@ -102,11 +109,22 @@ class Tracer:
     def rope(self, x: Value, table: Value, head_size: int) -> Value:
         return self._record(ops.Rope((x, table), self._next(x.width), head_size))
 
+    def attention_temperature(self, beta: float, period: int) -> Value:
+        return self._record(ops.AttentionTemperature((), self._next(1), beta, period))
+
     def add(self, a: Value, b: Value) -> Value:
         return self._record(ops.Add((a, b), self._next(a.width)))
 
     def activate(self, x: Value, kind: ops.ActivationKind, times: Value | None = None) -> Value:
         return self._record(ops.Activate((x, times) if times else (x,), self._next(x.width), kind))
+
+    def clamped_swiglu(self, gate: Value, up: Value, alpha: float, bound: float) -> Value:
+        """Its activation is x * sigmoid(alpha * x), which is silu(alpha * x) / alpha."""
+        output = self._next(gate.width)
+        return self._record(ops.ClampedSwiglu((gate, up), output, "silu", 1 / alpha, bound=bound))
+
+    def scale(self, x: Value, factor: float) -> Value:
+        return x if factor == 1 else self.concat(x, factor=factor)
 
     def multiply(self, x: Value, times: Value) -> Value:
         return self.activate(x, "none", times)
@@ -128,10 +146,14 @@ class Tracer:
         scale: float,
         window: int | None = None,
         lag: int = 0,
+        *,
+        soft_cap: float | None = None,
+        sinks: Value | None = None,
     ) -> Value:
         state, output = ops.PagedState(k.width // head_size, head_size, window), self._next(q.width)
+        inputs, layer = (q, k, v, sinks) if sinks else (q, k, v), next(self._layers)
         return self._record(
-            ops.Attention((q, k, v), output, next(self._layers), state, scale, window, lag)
+            ops.Attention(inputs, output, layer, state, scale, window, lag, soft_cap, bool(sinks))
         )
 
     def attention_as(self, q: Value, earlier: Value) -> Value:

@@ -103,7 +103,7 @@ def _read_head(
     network = Network(
         folder, tuple(head.programs), target.checkpoint, {}, frozenset(source.borrowed), True
     )
-    declared = [t for module in network.modules for t in (*module.weights, module.bias) if t]
+    declared = [t for module in network.modules for t in (*module.weights, *module.biases)]
     used = {tensor.name for tensor in declared}
     has_copies = source.config.flag("tie_weights", False)
     for name in () if has_copies else source.tensors:

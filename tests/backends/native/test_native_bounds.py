@@ -184,7 +184,15 @@ def attention(a, n, k):
     numbers = map(a.number, (n, 0.1, a.choice([1, 20, 2**30 - 1]), a.choice([0, 1])))
     cache = a.state(k * native.head_cache_bytes(n, format))
     q, keys, values, y = map(a.each, (width, n * k, n * k, width))
-    return Stage.attention(q, keys, values, *numbers, cache, format, y)
+    soft_cap, sinks = a.choice([0.0, 5.0]), a.vector(width // n, True)
+    return Stage.attention(q, keys, values, *numbers, cache, format, y, soft_cap, sinks)
+
+
+def route(a, n, k):
+    flags, experts = [a.choice([False, True]) for _ in range(2)], 4 * n + 4
+    routing = native.Routing(*flags, 0.0, 1.0, *map(a.number, (4, a.choice([2, 4]), 2)))
+    bias, scales = a.vector(experts, True), a.vector(experts, True)
+    return RowOp.route(a.each(experts), routing, bias, scales, a.each(2 * k))
 
 
 def convolve(a, n, k):
@@ -204,7 +212,7 @@ def store(a, n):
 
 
 OPS = {
-    **{f.__name__: f for f in (embed, norm, quantize, activate)},
+    **{f.__name__: f for f in (embed, norm, quantize, activate, route)},
     **{f.__name__: f for f in (linears, experts, attention, convolve, delta_rule)},
     "angles": lambda a, n, k: RowOp.angles(a.vector(n), a.number(1.0), a.each(2 * n)),
     "rope": lambda a, n, k: RowOp.rope(
@@ -214,7 +222,10 @@ OPS = {
     "pick": lambda a, n, k: RowOp.pick(
         a.each(k * (n + 3)), a.number(n + 3), a.number(3), a.each(k * n)
     ),
-    "route": lambda a, n, k: RowOp.route(a.each(n + 2), a.vector(n + 2, True), True, a.each(2 * k)),
+    "temperature": lambda a, n, k: RowOp.attention_temperature(0.1, a.number(n), a.each(1)),
+    "clamped_swiglu": lambda a, n, k: RowOp.clamped_swiglu(
+        a.each(n), a.each(n), 0.5, a.number(7.0), a.each(n)
+    ),
     "mix": lambda a, n, k: RowOp.mix(a.each(k * n), a.each(2 * k), a.each(n)),
     "select": lambda a, n, k: RowOp.select(a.each(n), a.each(n)),
     "join": lambda a, n, k: RowOp.join([a.each(n), a.each(k)], 2.0, a.each(n + k)),

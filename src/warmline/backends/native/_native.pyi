@@ -88,6 +88,19 @@ class Patch:
 class Adapter:
     def __init__(self, patches: list[Patch], /) -> None: ...
 
+class Routing:
+    def __init__(
+        self,
+        is_sigmoid: bool,
+        normalize: bool,
+        epsilon: float,
+        scale: float,
+        groups: int,
+        top_groups: int,
+        group_top_k: int,
+        /,
+    ) -> None: ...
+
 class RowOp:
     @staticmethod
     def embed(
@@ -95,6 +108,8 @@ class RowOp:
     ) -> RowOp: ...
     @staticmethod
     def angles(frequencies: _Array, factor: float, y: _Array, /) -> RowOp: ...
+    @staticmethod
+    def attention_temperature(beta: float, period: int, y: _Array, /) -> RowOp: ...
     @staticmethod
     def rope(x: _Array, angles: _Array, head_size: int, y: _Array, /) -> RowOp: ...
     @staticmethod
@@ -114,11 +129,22 @@ class RowOp:
         kind: Activation, x: _Array, times: _Array | None, limit: float, y: _Array
     ) -> RowOp: ...
     @staticmethod
+    def clamped_swiglu(
+        gate: _Array, up: _Array, limit: float, bound: float, y: _Array, /
+    ) -> RowOp: ...
+    @staticmethod
     def quantize(x: _Array, factors: _Array, route: _Array | None, y: _Array, /) -> RowOp: ...
     @staticmethod
     def pick(x: _Array, period: int, offset: int, y: _Array, /) -> RowOp: ...
     @staticmethod
-    def route(logits: _Array, gains: _Array | None, sums_to_one: bool, y: _Array, /) -> RowOp: ...
+    def route(
+        logits: _Array,
+        routing: Routing,
+        correction_bias: _Array | None,
+        expert_scales: _Array | None,
+        y: _Array,
+        /,
+    ) -> RowOp: ...
     @staticmethod
     def mix(x: _Array, route: _Array, y: _Array, /) -> RowOp: ...
     @staticmethod
@@ -152,6 +178,8 @@ class Stage:
         format: CacheFormat,
         y: _Array,
         /,
+        soft_cap: float = 0,
+        sinks: _Array | None = None,
     ) -> Stage: ...
     @staticmethod
     def convolve(

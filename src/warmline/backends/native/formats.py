@@ -64,7 +64,7 @@ class WeightLayout:
     def _add(self, module: Module) -> None:
         dtype, key = self.plan[module.name], self.weight_key(module)
         if module.bias:
-            self.arrays.add(bias_key(module), module.bias.shape)
+            self.arrays.add(bias_key(module), (len(module.biases), *module.bias.shape))
         if isinstance(module, Norm | Vector):
             self.arrays.add(key, (math.prod(module.weight.shape),))
             return
@@ -116,7 +116,12 @@ class PackedWeights:
         format, bias = _native.Format[self.layout.plan[module.name]], self.bias(module)
         return [
             _native.Weights(
-                format, inputs, outputs, panels, None if scales is None else scales[i], bias
+                format,
+                inputs,
+                outputs,
+                panels,
+                None if scales is None else scales[i],
+                None if bias is None else bias[i],
             )
             for i, panels in enumerate(self.weight(module))
         ]

@@ -35,10 +35,22 @@ class Lowering:
         x, y = [self.buffers[value] for value in run[0].inputs], self.buffers[run[0].output]
         match op := run[0]:
             case ops.Attention():
+                sinks, cap = x.pop() if op.has_sinks else None, op.soft_cap or 0
                 k, v = x[1:] or (None, None)
                 size, window, cache = op.state.head_size, op.window or ANY_ROWS, self._state(op)
                 return Stage.attention(
-                    x[0], k, v, size, op.scale, window, op.lag, cache, self.cache_format, y
+                    x[0],
+                    k,
+                    v,
+                    size,
+                    op.scale,
+                    window,
+                    op.lag,
+                    cache,
+                    self.cache_format,
+                    y,
+                    cap,
+                    sinks,
                 )
             case ops.CausalConv1d():
                 return Stage.convolve(x[0], x[1], op.state.head_size, self._state(op), y)
@@ -98,12 +110,17 @@ class Lowering:
             case ops.Norm():
                 weight, bias = self.weights.weight(op), self.weights.bias(op)
                 return RowOp.norm(self._index(op), x[0], weight, bias, op.centre, op.epsilon, y)
+            case ops.AttentionTemperature():
+                return RowOp.attention_temperature(op.beta, op.period, y)
+            case ops.ClampedSwiglu():
+                return RowOp.clamped_swiglu(x[0], x[1], op.limit, op.bound, y)
             case ops.Activate():
                 return RowOp.activate(_native.Activation[op.kind], x[0], second, op.limit, y)
             case ops.StridedSlice():
                 return RowOp.pick(x[0], op.period, op.offset, y)
             case ops.Route():
-                return RowOp.route(x[0], second, op.sums_to_one, y)
+                bias = x.pop(1) if op.has_correction_bias else None
+                return RowOp.route(x[0], _routing(op.routing), bias, x[1] if x[1:] else None, y)
             case ops.CombineExperts():
                 return RowOp.mix(x[0], x[1], y)
             case ops.Concat():
@@ -120,6 +137,11 @@ class Lowering:
             case Select() if self.selected_from:
                 return RowOp.select(self.selected_from[op.output], y)
         raise NotImplementedError(f"no native kernel for {type(op).__name__}")
+
+
+def _routing(routing: ops.Routing) -> _native.Routing:
+    weighting = (routing.scoring == "sigmoid", routing.normalize, routing.epsilon, routing.scale)
+    return _native.Routing(*weighting, routing.groups, routing.top_groups, routing.group_top_k)
 
 
 def fused(scheduled: Sequence[ops.Op]) -> list[list[ops.Op]]:

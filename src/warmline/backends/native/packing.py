@@ -27,7 +27,7 @@ def pack(
     for module in watch(layout.modules):
         bias, scales = packed.bias(module), packed.scales(module)
         if module.bias and bias is not None:
-            bias[:] = checkpoint.read(module.bias)
+            bias[:] = [*map(checkpoint.read, module.biases)]
         if isinstance(module, Norm | Vector):
             packed.weight(module)[:] = checkpoint.read(module.weight).ravel()
         elif scales is None:

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from warmline.backends.torch.adapters import AdapterBank, DevicePatch, LoraScope
 from warmline.backends.torch.batch import Rows
+from warmline.backends.torch.router import route
 from warmline.backends.torch.weights import Weight
 from warmline.engine.step import BLOCK_TOKENS
 from warmline.program import ops
@@ -92,7 +93,9 @@ class Interpreter:
                 return weight.values.expand(len(rows.slot), -1)
             case ops.Experts():
                 slots = x[0].unflatten(1, (-1, op.weight.shape[1])).expand(-1, op.slots, -1)
-                return kernels.experts(slots, x[1][:, : op.slots].long(), weight)
+                chosen = x[1][:, : op.slots].long()
+                y = kernels.experts(slots, chosen, weight)
+                return y if weight.bias is None else y + weight.bias[chosen].flatten(1)
             case ops.Norm():
                 y = kernels.norm(x[0], weight.values, weight.bias, op.centre, op.epsilon)
                 for patch, uses_patch in self._patches(op, rows, scope):
@@ -148,8 +151,9 @@ class Interpreter:
         match op:
             case ops.Attention():
                 angles = x.pop() if len(x) > len(op.inputs) else None
+                sinks = x.pop()[0] if op.has_sinks else None
                 queries = self._kernels.rope_and_store(op, x, angles, cache, rows)
-                return self._kernels.paged_attention(op, queries, cache, rows)
+                return self._kernels.paged_attention(op, queries, cache, rows, sinks)
             case ops.DeltaRule():
                 return self._kernels.delta_rule(op, *_delta_inputs(op.state, *x), cache, rows)
             case ops.Keep():
@@ -168,6 +172,11 @@ class Interpreter:
         match op:
             case ops.Add():
                 return x[0] + x[1]
+            case ops.ClampedSwiglu():
+                gate, up = x[0].clamp(max=op.bound), x[1].clamp(-op.bound, op.bound)
+                return gate * (gate / op.limit).sigmoid() * (up + 1)
+            case ops.AttentionTemperature():
+                return 1 + op.beta * (rows.position[:, None].clamp(min=0) // op.period).log1p()
             case ops.Activate():
                 activation = _ACTIVATIONS[op.kind]
                 y = activation(x[0]) if op.limit == 1 else activation(x[0] / op.limit) * op.limit
@@ -186,11 +195,7 @@ class Interpreter:
                 y = x[0].new_full((len(x[0]), op.output.width), -1e30)
                 return y.index_copy(1, self._constants[op.output.source], x[0])
             case ops.Route():
-                weights, chosen = x[0].softmax(1).topk(op.output.width // 2)
-                weights = weights / weights.sum(1, keepdim=True) if op.sums_to_one else weights
-                return torch.cat(
-                    [chosen.float(), weights * x[1].gather(1, chosen) if x[1:] else weights], 1
-                )
+                return route(op, *x)
             case ops.CombineExperts():
                 weights = x[1].chunk(2, 1)[1]
                 return (x[0].unflatten(1, (weights.shape[1], -1)) * weights[..., None]).sum(1)

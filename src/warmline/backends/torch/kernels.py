@@ -55,7 +55,9 @@ def rope_and_store(
     return y
 
 
-def paged_attention(op: Attention, queries: Tensor, cache: Tensor, rows: Rows) -> Tensor:
+def paged_attention(
+    op: Attention, queries: Tensor, cache: Tensor, rows: Rows, sinks: Tensor | None = None
+) -> Tensor:
     size, heads = op.state.head_size, op.state.heads
     group, width = queries.shape[1] // size // heads, max(16, next_power_of_2(size))
     height = max(16 if width > 128 else 32, next_power_of_2(group))
@@ -74,7 +76,9 @@ def paged_attention(op: Attention, queries: Tensor, cache: Tensor, rows: Rows) -
         cache,
         table,
         described,
+        sinks,
         op.scale,
+        op.soft_cap or 0.0,
         cache.stride(0),
         table.stride(0),
         op.window or 2**30,

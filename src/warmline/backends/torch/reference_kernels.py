@@ -40,7 +40,9 @@ def rope_and_store(
     return heads[0].flatten(1)
 
 
-def paged_attention(op: Attention, queries: Tensor, cache: Tensor, rows: Rows) -> Tensor:
+def paged_attention(
+    op: Attention, queries: Tensor, cache: Tensor, rows: Rows, sinks: Tensor | None = None
+) -> Tensor:
     y, window = torch.zeros_like(queries), op.window or 2**31
     for own, start, table in _sequences(rows, op.state.group):
         query_at = torch.arange(own.stop - own.start, device=y.device) + start - op.lag
@@ -55,11 +57,29 @@ def paged_attention(op: Attention, queries: Tensor, cache: Tensor, rows: Rows) -
         distance = query_at[:, None] - key_at
         heads = queries[own].unflatten(1, (-1, op.state.head_size)).transpose(0, 1)
         mask = (distance >= 0) & (distance < window)
-        mixed = functional.scaled_dot_product_attention(
-            heads, keys, values, mask, scale=op.scale, enable_gqa=True
-        )
+        if sinks is None and not op.soft_cap:
+            mixed = functional.scaled_dot_product_attention(
+                heads, keys, values, mask, scale=op.scale, enable_gqa=True
+            )
+        else:
+            mixed = _eager_attention(op, heads, keys, values, mask, sinks)
         y[own] = mixed.transpose(0, 1).flatten(1)
     return y
+
+
+def _eager_attention(
+    op: Attention, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sinks: Tensor | None
+) -> Tensor:
+    """With a soft cap or sinks, which PyTorch's fused attention lacks."""
+    keys, values = (x.repeat_interleave(len(queries) // len(x), 0) for x in (keys, values))
+    scores = queries @ keys.mT * op.scale
+    if op.soft_cap:
+        scores = (scores / op.soft_cap).tanh() * op.soft_cap
+    scores = scores.masked_fill(~mask, -torch.inf)
+    total = scores.logsumexp(2, keepdim=True)
+    if sinks is not None:
+        total = total.logaddexp(sinks[:, None, None])
+    return (scores - total).exp() @ values
 
 
 def delta_rule(

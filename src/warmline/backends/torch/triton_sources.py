@@ -81,7 +81,9 @@ def paged_attention(
     cache: Array,
     tables: Array,
     tiles: Array,
+    sinks: Array,
     scale: Array,
+    SOFT_CAP: constexpr,
     BLOCK_STRIDE: constexpr,
     TABLE_STRIDE: constexpr,
     WINDOW: constexpr,
@@ -111,6 +113,8 @@ def paged_attention(
     queries = tl.load(q + at, inside, 0.0).to(cache.dtype.element_ty)
 
     top, mass = tl.full((HEIGHT,), -1e30, tl.float32), tl.zeros((HEIGHT,), tl.float32)
+    if sinks is not None:  # a sink is a first score, whose value is zero
+        top, mass = tl.load(sinks + head * GROUP + lines % GROUP), mass + 1.0
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
     start, end = tl.maximum(first - WINDOW + 1, 0), tl.where(tokens > 0, first + tokens, 0)
     while start < end:
@@ -121,6 +125,8 @@ def paged_attention(
         scores = (
             tl.dot(queries, tl.trans(tl.load(keys, stored, 0.0)), input_precision="ieee") * scale
         )
+        if SOFT_CAP > 0:  # tanh(x) is 2 * sigmoid(2 * x) - 1
+            scores = (2.0 * tl.sigmoid(scores * (2.0 / SOFT_CAP)) - 1.0) * SOFT_CAP
         distance = (first + token)[:, None] - seen[None, :]
         scores = tl.where((distance >= 0) & (distance < WINDOW), scores, float("-inf"))
         highest = tl.maximum(top, tl.max(scores, 1))

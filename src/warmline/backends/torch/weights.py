@@ -9,7 +9,7 @@ from torch import Tensor
 
 from warmline.errors import LoadError
 from warmline.lora.patch import row_runs
-from warmline.program.ops import Module, Norm, Vector
+from warmline.program.ops import Experts, Module, Norm, Vector
 from warmline.system.progress import track
 from warmline.weights.network import Network
 
@@ -46,7 +46,9 @@ def load_weights(network: Network, device: torch.device) -> dict[str, Weight]:
             loaded[key] = Weight(torch.tensor(read(module.weight), device=device).ravel())
         elif key not in loaded:
             loaded[key] = _matrix(module, network, device)
-        bias = torch.tensor(read(module.bias), device=device) if module.bias else None
+        biases = np.array([*map(read, module.biases)])
+        bias = torch.tensor(biases, device=device) if module.bias else None
+        bias = bias if bias is None or isinstance(module, Experts) else bias[0]
         weights[module.name] = loaded[key]._replace(bias=bias)
     return weights
 

@@ -15,6 +15,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 class Decoder:
     norm_weight_offset = 0.0  # 1 for a zero-centred RMSNorm, which scales by 1 + weight
     has_qk_norm = False  # an RMSNorm on each head of the queries and keys
+    has_attention_sinks = False  # a learned logit per head, which takes a share of the softmax
     has_partial_rope = False  # whether it honours partial_rotary_factor
     activation_field = "hidden_act"
 
@@ -33,9 +34,9 @@ class Decoder:
         for index in range(decoder.layers):
             decoder.t.begin_layer(x)
             name = f"model.layers.{index}"
-            x = decoder.layer(x, decoder.norm(x, f"{name}.input_layernorm"), name, index)
+            x = decoder.layer(x, decoder.input_norm(x, name), name, index)
         decoder.t.begin_layer(x)
-        decoder.logits(decoder.norm(x, "model.norm"))
+        decoder.logits(decoder.final_norm(x))
         return decoder.t.program(decoder.context_length)
 
     @property
@@ -57,9 +58,18 @@ class Decoder:
         return self.t.linear(x, "lm_head", vocabulary, tied_to=self._tied("model.embed_tokens"))
 
     def layer(self, x: Value, normed: Value, name: str, index: int) -> Value:
-        x = self.t.add(x, self.token_mixer(normed, name, index))
+        x = self.residual(x, self.token_mixer(normed, name, index))
         normed = self.norm(x, f"{name}.post_attention_layernorm")
-        return self.t.add(x, self.feed_forward(normed, name, index))
+        return self.residual(x, self.feed_forward(normed, name, index))
+
+    def residual(self, x: Value, branch: Value) -> Value:
+        return self.t.add(x, branch)
+
+    def input_norm(self, x: Value, layer: str) -> Value:
+        return self.norm(x, f"{layer}.input_layernorm")
+
+    def final_norm(self, x: Value) -> Value:
+        return self.norm(x, "model.norm")
 
     def norm(self, x: Value, name: str, head_size: int | None = None) -> Value:
         return self.t.rms_norm(
@@ -85,7 +95,12 @@ class Decoder:
             q, k = self.norm(q, f"{name}.q_norm", size), self.norm(k, f"{name}.k_norm", size)
         q, k = self.apply_rope(q, index), self.apply_rope(k, index)
         window = window if window and window < self.context_length else None
-        return self.t.attention(q, k, v, size, self.attention_scale(index), window, self.lag)
+        scale, cap = self.attention_scale(index), self.soft_cap("attn_logit_softcapping")
+        sinks = self.t.vector(f"{name}.sinks", self.heads) if self.has_attention_sinks else None
+        return self.t.attention(q, k, v, size, scale, window, self.lag, soft_cap=cap, sinks=sinks)
+
+    def soft_cap(self, field: str) -> float | None:
+        return self.config.number(field) if self.config.get(field) else None
 
     def o_proj(self, x: Value, name: str) -> Value:
         bias = self.config.flag("attention_bias", False)
@@ -137,22 +152,10 @@ class Decoder:
         t, bias = self.t, self.config.flag("mlp_bias", False)
         gate = t.linear(x, f"{name}.gate_proj", width, bias=bias)
         up = t.linear(x, f"{name}.up_proj", width, bias=bias)
-        active = t.activate(gate, self.activation, times=up)
-        return t.linear(active, f"{name}.down_proj", self.hidden, bias=bias)
+        return t.linear(self.glu(gate, up), f"{name}.down_proj", self.hidden, bias=bias)
 
-    def experts(
-        self,
-        x: Value,
-        route: Value,
-        name: str,
-        count: int,
-        width: int,
-        parts: Sequence[str] = ("gate_proj", "up_proj", "down_proj"),
-    ) -> Value:
-        t, (gate, up, down) = self.t, (f"{name}.experts.*.{part}" for part in parts)
-        gates, ups = (t.experts(x, route, part, count, (width, self.hidden)) for part in (gate, up))
-        active = t.activate(gates, self.activation, times=ups)
-        return t.combine_experts(t.experts(active, route, down, count, (self.hidden, width)), route)
+    def glu(self, gate: Value, up: Value) -> Value:
+        return self.t.activate(gate, self.activation, times=up)
 
     def _tied(self, other: str) -> str | None:
         return other if self.config.flag("tie_word_embeddings", False) else None

@@ -23,8 +23,11 @@ class Rope:
     context_length: int
 
 
-def read_rope(config: Config, head_size: int, may_be_partial: bool = False) -> Rope:
-    rope = _rope_fields(config)
+def read_rope(
+    config: Config, head_size: int, may_be_partial: bool = False, scales_queries: bool = False
+) -> Rope:
+    """The flags say that the caller honours partial_rotary_factor and llama_4_scaling_beta."""
+    rope = rope_fields(config)
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind != "proportional" and (share := rope.number("partial_rotary_factor", 1)) != 1:
         if not may_be_partial or share > 1:
@@ -32,7 +35,7 @@ def read_rope(config: Config, head_size: int, may_be_partial: bool = False) -> R
         head_size = int(head_size * share)
     if head_size % 2 or not head_size:
         raise config.refuse("head_dim", "rotary embeddings need an even head size")
-    if rope.get("llama_4_scaling_beta"):
+    if rope.get("llama_4_scaling_beta") and not scales_queries:
         raise rope.refuse(
             "llama_4_scaling_beta", "it changes the arithmetic, and is not implemented"
         )
@@ -82,7 +85,7 @@ def read_rope(config: Config, head_size: int, may_be_partial: bool = False) -> R
     return Rope(tuple(frequencies.astype(np.float32).tolist()), factor, length)
 
 
-def _rope_fields(config: Config) -> Config:
+def rope_fields(config: Config) -> Config:
     """Newer configs gather these in `rope_parameters`; older ones spread them out."""
     name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     nested = config.get(name, {})
