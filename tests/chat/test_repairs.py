@@ -40,7 +40,7 @@ RULES = {
     "described tools": "{% for t in tools %}{{ t.function.description + '' }}"
     "{% for p in t.function.parameters.properties.values() %}{{ p.type + '' }}{% endfor %}"
     "{% endfor %}",
-    "skips roles": "{% set messages = messages | rejectattr('role', 'in', ['system', 'tool']) %}",
+    "skips roles": "{% set messages = messages | rejectattr('role', 'in', 'system tool') %}",
 }
 RULES["all at once"] = "".join(RULES.values())
 
@@ -107,6 +107,5 @@ def test_arguments_are_shown_the_same_however_a_client_wrote_them():
 
 def test_reasoning_reaches_a_template_under_its_own_name_for_it():
     chat = Chat(messages=[{"role": "assistant", "content": "A", "reasoning_content": "Hm."}])
-    assert (
-        rendered("{% for message in messages %}{{ message.thinking }}{% endfor %}", chat) == "Hm."
-    )
+    source = "{% for message in messages %}{{ message.thinking }}{% endfor %}"
+    assert rendered(source, chat) == "Hm."

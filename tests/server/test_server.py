@@ -521,14 +521,10 @@ def said(role="user", **fields):
 @pytest.mark.parametrize(
     ("route", "fields", "cause"),
     [
-        ("chat/completions", {"verbosity": "low"}, "verbosity"),
         ("chat/completions", said("assistant", audio={"id": "a"}), "audio"),
-        ("chat/completions", said("assistant", function_call={"name": "f"}), "function_call"),
-        ("chat/completions", said("assistant", tool_calls=[{"type": "custom"}]), "custom"),
         ("responses", {"input": None}, "give input"),
         ("responses", {"input": [{"type": "web_search_call"}]}, "^input.0.type.*web_search_call"),
         ("responses", {"include": ["message.output_text.logprobs"]}, "include"),
-        ("responses", {"text": {"verbosity": "low"}}, "verbosity"),
         ("responses", {"reasoning": {"context": "all_turns"}}, "context"),
         ("responses", {"prompt_cache_options": {"prewarm": True}}, "prewarm"),
         ("messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),

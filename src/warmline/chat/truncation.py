@@ -9,35 +9,35 @@ TEMPLATE_CHARACTERS = 16  # about what a template adds to a message
 
 
 def drop_oldest(messages: Messages, stride: int, fits: Callable[[Messages], bool]) -> Messages:
-    """Drops the oldest turns, and then the last turn's oldest tool results with their calls.
+    """Drops the oldest turns; and within a turn, the oldest tool results with their calls.
 
-    The system message, the last question and the last result stay, even if they don't fit.
+    The system message, the last question and its last result stay, even if they don't fit.
     Cuts are tried about `stride` characters apart, counted from the start. So a cut stays where it
     is for several turns, and the prefix cache stays valid for as long.
     """
     roles = [message["role"] for message in messages]
     first = next((i for i, role in enumerate(roles) if role not in ("system", "developer")), 0)
-    question = max((i for i, role in enumerate(roles) if role == "user"), default=first - 1)
+    questions = [index for index, role in enumerate(roles) if role == "user"]
 
     def shown(cut: int) -> Messages:
-        if cut <= max(question, first):
+        if cut == first or roles[cut] == "user":
             return messages[:first] + messages[cut:]
-        asked = messages[question : question + 1] if question >= first else []
-        return messages[:first] + asked + _from_result(messages[question + 1 :], cut - question - 1)
+        question = [messages[index] for index in questions if index < cut][-1:]
+        return messages[:first] + question + _from_result(messages, cut)
 
-    places = list(_cut_places(messages, first, question))
+    places = list(_cut_places(messages, first))
     coarse = {characters // stride: index for index, characters in reversed(places)}
-    cuts = sorted({first, max(question, first), *coarse.values()})
+    cuts = sorted({first, *questions[-1:], *coarse.values()})
     cuts += [index for index, _ in places if index > cuts[-1]]
     return shown(cuts[bisect_left(cuts[:-1], True, key=lambda cut: fits(shown(cut)))])
 
 
-def _cut_places(messages: Messages, first: int, question: int) -> Iterator[tuple[int, int]]:
+def _cut_places(messages: Messages, first: int) -> Iterator[tuple[int, int]]:
     """The index of each message that may be the oldest one shown, and the characters before it."""
     characters = 0
     for index in range(first, len(messages)):
         message = messages[index]
-        if message["role"] == "user" or (message["role"] == "tool" and index > question):
+        if message["role"] in ("user", "tool"):
             yield index, characters
         calls = str(message.get("tool_calls", ""))
         characters += len(message["content"]) + len(calls) + TEMPLATE_CHARACTERS

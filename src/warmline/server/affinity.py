@@ -12,7 +12,9 @@ from warmline.storage.transcripts import Transcripts
 
 OPENING = 512  # characters or tokens, of a plain prompt that later ones add to
 
-_STORED = re.compile(r"/v1/(session|response)s/(.+?)(/fork|/rewind)?", re.DOTALL)
+_STORED = re.compile(
+    r"/v1/(session|response(?=s/resp_))s/(.+?)(/fork|/rewind|/cancel|/input_items)?", re.DOTALL
+)
 
 
 def conversation_of(path: str, body: bytes, transcripts: Transcripts) -> str:
@@ -34,4 +36,4 @@ def _opening(path: str, fields: Any, transcripts: Transcripts) -> object:
         messages = transcripts.get(ids["response"], "response").messages
     if isinstance(messages, list):
         return next((content_text(m["content"]) for m in messages if m.get("role") == "user"), None)
-    return messages or fields["prompt"][:OPENING]
+    return messages or (fields.get("input_prefix") or fields["prompt"])[:OPENING]

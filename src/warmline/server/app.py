@@ -1,6 +1,7 @@
 """Puts the routes together, and runs them until a signal comes."""
 
 import asyncio
+import difflib
 import signal
 import socket
 from collections.abc import Callable
@@ -10,12 +11,13 @@ import uvicorn
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse
+from fastapi.routing import APIRoute
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from warmline.errors import EngineError, InputError, StorageError
-from warmline.server import adapters, information, sessions
+from warmline.server import adapters, infill, information, sessions
 from warmline.server.anthropic import messages
 from warmline.server.failures import Failure
 from warmline.server.guard import Access, guarded
@@ -26,6 +28,19 @@ from warmline.server.wire import failure_response, refuse_odd_numbers
 PAGE = Path(__file__).with_name("page")
 # Even if a model's output were taken for markup, it could load and run nothing.
 PAGE_POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'"
+ROUTERS = [
+    api.router
+    for api in (
+        chat_completions,
+        completions,
+        responses,
+        messages,
+        infill,
+        sessions,
+        adapters,
+        information,
+    )
+]
 
 
 def make_app(served: Served) -> ASGIApp:
@@ -33,16 +48,8 @@ def make_app(served: Served) -> ASGIApp:
         title="Warmline", docs_url=None, redoc_url=None, dependencies=[Depends(refuse_odd_numbers)]
     )
     app.state.served = served
-    for api in (
-        chat_completions,
-        completions,
-        responses,
-        messages,
-        sessions,
-        adapters,
-        information,
-    ):
-        app.include_router(api.router)
+    for router in ROUTERS:
+        app.include_router(router)
     app.mount("/page", StaticFiles(directory=PAGE))
     page = (PAGE / "index.html").read_bytes()
 
@@ -51,6 +58,8 @@ def make_app(served: Served) -> ASGIApp:
         return HTMLResponse(page, headers={"content-security-policy": PAGE_POLICY})
 
     async def on_error(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException) and error.status_code in (404, 405):
+            error = _no_route(error.status_code, request.method, request.scope["path"])
         return failure_response(error, request.scope["path"])
 
     expected = (
@@ -64,6 +73,20 @@ def make_app(served: Served) -> ASGIApp:
     for kind in (*expected, Exception):
         app.add_exception_handler(kind, on_error)
     return app
+
+
+def _no_route(status: int, method: str, path: str) -> Failure:
+    """Most often a base URL has one `/v1` too many or too few, so the nearest route is named."""
+    routes = [
+        f"{verb} {route.path_format}"
+        for router in ROUTERS
+        for route in router.routes
+        if isinstance(route, APIRoute) and route.include_in_schema
+        for verb in route.methods or ()
+    ]
+    asked = f"{method} {path[:200]}"
+    (nearest,) = difflib.get_close_matches(asked, routes, n=1, cutoff=0)
+    return Failure(status, f"there is no route {asked}; the nearest is {nearest}", "unknown_url")
 
 
 class DrainingServer(uvicorn.Server):

@@ -47,6 +47,7 @@ async def metrics(served: Server) -> Response:
 
 
 @router.get("/v1/models")
+@router.get("/v1/models/", include_in_schema=False)
 async def list_models(
     served: Server,
     after_id: str | None = None,

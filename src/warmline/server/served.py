@@ -17,6 +17,7 @@ from warmline.engine.request import Request
 from warmline.errors import InputError
 from warmline.outputs import CompletionOutput, RequestOutput
 from warmline.runtime.loaded_model import LoadedModel
+from warmline.server.background import BackgroundResponses
 from warmline.server.failures import Failure
 from warmline.server.metrics import Metrics
 
@@ -54,6 +55,7 @@ class Served:
     ) -> None:
         self.loaded, self.names = loaded, list(names)
         self.lora_dir = lora_dir.resolve() if lora_dir else None
+        self.background = BackgroundResponses(loaded.sessions)
         self.started = int(time.time())
         self.metrics = Metrics(loaded, self.names[0])
         for name in loaded.adapters.by_name:

@@ -43,7 +43,7 @@ class _Message:
         model = served.pick(body.model)
         chat = replace(body.chat(), adapter=model.adapter)
         self._turn = Turn(served.loaded, chat, body.sampling_params(), is_streamed=body.stream)
-        self._served, self._usage, self._max_tokens = served, Usage(), body.max_tokens
+        self._served, self._usage = served, Usage()
         self._omits_thinking = body.thinking.get("display") == "omitted"
         id = f"msg_{self._turn.request.id}"
         self._head: Json = {"id": id, "type": "message", "role": "assistant", "model": model.name}
@@ -94,7 +94,7 @@ class _Message:
             return {"stop_reason": "stop_sequence", "stop_sequence": output.stop_reason}
         reason = "tool_use" if self._turn.replies[0].calls else "end_turn"
         if output.finish_reason == "length":
-            is_capped = self._usage.completion_tokens == self._max_tokens
+            is_capped = self._usage.completion_tokens == self._turn.request.params.max_tokens
             reason = "max_tokens" if is_capped else "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": None}
 

@@ -12,12 +12,15 @@ from warmline.chat.conversation import Chat
 from warmline.errors import InputError
 from warmline.inputs.chat_template import content_text
 from warmline.sampling_params import SamplingParams
+from warmline.server.conventions import (
+    OutputFormat,
+    SamplingFields,
+    TemplateFields,
+    without_billing_header,
+)
 from warmline.server.failures import refuse
-from warmline.server.openai.fields import OutputFormat, TopP
 from warmline.server.wire import Body, Json
 
-# Claude Code starts the system prompt with this. It changes each time, and would defeat the cache.
-BILLING_HEADER = "x-anthropic-billing-header"
 # Starts a signature that carries omitted thinking back to the model. It is encoded, not secret.
 SIGNATURE_PREFIX = "warmline:"
 
@@ -147,7 +150,7 @@ class ContextManagement(Body):
     edits: list[ContextEdit] = Field(default_factory=list)
 
 
-class CountBody(Body):
+class CountBody(TemplateFields):
     unsupported: ClassVar = {
         "mcp_servers": ([],),
         "resumption": ({"type": "disabled"},),
@@ -162,43 +165,31 @@ class CountBody(Body):
     thinking: Json = Field(default_factory=dict)
     output_config: OutputConfig = OutputConfig()
     context_management: ContextManagement = ContextManagement()
-    cache_salt: str | None = None
 
     def chat(self) -> Chat:
         system = content_text(self.system)
-        if system.startswith(BILLING_HEADER):
-            system = system.partition("\n")[2]
-        messages, choice = list(_plain(self.messages)), self.tool_choice
-        variables: Json = {}
-        if self.thinking:
-            variables["enable_thinking"] = self.thinking.get("type") != "disabled"
-        if self.output_config.effort:
-            variables["reasoning_effort"] = self.output_config.effort
+        opening = [{"role": "system", "content": system}] if system else []
+        messages, choice = [*opening, *_plain(self.messages)], self.tool_choice
+        thinks = self.thinking.get("type") != "disabled" if self.thinking else None
+        last = messages[-1]
         return Chat(
-            messages=[{"role": "system", "content": system}, *messages] if system else messages,
+            messages=without_billing_header(messages),
             tools=[{"type": "function", "function": tool.function()} for tool in self.tools],
             tool_choice=choice.type if choice.type in ("auto", "none") else "required",
             allowed_tools=[choice.name] if choice.type == "tool" else None,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
-            continue_final_message=messages[-1]["role"] == "assistant",
-            variables=variables,
+            continue_final_message=last["role"] == "assistant" and "tool_calls" not in last,
+            variables=self.variables(self.output_config.effort, thinks),
             cache_salt=self.cache_salt,
         )
 
 
-class MessageBody(CountBody):
-    max_tokens: int = Field(ge=0)
+class MessageBody(CountBody, SamplingFields):
+    max_tokens: int
     stream: bool = False
     stop_sequences: list[str] | None = None
-    temperature: float | None = None
-    top_p: TopP | None = None
-    top_k: int | None = None
     output_format: OutputFormat | None = None  # its earlier name
 
     def sampling_params(self) -> SamplingParams:
         format = self.output_config.format or self.output_format
-        return SamplingParams(
-            **self.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"}),
-            stop=self.stop_sequences,
-            structured_outputs=format.structured_outputs() if format else None,
-        )
+        return self.settings(self.max_tokens, format, stop=self.stop_sequences)

@@ -16,12 +16,13 @@ from warmline.chat.turn import Turn
 from warmline.errors import InputError
 from warmline.inputs.chat_template import content_text
 from warmline.outputs import CompletionOutput
+from warmline.server.conventions import TemplateFields, without_billing_header
 from warmline.server.failures import refuse
 from warmline.server.openai.fields import (
     DONE,
     Sampled,
+    function_call,
     read_tool_choice,
-    reasoning_variables,
     spoken_text,
     usage_body,
 )
@@ -32,26 +33,46 @@ router = APIRouter()
 
 
 class ChatMessage(Body):
-    unsupported: ClassVar = {"audio": (), "function_call": ()}
+    unsupported: ClassVar = {"audio": ()}
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[Json] = ""
     refusal: str = ""
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[Json] | None = None
+    tool_calls: list[Json] = Field(default_factory=list)
+    function_call: Json | None = None  # with the role "function", the earlier form of tool calls
 
     def plain(self) -> Json:
-        if self.role != "assistant" and "content" not in self.model_fields_set:
+        if self.role not in ("assistant", "function") and "content" not in self.model_fields_set:
             raise InputError(f"a {self.role} message has no content")
-        if any(call.get("type") == "custom" for call in self.tool_calls or ()):
-            raise refuse("a custom tool call", "only function tools can be used")
-        message = self.model_dump(exclude_none=True, exclude={"reasoning", "refusal"})
+        rewritten = {"reasoning", "refusal", "tool_calls", "function_call"}
+        message = self.model_dump(exclude_none=True, exclude=rewritten)
+        message["role"] = "tool" if self.role == "function" else self.role
         message["content"] = spoken_text(self.content) or self.refusal
+        calls = [*map(_as_function_call, self.tool_calls)]
+        if self.function_call:
+            calls.append({"type": "function", "function": self.function_call})
+        if calls:
+            message["tool_calls"] = calls
         return {"reasoning_content": self.reasoning} | message if self.reasoning else message
 
 
-class ChatFields(Body):
+def _as_function_call(call: Json) -> Json:
+    """A custom tool's call, from a conversation begun elsewhere, has one text for arguments."""
+    if not isinstance(custom := call.get("custom"), dict):
+        return call
+    return function_call(call.get("id", ""), custom.get("name"), {"input": custom.get("input")})
+
+
+class Reasoning(Body):
+    """OpenRouter's."""
+
+    effort: str | None = None
+    enabled: bool | None = None
+
+
+class ChatFields(TemplateFields):
     """All that shapes the prompt."""
 
     messages: list[ChatMessage] = Field(min_length=1)
@@ -60,22 +81,23 @@ class ChatFields(Body):
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    chat_template_kwargs: Json = Field(default_factory=dict)
     reasoning_effort: str | None = None
+    reasoning: Reasoning = Reasoning()
     truncation: Literal["auto", "disabled"] = "disabled"
-    cache_salt: str | None = None
 
     def chat(self) -> Chat:
         if any(tool.get("type", "function") != "function" for tool in self.tools):
             raise refuse("tools", "only function tools can be used")
         return Chat(
-            messages=[message.plain() for message in self.messages],
+            messages=without_billing_header([message.plain() for message in self.messages]),
             tools=self.tools,
             **read_tool_choice(self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
-            variables=reasoning_variables(self.reasoning_effort) | self.chat_template_kwargs,
+            variables=self.variables(
+                self.reasoning_effort or self.reasoning.effort, self.reasoning.enabled
+            ),
             truncate=self.truncation == "auto",
             cache_salt=self.cache_salt,
         )
@@ -90,7 +112,6 @@ class ChatBody(ChatFields, Sampled):
         "modalities": (["text"],),
         "functions": ([],),
         "function_call": ("none", "auto"),
-        "verbosity": ("medium",),
         "echo": (False,),
         **dict.fromkeys(("audio", "web_search_options", "moderation", "chat_template"), ()),
     }
@@ -119,7 +140,7 @@ class _Completion:
             raise InputError("top_logprobs needs logprobs to be true")
         cap = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
         params = body.sampling_params(
-            max_tokens=cap,
+            cap,
             logprobs=body.top_logprobs if body.logprobs else None,
             prediction=content_text(body.prediction.content) if body.prediction else None,
         )

@@ -11,6 +11,7 @@ from pydantic import Field, StrictInt
 
 from warmline.engine.request import RequestOptions
 from warmline.errors import InputError
+from warmline.inputs.fim import FimFormat
 from warmline.outputs import CompletionOutput, Logprob, RequestOutput
 from warmline.server.openai.fields import DONE, Sampled, usage_body
 from warmline.server.served import MAX_LOGPROBS, MAX_SEQUENCES, Served, Server, Usage
@@ -21,12 +22,12 @@ router = APIRouter()
 
 class CompletionBody(Sampled):
     unsupported: ClassVar = Sampled.unsupported | {
-        "suffix": ("",),
         "prompt_embeds": (),
         "session_id": (),
     }
 
     prompt: str | list[str] | list[StrictInt] | list[list[StrictInt]]
+    suffix: str = ""  # the text after the completion, for fill-in-the-middle
     max_tokens: int | None = 16
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
@@ -51,10 +52,20 @@ class _Completion:
         prompts: list[object] = [body.prompt] if is_one else list(body.prompt)
         if len(prompts) * body.n > MAX_SEQUENCES:
             raise InputError(f"prompts times n must be at most {MAX_SEQUENCES}")
-        if not body.add_special_tokens:
+        stop_tokens = body.stop_token_ids or []
+        if body.suffix:
+            if not all(isinstance(prompt, str) for prompt in prompts):
+                raise InputError("with a suffix, the prompt must be text")
+            fim = FimFormat(loaded.tokenizer, loaded.check_length)
+            prompts = [fim.prompt(str(prefix), body.suffix) for prefix in prompts]
+            stop_tokens = stop_tokens + fim.stop_tokens
+        elif not body.add_special_tokens:
             prompts = [loaded.encode(p, False) if isinstance(p, str) else p for p in prompts]
         params = body.sampling_params(
-            logprobs=body.logprobs, prompt_logprobs=body.logprobs if body.echo else None
+            body.max_tokens,
+            stop_token_ids=stop_tokens,
+            logprobs=body.logprobs,
+            prompt_logprobs=body.logprobs if body.echo else None,
         )
         delivery = RequestOptions(is_streamed=body.stream, cache_salt=body.cache_salt)
         self._requests = loaded.requests(prompts, params, model.adapter, delivery)

@@ -1,19 +1,17 @@
 """Fields that OpenAI's routes have in common, with vLLM's additions."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar
 
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
 from warmline.errors import InputError
 from warmline.inputs.chat_template import content_text
-from warmline.sampling_params import SamplingParams, StructuredOutputsParams
+from warmline.sampling_params import SamplingParams
+from warmline.server.conventions import OutputFormat, SamplingFields
 from warmline.server.served import MAX_SEQUENCES, Usage
 from warmline.server.wire import Body, Json
 
 DONE = "data: [DONE]\n\n"
-
-# Both APIs allow 0, which leaves only the likeliest token.
-TopP = Annotated[float, AfterValidator(lambda share: share or 1e-12)]
 
 
 class StreamOptions(Body):
@@ -21,23 +19,7 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class OutputFormat(Body):
-    """`response_format`, or its like in the other APIs, which put `schema` at the top."""
-
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: Json = Field(default_factory=dict)
-    top_schema: Json | None = Field(None, alias="schema")
-
-    def structured_outputs(self) -> StructuredOutputsParams | None:
-        if self.type != "json_schema":
-            return StructuredOutputsParams(json_object=True) if self.type == "json_object" else None
-        schema = self.json_schema.get("schema", self.top_schema)
-        if schema is None:
-            raise InputError("a json_schema format needs a schema")
-        return StructuredOutputsParams(json=schema)
-
-
-class Sampled(Body):
+class Sampled(SamplingFields):
     unsupported: ClassVar = {
         "best_of": (1,),
         "use_beam_search": (False,),
@@ -52,33 +34,22 @@ class Sampled(Body):
     stream_options: StreamOptions = StreamOptions()
     cache_salt: str | None = None
     response_format: OutputFormat | None = None
-    structured_outputs: Json | None = None
     n: int = Field(1, ge=1, le=MAX_SEQUENCES)
     max_tokens: int | None = None
     min_tokens: int | None = None
-    temperature: float | None = None
-    top_p: TopP | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
-    repetition_penalty: float | None = None
     presence_penalty: float = 0
     frequency_penalty: float = 0
     logit_bias: dict[int, float] | None = None
     skip_special_tokens: bool = True
 
-    def sampling_params(self, **overrides: Any) -> SamplingParams:
-        shared = Sampled.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
-        settings: Json = {name: getattr(self, name) for name in shared}
+    def sampling_params(self, cap: int | None, **overrides: Any) -> SamplingParams:
+        own = Sampled.model_fields.keys() - SamplingFields.model_fields.keys() - {"max_tokens"}
+        settings = self.model_dump(include=own & SamplingParams.__dataclass_fields__.keys())
         settings["stop"] = self.stop or None
-        if self.response_format and (formatted := self.response_format.structured_outputs()):
-            if self.structured_outputs:
-                raise InputError("give response_format or structured_outputs, not both")
-            settings["structured_outputs"] = formatted
-        return SamplingParams(**settings | overrides)
+        return self.settings(cap, self.response_format, **settings | overrides)
 
     def usage_in_chunk(self, usage: Usage) -> Json:
         if self.stream_options.continuous_usage_stats:
@@ -134,6 +105,6 @@ def qualified(namespace: object, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-def reasoning_variables(effort: object) -> Json:
-    """For the chat template."""
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+def function_call(id: str, name: object, arguments: object) -> Json:
+    """As messages hold it."""
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}

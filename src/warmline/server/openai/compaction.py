@@ -1,0 +1,73 @@
+"""Shortens a conversation to its instructions, its latest requests, and the model's summary."""
+
+import asyncio
+import time
+from dataclasses import replace
+
+from warmline.chat.turn import Turn
+from warmline.errors import EngineError
+from warmline.sampling_params import SamplingParams
+from warmline.server.openai.response_events import usage_body
+from warmline.server.openai.response_items import compaction_item
+from warmline.server.openai.responses_input import Context
+from warmline.server.served import Served, Usage
+from warmline.server.wire import Json
+
+SUMMARY_SHARE = 0.1  # of the context; clients compact at about nine tenths, which leaves this
+REQUEST = (
+    "This conversation is about to be replaced by a summary. Write it, for someone who must carry "
+    "on from here: the goal, what has been done and found out, with exact names and values, and "
+    "what is left to do."
+)
+HEADING = "Summary of the conversation so far:"
+
+
+async def compact(served: Served, context: Context) -> Json:
+    length = served.loaded.model_config.context_length
+    # The tools and settings stay, so that the cached conversation is reused. Beginning the reply
+    # skips reasoning, which could use up the summary's tokens.
+    asking = [{"role": "user", "content": REQUEST}, {"role": "assistant", "content": HEADING}]
+    chat = replace(
+        context.chat,
+        messages=[*context.chat.messages, *asking],
+        tool_choice="none",
+        continue_final_message=True,
+        truncate=True,
+    )
+    turn = await asyncio.to_thread(
+        Turn,
+        served.loaded,
+        chat,
+        SamplingParams(max_tokens=int(length * SUMMARY_SHARE)),
+        transcript=context.transcript,
+        preface=context.instructions,
+        will_save=False,
+    )
+    usage = Usage()
+    ((output, _),) = [piece async for piece in served.converse(turn, usage, saves=False)]
+    if not (summary := turn.replies[0].message()["content"].strip()):
+        raise EngineError("the model wrote no summary, so nothing was compacted")
+    # At about four characters per token, the requests get an eighth of the context.
+    kept = _kept_messages(context.messages, characters=length // 2)
+    kept.append({"role": "user", "content": f"{HEADING}\n{summary}"})
+    return {
+        "id": context.transcript.id,
+        "object": "response.compaction",
+        "created_at": int(time.time()),
+        "output": [compaction_item(f"cmp_{turn.request.id}", kept)],
+        "usage": usage_body(usage, reasoning_tokens=0),
+        "status": "incomplete" if output.finish_reason == "length" else "completed",
+        "dropped_messages": turn.request.options.dropped_messages,
+    }
+
+
+def _kept_messages(messages: list[Json], characters: int) -> list[Json]:
+    """System messages, and as many of the user's latest as fit, but no earlier summary."""
+    kept = []
+    for message in reversed(messages):
+        if message["role"] == "user" and not message["content"].startswith(HEADING):
+            characters -= len(message["content"])
+            kept += [message] if characters >= 0 else []
+        elif message["role"] in ("system", "developer"):
+            kept.append(message)
+    return kept[::-1]
