@@ -20,7 +20,7 @@ from report import print_row, spread
 from server import server, stream
 from texts import QUESTIONS
 from warmline.system.machine import usable_cores
-from warmline.weights.sources.hub import find_model
+from warmline.weights.sources.locate import locate
 from workspace import WORKSPACE
 
 USERS, REPLY_TOKENS = 8, 64
@@ -89,7 +89,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     rounds, tickets = parser.parse_args().rounds, count()
-    peer = LlamaCpp(WORKSPACE, find_model(MEDIUM, None, True), Path(MEDIUM).name, usable_cores())
+    peer = LlamaCpp(WORKSPACE, locate(MEDIUM).downloaded().path, Path(MEDIUM).name, usable_cores())
     context = ("-c", str(USERS * 512))
 
     def trial(flags: tuple[str, ...]) -> float:

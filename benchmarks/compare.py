@@ -19,7 +19,7 @@ from warmline import LLM
 from warmline.system.machine import usable_cores
 from warmline.tools.bench.profile import ceiling_rate, measure_ceilings
 from warmline.tools.bench.speed import STANDARD_LOADS, Load, tokens_a_second
-from warmline.weights.sources.hub import find_model
+from warmline.weights.sources.locate import locate
 from workspace import WORKSPACE
 
 LONG_LOADS = (Load(1, 4096, 0), Load(1, 4096, 24))
@@ -55,7 +55,7 @@ def main() -> None:
     arguments, isa = parser.parse_args(), os.environ.get("WARMLINE_ISA")
 
     for model in arguments.models:
-        setup = (WORKSPACE, find_model(model, None, True), Path(model).name, arguments.threads)
+        setup = (WORKSPACE, locate(model).downloaded().path, Path(model).name, arguments.threads)
         for bits in arguments.bits:
             print(f"\n### {model}, {bits} bits, threads: {arguments.threads}")
             with ExitStack() as stack:

@@ -16,7 +16,7 @@ from report import print_row, spread
 from warmline import LLM, SamplingParams
 from warmline.system.machine import usable_cores
 from warmline.tools.bench.speculation import PROMPTS, decode
-from warmline.weights.sources.hub import find_model
+from warmline.weights.sources.locate import locate
 from workspace import WORKSPACE
 
 TOKENS = 160
@@ -54,7 +54,7 @@ def real_prompts(
 
 def beside_llamacpp(model: str, rounds: int, prompts: dict) -> None:
     target, draft = (
-        LlamaCpp(WORKSPACE, find_model(name, None, True), Path(name).name, usable_cores())
+        LlamaCpp(WORKSPACE, locate(name).downloaded().path, Path(name).name, usable_cores())
         for name in (model, SMALL)
     )
     print_row("With the 135M draft", "Warmline", "llama.cpp", "Ratio", is_header=True)

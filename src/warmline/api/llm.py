@@ -29,7 +29,7 @@ class _BaseLLM(Generic[S]):
     _session_class: type[S]
 
     def __init__(self, model: str | Path, **options: Any) -> None:
-        """Loads a hub id or a folder. docs/python.md lists the options."""
+        """Loads a hub id, a folder, a GGUF or an Ollama model. docs/python.md lists the options."""
         self._loaded = LoadedModel(model, Options.from_keywords(options))
 
     @property

@@ -38,7 +38,7 @@ class PromptBuilder:
 
     def build(self, messages: Messages, max_tokens: int | None) -> ChatPrompt:
         """`messages` are all of them, stored ones too. The prompt may not fit in the context."""
-        everything = normalize_messages(messages)
+        everything = self._loaded.with_default_messages(normalize_messages(messages))
         shown = self._fit(everything, max_tokens) if self._chat.truncate else everything
         text = self.renderer.render(shown)
         tokens, marks = self._encode(text)

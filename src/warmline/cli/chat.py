@@ -41,9 +41,10 @@ def chat(
     options = options if session is not None else replace(options, disk_cache_bytes=0)
     transcripts = Transcripts(None) if session is None else None
     with closing(LoadedModel(model, options, transcripts)) as loaded:
-        if not loaded.template.sources:
-            raise InputError(f"{model} has no chat template; try `warmline generate`")
-        loaded.adapters.get(adapter)
+        if not loaded.template_for(adapter).sources:
+            raise InputError(
+                f"{model} has no chat template; give --chat-template, or try `generate`"
+            )
         conversation = Session(loaded, loaded.sessions.open(session, system, None).id)
         if adapter:
             conversation.adapter = adapter

@@ -10,13 +10,15 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from warmline.errors import InputError
-from warmline.runtime.options import Options
+from warmline.runtime.options import SIZES, Options
 from warmline.sampling_params import SamplingParams
 
 Command = Callable[..., None]
 T = TypeVar("T")
 
-Model = Annotated[str, typer.Argument(help="A Hugging Face hub id, or a folder.")]
+Model = Annotated[
+    str, typer.Argument(help="A hub id (ORG/REPO[:Q4_K_M]), a folder, a GGUF, or ollama://NAME.")
+]
 Adapter = Annotated[str | None, typer.Option(help="A name from --lora-modules, to answer with.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -24,7 +26,8 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _MAPS = ("precision", "lora_modules")
 _OPTION_TYPES = {
     "keep_in_fp32": list[str],
-    **dict.fromkeys(("state_dir", "speculative_model", "speculative_config"), str),
+    **dict.fromkeys(("state_dir", "speculative_model", "tokenizer", *SIZES), str),
+    **dict.fromkeys(("speculative_config", "override_generation_config"), str),
 } | dict.fromkeys(_MAPS, list[str])
 
 _SAMPLING_FLAGS: Mapping[str, tuple[Any, str]] = {

@@ -8,13 +8,17 @@ from warmline.backends.memory import size_text
 from warmline.cli.flags import AsJson, Model, with_options
 from warmline.program.ops import CacheGroup
 from warmline.runtime.loader import ModelPlan
+from warmline.runtime.model_files import ModelFiles
 from warmline.runtime.options import Options
 
 
 @with_options
 def inspect(model: Model, as_json: AsJson = False, *, options: Options) -> None:
-    """Show the precision plan, the memory plan and the instruction set, without loading."""
-    plan = ModelPlan(model, options)
+    """Show whether a model will run and fit: its precision and memory plans.
+
+    Nothing is loaded, and no weights are downloaded.
+    """
+    plan = ModelPlan(ModelFiles.find(model, options).preview(), options)
     memory, drafter = plan.memory, plan.drafter
     summary = {
         "model": model,

@@ -5,7 +5,7 @@ from io import TextIOWrapper
 
 import typer
 
-from warmline.cli import bench, chat, fit_drafter, generate, inspect, quality, serve, sessions
+from warmline.cli import bench, chat, fit_drafter, generate, inspect, pull, quality, serve, sessions
 from warmline.cli.flags import repeat_map_flags
 from warmline.errors import EngineError, InputError
 
@@ -19,6 +19,7 @@ for command in (
     chat.chat,
     generate.generate,
     serve.serve,
+    pull.pull,
     inspect.inspect,
     bench.bench,
     quality.quality,

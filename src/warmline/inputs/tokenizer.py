@@ -14,7 +14,7 @@ from warmline.errors import InputError, LoadError
 
 # Byte-level vocabularies spell a printable byte as itself, and the rest as letters from U+0100 up.
 _PRINTABLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
-_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte
     for index, byte in enumerate(byte for byte in range(256) if byte not in _PRINTABLE)
 }
@@ -109,9 +109,9 @@ class Tokenizer:
         if token is None:
             return b""
         if '"ByteLevel"' in self._decoders:
-            if id in self._added or not all(letter in _BYTE_OF_LETTER for letter in token):
+            if id in self._added or not all(letter in BYTE_OF_LETTER for letter in token):
                 return token.encode()
-            return bytes(_BYTE_OF_LETTER[letter] for letter in token)
+            return bytes(BYTE_OF_LETTER[letter] for letter in token)
         if '"ByteFallback"' in self._decoders and (byte := _FALLBACK_BYTE.fullmatch(token)):
             return bytes.fromhex(byte[1])
         # Decoders trim the space before a text's first word, so put another token first.

@@ -13,11 +13,13 @@ class Adapter:
 
     name: str
     source: str  # as the user gave it
-    folder: Path
+    path: Path  # a PEFT folder or a GGUF, on the host that registered it
+    pinned: str | Path  # finds the same files on another host
     digest: bytes  # SHA-256 of its files; part of its KV cache keys, so it must resist collisions
     checksum: bytes  # a faster hash, for noticing that its files have changed
     size: int  # in bytes, when resident
     template: ChatTemplate | None = None  # its own, if it has one
+    eos_tokens: frozenset[int] = frozenset()  # that end its replies, beside the model's
 
 
 def about_adapter(name: str, error: BaseException) -> LoadError:

@@ -9,12 +9,15 @@ from warmline.errors import LoadError, check_integer, check_number
 
 MAX_RANK = 1024
 
-_UNDERSTOOD = {"r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern"}
+_UNDERSTOOD = {
+    *("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    "trainable_token_indices",
+}
 # These matter only in training, or decide which tensors are saved, and the tensors show that.
 _WITHOUT_EFFECT = {
     *("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode", "revision"),
     *("base_model_name_or_path", "init_lora_weights", "lora_dropout", "fan_in_fan_out"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("modules_to_save", "modules_to_tie", "target_modules_to_tie", "ensure_weight_tying"),
     *("bias", "lora_bias", "megatron_core", "qalora_group_size", "runtime_config"),
     *("eva_config", "corda_config", "loftq_config", "velora_config", "merge_weights"),
@@ -50,6 +53,44 @@ class PeftConfig:
         check_number("lora_alpha", alpha, -1e9, 1e9)
         return alpha / (math.sqrt(rank) if self._fields.get("use_rslora") else rank)
 
+    def targets(self, module: str) -> bool:
+        """Whether peft would apply the module's LoRA. A config may be narrowed after training."""
+        get = self._fields.get
+        try:
+            if _matches(get("exclude_modules"), module):
+                return False
+            targets = get("target_modules")
+            if targets is None or str(targets).lower() == "all-linear":
+                return True
+            if isinstance(targets, str):
+                return _matches(targets, module)
+            is_named = module in targets or _matches(get("target_modules_to_tie"), module)
+            return is_named or (_matches(targets, module) and self._is_in_chosen_layer(module))
+        except (re.error, TypeError) as error:
+            raise LoadError(f"its target_modules or layers can't be read: {error}") from error
+
+    def trained_tokens(self, module: str, vocabulary: int) -> list[int]:
+        """The ids of the rows that were saved for this embedding or head."""
+        ids = self._fields.get("trainable_token_indices")
+        if isinstance(ids, Mapping):
+            ids = next((listed for name, listed in ids.items() if module.endswith(name)), None)
+        if not ids or not isinstance(ids, list):
+            raise LoadError(f"trainable_token_indices lists no tokens for {module}")
+        for id in ids:
+            check_integer("each of trainable_token_indices", id, 0, vocabulary - 1)
+        if len(set(ids)) < len(ids):
+            raise LoadError("trainable_token_indices lists a token twice")
+        return ids
+
+    def _is_in_chosen_layer(self, module: str) -> bool:
+        layers, patterns = map(self._fields.get, ("layers_to_transform", "layers_pattern"))
+        if layers in (None, []):
+            return True
+        patterns = [patterns] if patterns and isinstance(patterns, str) else patterns
+        found = (re.search(rf"(?:^|\.){p}\.(\d+)\.", module) for p in patterns or ["[^.]*"])
+        layer = next((int(match.groups()[-1]) for match in found if match), None)
+        return layer in (layers if isinstance(layers, list) else [layers])
+
     def _of_module(self, module: str, patterns: str, default: str) -> Any:
         """The first pattern that matches the name's last dotted parts decides."""
         try:
@@ -59,3 +100,10 @@ class PeftConfig:
         except (re.error, AttributeError) as error:
             raise LoadError(f"{patterns} must map regular expressions to numbers") from error
         return self._fields.get(default, 8)
+
+
+def _matches(names: Any, module: str) -> bool:
+    """peft's rule: a string is a regular expression, and a list holds names' last dotted parts."""
+    if isinstance(names, str):
+        return bool(re.fullmatch(names, module))
+    return any(f".{module}".endswith(f".{name}") for name in names or ())

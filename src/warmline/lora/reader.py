@@ -1,31 +1,30 @@
-"""Reads PEFT folders as they are, and matches their tensors to a model's modules."""
+"""Matches an adapter's tensors to a model's modules, as peft would."""
 
-import json
 import logging
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
-from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError, deserialize
-from xxhash import xxh3_128_digest
 
 from warmline.errors import LoadError
 from warmline.lora.adapter import Adapter
 from warmline.lora.patch import Array, Patch, row_runs
 from warmline.lora.peft_config import PeftConfig
+from warmline.lora.peft_folder import read_peft_folder
+from warmline.lora.trained_tokens import replace_rows
 from warmline.program.ops import Embed, Linear, Module, Norm
 from warmline.program.program import Program
 from warmline.weights.checkpoint import Checkpoint
-from warmline.weights.sources.hub import read_json
+from warmline.weights.sources.locate import locate
+from warmline.weights.sources.selection import ADAPTER_CONFIG, select_adapter
 
 logger = logging.getLogger("warmline")
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_Parts = defaultdict[str, dict[str, Array]]  # tensors, by module and then by role
 
-_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
 # What follows a module's name in a tensor's, and the field of `Patch` that it fills.
 _ROLES = {
     "lora_A.weight": "down",
@@ -37,17 +36,21 @@ _ROLES = {
     "lora_magnitude_vector.weight": "magnitude",
     "base_layer.weight": "base_weight",
     "base_layer.bias": "bias",
+    "trainable_tokens_delta": "token_rows",  # despite its name, the new rows themselves
     "weight": "weight",
     "bias": "bias",
 }
 _KEY = re.compile(rf"(.+?)\.({'|'.join(map(re.escape, _ROLES))})")
 # What peft and composite models add to a checkpoint's names.
-_WRAPPING = re.compile(r"^base_model\.model\.|language_model\.|\.default\b|\.modules_to_save\b")
+_WRAPPING = re.compile(
+    r"^base_model\.model\.|(language|text)_model\.|\.(default|modules_to_save|token_adapter)\b"
+)
 # Unused at inference: the frozen copy of a `modules_to_save` module, and VeLoRA's projection.
 _FOR_TRAINING = re.compile(r"\.original_module\.|\.lora_velora_embed\b")
 # The parts of a composite model that text never passes through.
 _OTHER_MODALITIES = re.compile(
-    r"\b(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\."
+    r"\b(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector"
+    r"|vision_model|connector)\."
 )
 
 
@@ -55,6 +58,7 @@ _OTHER_MODALITIES = re.compile(
 class AdapterContents:
     config: PeftConfig
     patches: list[Patch]  # in the order that the model runs them
+    rank: int  # the largest
     digest: bytes
     checksum: bytes
 
@@ -68,62 +72,80 @@ class AdapterReader:
         self._named |= {module.name: module for module in self._modules}
 
     def read_again(self, adapter: Adapter) -> list[Patch]:
-        """For a LoRA slot, perhaps on another rank than the one that registered it."""
-        return self.read(adapter.folder, adapter).patches
+        """For a LoRA slot, perhaps on another host than the one that registered it."""
+        path = adapter.path
+        if not path.exists():
+            location = locate(adapter.pinned, select_adapter).downloaded()
+            path = (location.ollama and location.ollama.adapter) or location.path
+        return self.read(path, adapter).patches
 
-    def read(self, folder: Path, known: Adapter | None = None) -> AdapterContents:
+    def read(self, path: Path, known: Adapter | None = None) -> AdapterContents:
         """A `known` adapter is not checked again, but is refused if its files have changed."""
-        if not (folder / CONFIG).is_file():
-            raise LoadError(f"{folder} has no {CONFIG}; name a folder that peft saved")
-        if not (folder / WEIGHTS).is_file():
-            raise LoadError(
-                f"{folder} has no {WEIGHTS}. Pickled weights (.bin) can run code, so they are "
-                "never read: save the adapter again with safe_serialization=True"
-            )
-        fields = read_json(folder / CONFIG)
-        try:
-            stored = (folder / WEIGHTS).read_bytes()
-            settings = json.dumps(fields).encode()
-            checksum = xxh3_128_digest(settings) + xxh3_128_digest(stored)
-            digest = known.digest if known else sha256(settings + sha256(stored).digest()).digest()
-            if known and known.checksum != checksum:
-                raise LoadError(f"the files in {folder} have changed; load it again")
-            tensors = deserialize(stored)  # type: ignore[no-untyped-call]
-        except (OSError, SafetensorError) as error:
-            raise LoadError(f"{folder / WEIGHTS} is truncated or damaged ({error})") from error
-        del stored
+        saved = read_peft_folder(path, known)
+        config = PeftConfig(saved.fields)
+        parts, trained_as = self._sort_by_module(saved.tensors, is_checked=known is not None)
+        if not parts:
+            raise LoadError(f"{path} has no tensors")
+        adapted = [name for name in parts if "down" in parts[name]]
+        # Either name will do, since transformers has renamed the modules of composite models.
+        unwanted = [n for n in adapted if not any(map(config.targets, (trained_as[n], n)))]
+        if unwanted and unwanted == adapted:
+            raise LoadError(f"target_modules leaves out all of its modules, such as {unwanted[0]}")
+        if unwanted and not known:
+            logger.warning("%s leaves out %d modules that were trained", path, len(unwanted))
+        for name in unwanted:
+            del parts[name]
+        ranks = [config.rank(trained_as[name]) for name in adapted if name in parts]
 
-        config = PeftConfig(fields)
-        parts: defaultdict[str, dict[str, Array]] = defaultdict(dict)
-        trained_as: dict[str, str] = {}  # the config's patterns go by these names
-        if not known and any(_OTHER_MODALITIES.search(key) for key, _ in tensors):
-            logger.warning("%s also adapts image or audio layers, which text does not use", folder)
-        for key, tensor in tensors:
+        tokens = self._take_trained_tokens(parts, config, trained_as)
+        self._share_base_weights(parts)
+        patches = []
+        for module in (m for m in self._modules if m.name in parts or m.name in tokens):
+            name = trained_as.get(module.name, module.name)
+            fields = self._patch_fields(module, parts[module.name], config, name)
+            if module.name in tokens:
+                fields = replace_rows(module, fields, *tokens[module.name], self._checkpoint)
+            patches.append(Patch(module, **fields))
+        return AdapterContents(config, patches, max(ranks, default=0), saved.digest, saved.checksum)
+
+    def _sort_by_module(
+        self, tensors: Mapping[str, Array], is_checked: bool
+    ) -> tuple[_Parts, dict[str, str]]:
+        """Also each module's name in training, which the config's patterns go by."""
+        parts: _Parts = defaultdict(dict)
+        trained_as = {}
+        if not is_checked and any(map(_OTHER_MODALITIES.search, tensors)):
+            logger.warning("an adapter also adapts image or audio layers, which text does not use")
+        for key, values in tensors.items():
             if _FOR_TRAINING.search(key) or _OTHER_MODALITIES.search(key):
                 continue
             module, role = self._place(key)
-            if role == "down":
-                trained_as[module.name] = key.removeprefix("base_model.model.").partition(".lora_")[
-                    0
-                ]
-            if tensor["dtype"] not in _DTYPES:
-                raise LoadError(f"{key} is stored as {tensor['dtype']}, not as floats")
-            values = np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]])
-            values = values.astype(np.float32, copy=False).reshape(tensor["shape"])
-            if not known and not np.isfinite(values).all():
+            if role in ("down", "token_rows"):
+                name = key.removeprefix("base_model.model.")
+                trained_as[module.name] = re.split(r"\.lora_|\.token_adapter", name)[0]
+            if not is_checked and not np.isfinite(values).all():
                 raise LoadError(f"{key} has values that are not finite")
             first = parts[module.name].setdefault(role, values)
             if first is not values and not np.array_equal(first, values):
                 raise LoadError(f"{key} is there twice, with different values")
-        if not parts:
-            raise LoadError(f"{folder / WEIGHTS} has no tensors")
-        self._share_base_weights(parts)
-        patches = [
-            self._patch(m, parts[m.name], config, trained_as.get(m.name, m.name))
-            for m in self._modules
-            if m.name in parts
-        ]
-        return AdapterContents(config, patches, digest, checksum)
+        return parts, trained_as
+
+    def _take_trained_tokens(
+        self, parts: _Parts, config: PeftConfig, trained_as: Mapping[str, str]
+    ) -> dict[str, tuple[list[int], Array]]:
+        """Ids and their new rows, by module. A tied head with none saved shares the embedding's."""
+        tokens = {}
+        for name in [name for name, roles in parts.items() if "token_rows" in roles]:
+            module, rows = self._named[name], parts[name].pop("token_rows")
+            if isinstance(module, Norm) or module.weight.transposed:
+                raise LoadError(f"{name} is not an embedding or a head, so it has no tokens")
+            ids = config.trained_tokens(trained_as[name], module.weight.shape[0])
+            _check_shape(f"{name}.trainable_tokens_delta", rows, (len(ids), module.weight.shape[1]))
+            tokens[name] = (ids, rows)
+            for other in self._modules if isinstance(module, Embed) else ():
+                if other.weight.tied_to == module.weight.name:
+                    tokens.setdefault(other.name, (ids, rows))
+        return tokens
 
     def _place(self, key: str) -> tuple[Module, str]:
         match = _KEY.fullmatch(_WRAPPING.sub("", key))
@@ -131,7 +153,7 @@ class AdapterReader:
             raise LoadError(f"{key:.200} matches no module; is it for another base model?")
         return self._named[match[1]], _ROLES[match[2]]
 
-    def _share_base_weights(self, parts: defaultdict[str, dict[str, Array]]) -> None:
+    def _share_base_weights(self, parts: _Parts) -> None:
         """peft loads these into the base model, where a tied module sees them too."""
         stored_name = self._checkpoint.stored_name
         for name in [name for name, roles in parts.items() if "base_weight" in roles]:
@@ -140,9 +162,9 @@ class AdapterReader:
                 if stored_name(module.weight) == shared:
                     parts[module.name].setdefault("weight", weight)
 
-    def _patch(
+    def _patch_fields(
         self, module: Module, parts: dict[str, Array], config: PeftConfig, trained_as: str
-    ) -> Patch:
+    ) -> dict[str, Array]:
         tensor, width = module.weight, module.channels
         shapes = {"weight": tensor.shape[::-1] if tensor.transposed else tensor.shape}
         shapes |= {"bias": (width,)} if module.bias else {}
@@ -168,15 +190,15 @@ class AdapterReader:
             read = self._checkpoint.read
             if not all(np.array_equal(weight[r], read(tensor, r)) for r in row_runs(module)):
                 parts["weight"] = weight
-        return Patch(module, **parts)
+        return parts
 
 
 def _check_shape(name: str, values: Array, expected: tuple[int, ...] | None) -> None:
     if expected is None:
-        raise LoadError(f"neither this model nor {CONFIG} has a place for {name}")
+        raise LoadError(f"neither this model nor {ADAPTER_CONFIG} has a place for {name}")
     if values.shape != expected:
         raise LoadError(
-            f"{name} has shape {list(values.shape)}, where this model and {CONFIG} imply "
+            f"{name} has shape {list(values.shape)}, where this model and {ADAPTER_CONFIG} imply "
             f"{list(expected)}; is it for another base model?"
         )
 

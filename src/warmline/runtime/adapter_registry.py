@@ -23,7 +23,7 @@ class AdapterRegistry:
 
     def get(self, name: object) -> Adapter | None:
         if name is None:
-            return None
+            return self._plan.default_adapter
         if not isinstance(name, str):
             raise InputError(f"an adapter is given by its name, not as {name!r:.80}")
         if (adapter := self.by_name.get(name)) is None:
@@ -33,7 +33,7 @@ class AdapterRegistry:
 
     def load(self, name: str, source: str | Path) -> None:
         """Adds or replaces an adapter. On failure, one that already had the name stays."""
-        adapter = self._plan.read_adapter(name, source)
+        adapter = self._plan.adapter_loader.load(name, source)
         with self._changing:
             by_name, replaced = self.by_name | {name: adapter}, self.by_name.get(name)
             self._plan.check_room_for(by_name.values())
@@ -44,7 +44,7 @@ class AdapterRegistry:
 
     def unload(self, name: str) -> None:
         with self._changing:
-            if (adapter := self.get(name)) is None:
+            if name is None or (adapter := self.get(name)) is None:
                 raise InputError("name the adapter to unload")
             self.by_name = {n: a for n, a in self.by_name.items() if a is not adapter}
         self._engine.call(lambda: self._engine.scheduler.lora_slots.retire(adapter))

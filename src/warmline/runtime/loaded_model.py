@@ -90,6 +90,11 @@ class LoadedModel:
         found = self.adapters.get(adapter)
         return (found and found.template) or self.template
 
+    def with_default_messages(self, messages: list[Any]) -> list[Any]:
+        """An Ollama model may come with a system message, and with example turns."""
+        ollama = self.plan.files.model.ollama
+        return ollama.with_defaults(messages) if ollama else messages
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         self.check_length(text)
         return self.tokenizer.encode(text, add_special_tokens)
@@ -129,7 +134,8 @@ class LoadedModel:
         text, tokens = self._read_prompt(prompt)
         grammar = grammar or Grammar.of(params.structured_outputs)
         fingerprint = self.engine.backend.fingerprint
-        return Request(self.model_config, text, tokens, params, options, grammar, fingerprint)
+        model = self.plan.model_config_for(options.adapter)
+        return Request(model, text, tokens, params, options, grammar, fingerprint)
 
     def requests(
         self, prompts: Any, params: Params, adapter: Names, options: RequestOptions

@@ -1,11 +1,9 @@
 """From a model's name to its precision, memory and backend plans, before any weight is loaded."""
 
-import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from heapq import nlargest
 from pathlib import Path
-from typing import Any
 
 from warmline.backends.memory import MemoryPlan, plan_kv_cache, sum_over_ranks
 from warmline.backends.native.plan import NativePlan
@@ -13,16 +11,20 @@ from warmline.backends.plan import BackendConfig, BackendPlan
 from warmline.engine.kv_cache.spec import window_specs
 from warmline.engine.request import ModelConfig
 from warmline.errors import InputError, LoadError, require_extra
+from warmline.inputs.chat_template import ChatTemplate
 from warmline.inputs.grammar import GrammarCompiler
-from warmline.lora.adapter import Adapter, about_adapter
-from warmline.lora.reader import CONFIG, WEIGHTS, AdapterReader
+from warmline.inputs.tokenizer import Tokenizer
+from warmline.lora.adapter import Adapter
+from warmline.lora.reader import AdapterReader
 from warmline.models import read_family
 from warmline.models.family import Config
 from warmline.program.ops import Value
 from warmline.program.program import Program
+from warmline.runtime.adapter_loader import AdapterLoader
 from warmline.runtime.config import RuntimeConfig
+from warmline.runtime.generation_defaults import default_params, end_tokens, with_overrides
+from warmline.runtime.model_files import ModelFiles
 from warmline.runtime.options import Options
-from warmline.sampling_params import SamplingParams
 from warmline.spec_decode.draft_state import DRAFT_STATE_BUFFERS, buffer_blocks
 from warmline.spec_decode.loading import read_drafter
 from warmline.spec_decode.speculator import MAX_DRAFT_TOKENS
@@ -30,13 +32,6 @@ from warmline.system.progress import track
 from warmline.weights.checkpoint import Checkpoint, RandomCheckpoint
 from warmline.weights.network import Network
 from warmline.weights.precision import plan_precision
-from warmline.weights.sources.folder import FolderSource
-from warmline.weights.sources.gguf.header import is_gguf
-from warmline.weights.sources.gguf.source import GGUFSource
-from warmline.weights.sources.hub import find_folder, find_model
-from warmline.weights.sources.source import ModelSource
-
-logger = logging.getLogger("warmline")
 
 # Chooses hidden states to store in the KV cache blocks, as draft heads read them, each by a name.
 HiddenStates = Callable[[Program], Mapping[str, Value]]
@@ -47,43 +42,53 @@ class ModelPlan:
 
     def __init__(
         self,
-        model: str | Path,
+        model: str | Path | ModelFiles,
         options: Options,
         keeps: HiddenStates | None = None,
         memory: MemoryPlan | None = None,
     ) -> None:
         """A rank is given its driver's `memory`, so that all have the same number of blocks."""
-        self.name, self.options = str(model), options
+        files = model if isinstance(model, ModelFiles) else _checked_download(model, options)
+        self.files, self.name, self.options = files, files.name, options
         self.config = config = RuntimeConfig.resolve(options)
-        is_dummy = options.load_format == "dummy"
-        self.source: ModelSource = (
-            GGUFSource(file.absolute())
-            if isinstance(model, str | Path) and is_gguf(file := Path(model).expanduser())
-            else FolderSource(find_model(model, options.revision, not is_dummy))
-        )
+        self.source = files.model.open()
         outer = Config(self.source.config(), options.max_model_len)
         family, self.hf_config = read_family(outer)
         self.program = family.trace(self.hf_config)
         self.checkpoint: Checkpoint = RandomCheckpoint()
-        if not is_dummy:
+        if options.load_format != "dummy":
             self.program, self.checkpoint = self.source.open_checkpoint(self.program, family)
         modules = self.program.modules
         self.precision = plan_precision(
             modules, self.checkpoint, config.precision, family.keep_in_fp32
         )
-        self.tokenizer = self.source.tokenizer()
-        self.template = self.source.chat_template(self.tokenizer)
+        self.tokenizer, self.own_template = self._read_text_settings()
+        self.template = self.own_template
+        if options.chat_template:
+            self.template = ChatTemplate({"default": options.chat_template}, self.tokenizer.special)
 
         target = Network(self.source.path, (self.program,), self.checkpoint, self.precision)
         self.drafter, kept = None, keeps(self.program) if keeps else {}
         if config.speculative.model not in ("ngram", "none"):
-            self.drafter = read_drafter(config.speculative, target, self.tokenizer)
+            path = (files.drafter or files.model).path
+            self.drafter = read_drafter(config.speculative, path, target, self.tokenizer)
             kept = self.drafter.reads
         self.rank_plans = self._plan_ranks(replace(target, programs=(self.program.keeping(kept),)))
 
         self.adapter_reader = AdapterReader(self.program, self.checkpoint, family.base_prefix)
-        named = [*(options.lora_modules or {}).items()]
-        self.adapters = [self.read_adapter(*pair) for pair in track(named, "Checking adapters")]
+        self.adapter_loader = AdapterLoader(
+            self.adapter_reader,
+            self.name,
+            self.tokenizer,
+            self.own_template,
+            self._sharing_memory,
+            options.max_lora_rank,
+        )
+        named = track([*(options.lora_modules or {}).items()], "Checking adapters")
+        self.adapters = [self.adapter_loader.load(*pair) for pair in named]
+        self.default_adapter = None  # for requests that name none
+        if files.model.ollama and files.model.ollama.adapter:
+            self.default_adapter = self.adapter_loader.load(self.name, files.model.pinned)
 
         self.window_specs = window_specs(self.program)
         self.draft_buffer_blocks = 0
@@ -93,7 +98,26 @@ class ModelPlan:
         self.memory = memory or plan_kv_cache(
             self._needs(), self.program.context_length, self.window_specs, config.memory
         )
-        self.model_config = self._model_config(outer, self.source.generation_config())
+        self.model_config = self._model_config(outer)
+        self._configs_by_ends = {self.model_config.eos_tokens: self.model_config}
+
+    def model_config_for(self, adapter: Adapter | None) -> ModelConfig:
+        """An adapter may add end tokens, which grammars must allow too."""
+        base, added = self.model_config, adapter.eos_tokens if adapter else ()
+        ends = base.eos_tokens | {token for token in added if token < base.vocabulary}
+        if ends not in self._configs_by_ends:
+            grammars = GrammarCompiler(self.tokenizer, base.vocabulary, ends)
+            self._configs_by_ends[ends] = replace(base, eos_tokens=ends, grammars=grammars)
+        return self._configs_by_ends[ends]
+
+    def portable(self) -> tuple[str | Path, Options]:
+        """A name and options that load these very files in another process, on any host."""
+        return self.files.model.pinned, replace(
+            self.files.pinned(self.options),
+            precision=dict(self.options.precision or {}),
+            lora_modules={adapter.name: adapter.pinned for adapter in self.adapters},
+            state_dir=self.options.state_dir and self.options.cache_dir.resolve(),
+        )
 
     def _plan_ranks(self, target: Network) -> list[BackendPlan]:
         config, ranks = self.config.backend, self.config.backend.ranks
@@ -134,52 +158,45 @@ class ModelPlan:
             adapters=self._resident_bytes(self.adapters),
         )
 
-    def read_adapter(self, name: str, source: str | Path) -> Adapter:
-        """Validates every tensor, then drops them: a LoRA slot reads them again when needed."""
-        if not isinstance(name, str) or not 0 < len(name) <= 256 or not name.isprintable():
-            raise InputError(
-                f"an adapter's name is 1 to 256 printable characters, not {name!r:.80}"
-            )
-        try:
-            folder = find_folder(source, None, (CONFIG, WEIGHTS))
-            contents = self.adapter_reader.read(folder)
-            rank = max((p.up.shape[1] for p in contents.patches if p.up is not None), default=0)
-            if rank > (self.options.max_lora_rank or rank):
-                raise LoadError(f"its rank of {rank} is above max_lora_rank")
-        except InputError as error:
-            raise about_adapter(name, error) from error
-        base = contents.config.base_model
-        # Only a warning: the same weights go by many names.
-        if base and Path(base).name.lower() != Path(self.name).name.lower():
-            logger.warning("the adapter %r was trained on %s, not on %s", name, base, self.name)
-        size = sum(plan.adapter_bytes(contents.patches) for plan in self._sharing_memory)
-        return Adapter(name, str(source), folder, contents.digest, contents.checksum, size)
-
     def check_room_for(self, adapters: Iterable[Adapter]) -> None:
         replace(self.memory, adapters=self._resident_bytes(adapters)).check()
 
     def _resident_bytes(self, adapters: Iterable[Adapter]) -> int:
-        return sum(nlargest(self.config.lora_slots.max_cpu_loras, (a.size for a in adapters)))
+        sizes = (adapter.size for adapter in (*adapters, self.default_adapter) if adapter)
+        return sum(nlargest(self.config.lora_slots.max_cpu_loras, sizes))
 
-    def _model_config(self, outer: Config, generation: Mapping[str, Any]) -> ModelConfig:
-        vocabulary = self.program.logits.width
-        special = self.tokenizer.special
-        ends: list[Any] = [self.tokenizer.id_of(special.get(f"{n}_token")) for n in ("eos", "eot")]
-        for listed in (
-            fields.get("eos_token_id")
-            for fields in (generation, outer.fields, self.hf_config.fields)
-        ):
-            ends += listed if isinstance(listed, list) else [listed]
-        eos_tokens = frozenset(t for t in ends if isinstance(t, int) and 0 <= t < vocabulary)
+    def _read_text_settings(self) -> tuple[Tokenizer, ChatTemplate]:
+        """A `tokenizer` brings its own chat template, if it has one."""
+        named = self.files.tokenizer.downloaded().open() if self.files.tokenizer else None
+        tokenizer = (named or self.source).tokenizer()
+        if named and (template := named.chat_template(tokenizer)).sources:
+            return tokenizer, template
+        return tokenizer, self.source.chat_template(tokenizer)
+
+    def _model_config(self, outer: Config) -> ModelConfig:
+        tokenizer, vocabulary = self.tokenizer, self.program.logits.width
+        own = self.source.generation_config()
+        generation = with_overrides(own, self.options.override_generation_config or {})
+        configs = (generation, outer.fields, self.hf_config.fields)
         try:
-            defaults = SamplingParams.from_generation_config(generation)
+            defaults = default_params(generation, tokenizer)
+            ends = end_tokens(tokenizer, tokenizer.special, configs)
         except InputError as error:
-            raise LoadError(f"in {self.source.path / 'generation_config.json'}, {error}") from error
+            raise LoadError(f"in the generation_config.json of {self.name}, {error}") from error
+        eos_tokens = frozenset(token for token in ends if token < vocabulary)
         return ModelConfig(
-            tokenizer=self.tokenizer,
+            tokenizer=tokenizer,
             vocabulary=vocabulary,
             context_length=min(self.program.context_length, self.memory.cache_tokens),
             eos_tokens=eos_tokens,
-            grammars=GrammarCompiler(self.tokenizer, vocabulary, eos_tokens),
+            grammars=GrammarCompiler(tokenizer, vocabulary, eos_tokens),
             defaults=defaults,
         )
+
+
+def _checked_download(model: str | Path, options: Options) -> ModelFiles:
+    """A model that won't run or fit is refused on its headers, before any weight is fetched."""
+    files = ModelFiles.find(model, options)
+    if files.needs_download:
+        ModelPlan(files.preview(), replace(options, lora_modules=None)).memory.check()
+    return files.downloaded()

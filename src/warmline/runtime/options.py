@@ -1,8 +1,7 @@
 """The options of loading a model: `LLM`'s keywords, and the flags of every command."""
 
-import json
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -10,7 +9,15 @@ from typing import Any, Self, TypeVar
 import platformdirs
 
 from warmline.errors import InputError, check_choice, check_integer
+from warmline.runtime.option_values import (
+    parse_generation_overrides,
+    parse_size,
+    parse_speculative_config,
+    read_chat_template,
+)
 
+BUILT_IN_DRAFTERS = ("ngram", "none", "mtp")
+SIZES = ("kv_cache_memory_bytes", "disk_cache_bytes")
 DTYPES = ("int4", "int8", "bfloat16", "float16", "float32")
 
 T = TypeVar("T")
@@ -33,7 +40,9 @@ class Options:
     max_model_len: int | None = _option(None, "Most tokens in a prompt and its reply together.")
     max_num_seqs: int = _option(64, "Most sequences that run at once.")
     max_num_batched_tokens: int = _option(512, "Most tokens computed in one step.")
-    kv_cache_memory_bytes: int | None = _option(None, "By default, a quarter of free memory.")
+    kv_cache_memory_bytes: int | None = _option(
+        None, "Such as 2GB. By default, a quarter of free memory."
+    )
     enable_prefix_caching: bool = _option(True, "Reuse what earlier requests computed.")
     num_scheduler_steps: int | None = _option(None, "Decode passes per step; adaptive by default.")
     lora_modules: Mapping[str, str | Path] | None = _option(None, "NAME=FOLDER or hub id.")
@@ -53,24 +62,36 @@ class Options:
     tensor_parallel_size: int = _option(1, "Ranks, each with its share of the weights.")
     distributed_executor_backend: str = _option("mp", "Where ranks run: mp (this host) or ray.")
     state_dir: str | Path | None = _option(None, "Where sessions and caches are kept.")
-    disk_cache_bytes: int = _option(10**10, "Most that the disk cache holds; 0 turns it off.")
+    disk_cache_bytes: int = _option(10**10, "The disk cache's cap, such as 2GB; 0 is off.")
     load_format: str = _option("auto", "auto, or dummy: random weights, for benchmarks.")
     revision: str | None = _option(None, "A hub model's branch, tag or commit.")
+    tokenizer: str | Path | None = _option(None, "A folder or hub id, in place of the model's own.")
+    chat_template: str | None = _option(None, "A Jinja template's file or text, likewise.")
+    override_generation_config: Mapping[str, Any] | None = _option(
+        None, "Default sampling settings, as JSON."
+    )
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
         known = [option.name for option in fields(cls)]
         if unknown := [name for name in keywords if name not in known]:
             raise InputError(f"unknown option {unknown[0]!r}; the options are {', '.join(known)}")
-        return cls(**{name: value for name, value in keywords.items() if value is not None})
+        given = {name: value for name, value in keywords.items() if value is not None}
+        given |= {n: parse_size(n, given[n]) for n in SIZES if isinstance(given.get(n), str)}
+        return cls(**given)
 
     def __post_init__(self) -> None:
         if self.speculative_config is not None:
-            for name, value in _from_speculative_config(self.speculative_config).items():
+            for name, value in parse_speculative_config(self.speculative_config).items():
                 if getattr(self, name) not in (getattr(Options, name), value):
                     raise InputError(f"{name} and speculative_config disagree; give one of them")
                 object.__setattr__(self, name, value)
             object.__setattr__(self, "speculative_config", None)
+        if self.chat_template is not None:
+            object.__setattr__(self, "chat_template", read_chat_template(self.chat_template))
+        if self.override_generation_config is not None:
+            overrides = parse_generation_overrides(self.override_generation_config)
+            object.__setattr__(self, "override_generation_config", overrides)
         check_choice("dtype", self.dtype, ("auto", *DTYPES))
         check_choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", "int8", "float32"))
         check_choice("device", self.device, ("auto", "cpu", "cuda"))
@@ -99,7 +120,7 @@ class Options:
             object.__setattr__(self, "keep_in_fp32", [self.keep_in_fp32])
         if not isinstance(self.keep_in_fp32, Collection):
             raise InputError("keep_in_fp32 must be a list of module patterns")
-        for name in ("state_dir", "speculative_model", "revision"):
+        for name in ("state_dir", "speculative_model", "revision", "tokenizer"):
             if not isinstance(getattr(self, name), str | PathLike | None):
                 raise InputError(f"{name} must be text, not {getattr(self, name)!r:.80}")
         if not isinstance(self.precision or {}, Mapping):
@@ -110,24 +131,6 @@ class Options:
             raise InputError("lora_modules must map names to folders or hub ids")
         if (self.max_loras or 0) > self.resident_adapters:
             raise InputError("max_cpu_loras must be at least max_loras")
-
-    def with_absolute_paths(self) -> Self:
-        """For another process, whose working folder may differ."""
-
-        def absolute(name: str | Path) -> str | Path:
-            return (
-                Path(name).resolve()
-                if name not in ("ngram", "none", "mtp") and Path(name).is_dir()
-                else name
-            )
-
-        return replace(
-            self,
-            precision=dict(self.precision or {}),
-            lora_modules={name: absolute(path) for name, path in (self.lora_modules or {}).items()},
-            speculative_model=absolute(self.speculative_model),
-            state_dir=self.state_dir and self.cache_dir.resolve(),
-        )
 
     @property
     def resident_adapters(self) -> int:
@@ -142,22 +145,3 @@ class Options:
     def transcripts_file(self) -> Path:
         folder = Path(self.state_dir or platformdirs.user_data_path("warmline")).expanduser()
         return folder / "sessions.sqlite"
-
-
-def _from_speculative_config(given: object) -> dict[str, Any]:
-    try:
-        config = json.loads(given) if isinstance(given, str) else given
-    except ValueError as error:
-        raise InputError(f"speculative_config is not JSON: {error}") from error
-    # The kind is read from the drafter's files, and n-gram lookup tries every match length.
-    hints = ("method", "prompt_lookup_min", "prompt_lookup_max", "draft_tensor_parallel_size")
-    known = ("model", "num_speculative_tokens", *hints)
-    if not isinstance(config, Mapping) or not set(config) <= set(known):
-        raise InputError(f"speculative_config takes {', '.join(known)}, not {given!r:.200}")
-    if not config.get("model") and str(config.get("method")).endswith("mtp"):
-        config = {**config, "model": "mtp"}
-    if not config.get("model") and config.get("method") not in ("ngram", "suffix"):
-        raise InputError("speculative_config needs a model, or the method ngram or mtp")
-    length = {n: config[n] for n in ["num_speculative_tokens"] if config.get(n) is not None}
-    model = str(config.get("model") or "ngram").replace("[ngram]", "ngram")
-    return {"speculative_model": model, **length}

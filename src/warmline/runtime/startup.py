@@ -90,7 +90,7 @@ def _load_shard(plan: ModelPlan, rank_info: RankInfo | None) -> LocalBackend:
         num_blocks=plan.memory.num_blocks,
         draft_state_blocks=DRAFT_STATE_BUFFERS * plan.draft_buffer_blocks,
         usable_memory=plan.memory.free - plan.memory.adapters,
-        samples=calibration_samples(plan.tokenizer, plan.template, vocabulary, positions),
+        samples=calibration_samples(plan.tokenizer, plan.own_template, vocabulary, positions),
         folder=plan.config.packed_weights_folder,
         adapter_reader=plan.adapter_reader,
         rank_info=rank_info,
@@ -108,21 +108,20 @@ def _load_rank(
 
 def _load_ranks(plan: ModelPlan) -> DistributedBackend:
     config = plan.config.backend
-    model: str | Path = plan.source.path
     launch: Callable[[], list[Handle]] = partial(mp_executor.launch, config.ranks)
     if not config.are_ranks_local:
         require_extra("the ray executor", "ray", "ray", "torch")
         from warmline.backends.distributed import ray_executor
 
         launch = partial(ray_executor.launch, config.ranks, config.threads, config.device == "cuda")
-        model = model if Path(plan.name).expanduser().is_dir() else plan.name
     elif config.device == "cpu" and config.ranks * (config.threads or 1) > usable_cores():
         logger.warning(
             "%d ranks need more threads than the %d usable cores, so they will wait for each other",
             config.ranks,
             usable_cores(),
         )
-    options = replace(plan.options.with_absolute_paths(), lora_modules=None)
+    model, options = plan.portable()
+    options = replace(options, lora_modules=None)  # each is sent when it gets a LoRA slot
     return DistributedBackend(
         launch, partial(_load_rank, model, options, plan.memory), plan.rank_plans
     )

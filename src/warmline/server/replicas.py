@@ -116,7 +116,8 @@ class Router:
     def __init__(
         self, model: str, options: Options, names: Sequence[str], lora_dir: Path | None, count: int
     ) -> None:
-        ModelPlan(model, options)  # so that a mistake is reported here, by name
+        # A mistake is reported here, by name, and every replica gets this commit.
+        pinned, theirs = ModelPlan(model, options).portable()
         connect()
         # Ranks on Ray reserve their own.
         ranks = options.tensor_parallel_size * (options.distributed_executor_backend == "mp")
@@ -141,10 +142,11 @@ class Router:
             ray_actor_options=resources,
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
         )
-        theirs = replace(options.with_absolute_paths(), threads=threads or options.threads)
-        model = str(Path(model).resolve()) if Path(model).is_dir() else model
+        theirs = replace(theirs, threads=threads or options.threads)
         serve.start(proxy_location="Disabled")
-        app = deployment.bind(model, theirs, names, lora_dir and lora_dir.resolve(), self._keeper)
+        app = deployment.bind(
+            str(pinned), theirs, names, lora_dir and lora_dir.resolve(), self._keeper
+        )
         self._replicas = serve.run(app, name="warmline", route_prefix=None)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -22,8 +22,8 @@ from warmline.spec_decode.heads.head import HeadSource
 from warmline.weights.checkpoint import Checkpoint
 from warmline.weights.network import Network
 from warmline.weights.precision import PrecisionConfig, plan_precision
+from warmline.weights.sources.files import read_json
 from warmline.weights.sources.folder import stored_naming
-from warmline.weights.sources.hub import INDEX, find_folder, read_json
 from warmline.weights.sources.safetensors import (
     SafetensorsCheckpoint,
     StoredTensor,
@@ -44,7 +44,6 @@ HEADS = MappingProxyType(
 UNLIMITED = 2**31
 MOST_PADDING = 512  # by which the sizes of one vocabulary differ
 
-_FILES = ("config.json", "tokenizer.json", INDEX, "model*.safetensors", "medusa*.safetensors")
 _PICKLES = ("pytorch_model.bin", "medusa_lm_head.pt")
 _PREFIX = re.compile(r"^(model|speculator|medusa_heads?)\.")
 _NOT_WEIGHTS = re.compile(r"d2t|t2d|token_map|verifier_.*|.*\.inv_freq")
@@ -68,13 +67,11 @@ class DraftNetwork:
 
 
 def read_drafter(
-    speculative: SpeculativeConfig, target: Network, tokenizer: Tokenizer
+    speculative: SpeculativeConfig, folder: Path, target: Network, tokenizer: Tokenizer
 ) -> DraftNetwork:
+    """`folder` has the drafter's files, or is its GGUF. For MTP it is the target's own."""
     name, dtypes = speculative.model, speculative.precision
     try:
-        folder = target.folder if name == "mtp" else find_folder(name, None, _FILES)
-        if not any(folder.glob("*.safetensors")):
-            folder = find_folder(name, None, _PICKLES)
         config, tensors = (
             Config(read_json(folder / "config.json")),
             _tensors(folder, speculative.folder),

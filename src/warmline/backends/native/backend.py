@@ -51,7 +51,7 @@ class NativeBackend(Backend):
         build = partial(layout.pack, network.checkpoint)
         if any(patch.magnitude is not None for patch in patches):
             # DoRA's norms take a pass over the base weights, which is worth keeping on disk.
-            variant = (adapter.folder, self.fingerprint, [m.weight.part for m in network.modules])
+            variant = (adapter.path, self.fingerprint, [m.weight.part for m in network.modules])
             store = Store(self._context.folder)
             memory, _ = store.get(network, variant, adapter.digest, layout.arrays.size, build)
         else:

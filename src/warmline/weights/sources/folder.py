@@ -2,27 +2,35 @@
 
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from warmline.errors import LoadError
 from warmline.inputs.chat_template import ChatTemplate, read_templates
 from warmline.inputs.tokenizer import Tokenizer, read_tokenizer, special_tokens
 from warmline.models.family import Family
 from warmline.program.program import Program
 from warmline.weights.checkpoint import Checkpoint
-from warmline.weights.sources.hub import read_json
+from warmline.weights.sources.files import read_json
 from warmline.weights.sources.safetensors import (
     SafetensorsCheckpoint,
     StoredTensor,
     read_schemes,
     stored_tensors,
 )
+from warmline.weights.sources.tekken import read_tekken
 
 logger = logging.getLogger("warmline")
 
 # Where a multimodal checkpoint keeps its text model.
-_PREFIXES = ("model.language_model.", "language_model.model.", "language_model.")
+_PREFIXES = (
+    "model.language_model.",
+    "language_model.model.",
+    "language_model.",
+    "model.text_model.",
+)
 
 
 class FolderSource:
@@ -37,26 +45,56 @@ class FolderSource:
         return read_json(self.path / "generation_config.json")
 
     def tokenizer(self) -> Tokenizer:
-        return read_tokenizer(
-            self.path / "tokenizer.json", special_tokens(self._tokenizer_config())
-        )
+        if self._tekken:
+            return self._tekken[0]
+        return read_tokenizer(self.path / "tokenizer.json", self.special_tokens())
 
     def chat_template(self, tokenizer: Tokenizer) -> ChatTemplate:
-        configured = self._tokenizer_config().get("chat_template")
-        return ChatTemplate(read_templates(self.path, configured), tokenizer.special)
+        sources = self.template_sources() or (self._tekken[1] if self._tekken else {})
+        return ChatTemplate(sources, tokenizer.special)
+
+    def special_tokens(self) -> dict[str, str]:
+        return special_tokens(self._tokenizer_config())
+
+    def template_sources(self) -> dict[str, str]:
+        return read_templates(self.path, self._tokenizer_config().get("chat_template"))
+
+    def added_tokens(self) -> list[str]:
+        """Without building the tokenizer."""
+        added = read_json(self.path / "tokenizer.json").get("added_tokens")
+        listed = added if isinstance(added, list) else ()
+        return [str(token.get("content")) for token in listed if isinstance(token, dict)]
 
     def open_checkpoint(self, program: Program, family: Family) -> tuple[Program, Checkpoint]:
         stored = stored_tensors(self.path)
         rename = stored_naming(stored)
         program = program.renamed(rename)
+        self._check_layout(stored, program, family)
         checkpoint = SafetensorsCheckpoint(self.path, stored, program.tensors, family.base_prefix)
-        own = "language_model." if rename("model.") != "model." else ""
+        own = "".join(re.findall(r"(?:language|text)_model\.", rename("model.")))
         unused = [n for n in checkpoint.unused if own in n and not re.fullmatch(family.spare, n)]
         if unused:
             logger.warning(
                 "config.json has no use for %d of the tensors, such as %s", len(unused), unused[0]
             )
         return program, checkpoint
+
+    def _check_layout(self, stored: Collection[str], program: Program, family: Family) -> None:
+        """If no tensor is where we look, the architecture is to blame, not the download."""
+        wanted = {tensor.name for tensor in program.tensors if ".0." in tensor.name}
+        wanted |= {name.removeprefix(family.base_prefix) for name in wanted}
+        if wanted and stored and wanted.isdisjoint(stored):
+            config = self.config()
+            raise LoadError(
+                f"{self.path} has the architecture {config.get('model_type')!r:.80}, with tensors "
+                f"such as {max(stored):.100}. That layout is not supported"
+            )
+
+    @cached_property
+    def _tekken(self) -> tuple[Tokenizer, dict[str, str]] | None:
+        file = self.path / "tekken.json"
+        is_alone = file.exists() and not (self.path / "tokenizer.json").exists()
+        return read_tekken(file) if is_alone else None
 
     def _tokenizer_config(self) -> dict[str, Any]:
         return {

@@ -1,68 +1,104 @@
-"""Finds a model's files, on disk or on the Hugging Face hub."""
+"""Finds a hub repository's files: in the cache if a whole copy is there, and otherwise online."""
 
-import json
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from warmline.errors import LoadError
+from warmline.weights.sources.hub_cache import CachedRepository, CachedSnapshot, NotCached
+from warmline.weights.sources.selection import Selection, Selector, Wanted
 
-INDEX = "model.safetensors.index.json"
-_SMALL_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-)
-_WEIGHT_FILES = ("model.safetensors", "model-*.safetensors", INDEX)
-GGUF_ADVICE = "GGUF is not supported; use the original safetensors model, which Warmline quantises"
+if TYPE_CHECKING:
+    from warmline.weights.sources.hub_client import RemoteSnapshot
+
+logger = logging.getLogger("warmline")
+
+PATIENCE_SECONDS = 3  # for the hub to answer, when the cache has a copy that would do
 
 
-def find_model(model: str | Path, revision: str | None, with_weights: bool) -> Path:
-    if str(model).lower().endswith(("gguf", "-gguf")) and not Path(model).is_dir():
-        raise LoadError(f"{model}: {GGUF_ADVICE}")
-    folder = find_folder(model, revision, _SMALL_FILES + (_WEIGHT_FILES if with_weights else ()))
-    if not (folder / "config.json").is_file():
-        advice = GGUF_ADVICE if any(folder.glob("*.gguf")) else "name a Hugging Face model's folder"
-        raise LoadError(f"{model} has no config.json: {advice}")
-    return folder
+@dataclass(frozen=True)
+class Download:
+    """Weights that are still to be fetched."""
+
+    repository: CachedRepository
+    revision: str
+    snapshot: "RemoteSnapshot"
+    weights: tuple[str, ...]
+
+    def run(self) -> None:
+        self.snapshot.require(*self.weights)
+        self.repository.move_ref(self.revision, self.snapshot.commit)
 
 
-def find_folder(name: str | Path, revision: str | None, patterns: tuple[str, ...]) -> Path:
-    """A local folder as it is, or a hub repository's files that match `patterns`."""
-    if not isinstance(name, str | Path) or not name:
-        raise LoadError(f"expected a hub id or a folder, not {name!r:.80}")
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return path.resolve()
-    if path.exists():
-        raise LoadError(f"{name} is a file; name the folder that holds it")
-    if isinstance(name, Path) or name.startswith((".", "/", "~")):
-        raise LoadError(f"there is no folder {name}")
+@dataclass(frozen=True)
+class HubFiles:
+    folder: Path  # the snapshot, which is named by its commit
+    selection: Selection
+    download: Download | None = None
 
-    from huggingface_hub import snapshot_download  # slow to import
 
+def find_on_hub(
+    repository_id: str, revision: str, select: Selector, wanted: Wanted, is_update: bool = False
+) -> HubFiles:
+    """Fetches all but the weights. Only an update asks the hub when a whole copy is cached."""
+    repository = CachedRepository(repository_id)
+    if is_update:
+        return _ask_hub(repository, revision, select, wanted, None)
+    commits = repository.commits(revision)
+    found, _ = _first_whole(repository, commits, select, wanted, is_last_resort=False)
+    if found:
+        repository.record_commit(revision, found.folder.name)
+        return found
+
+    from warmline.weights.sources.hub_client import HubError  # slow to import
+
+    older = repository.unnamed_commits() if revision == "main" and commits else []
+    fallback, gap = _first_whole(repository, commits + older, select, wanted, is_last_resort=True)
+    patience = PATIENCE_SECONDS if fallback else None
     try:
-        # With no network, this returns what an earlier call fetched.
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
-    except Exception as error:
-        raise LoadError(
-            f"{name} is not a folder, and could not be fetched from the hub: {error}\n"
-            "Check the name and the network; a gated model needs `hf auth login`."
-        ) from error
+        return _ask_hub(repository, revision, select, wanted, patience)
+    except HubError as error:
+        if fallback:
+            logger.warning("%s; using the cached commit %.8s", error, fallback.folder.name)
+            return fallback
+        raise LoadError(f"{error}, and {gap}" if gap else str(error)) from error
 
 
-def read_json(file: Path) -> dict[str, Any]:
-    """An absent file reads as empty."""
-    if not file.exists():
-        return {}
-    try:
-        fields = json.loads(file.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise LoadError(f"{file} can't be read as JSON: {error}") from error
-    if not isinstance(fields, dict):
-        raise LoadError(f"{file} must hold a JSON object")
-    return fields
+def _first_whole(
+    repository: CachedRepository,
+    commits: Iterable[str],
+    select: Selector,
+    wanted: Wanted,
+    is_last_resort: bool,
+) -> tuple[HubFiles | None, NotCached | None]:
+    """Or, if none is whole, what the first one lacks."""
+    gap = None
+    for commit in commits:
+        snapshot = CachedSnapshot(repository, commit, is_last_resort)
+        try:
+            selection = select(snapshot, wanted)
+            snapshot.require(*selection.weights)
+            return HubFiles(snapshot.folder, selection), None
+        except NotCached as error:
+            gap = gap or error
+        except LoadError:
+            continue  # what this commit does not offer, another may
+    return None, gap
+
+
+def _ask_hub(
+    repository: CachedRepository,
+    revision: str,
+    select: Selector,
+    wanted: Wanted,
+    patience: float | None,
+) -> HubFiles:
+    from warmline.weights.sources.hub_client import RemoteSnapshot  # slow to import
+
+    snapshot = RemoteSnapshot.at(repository, revision, patience)
+    selection = select(snapshot, wanted)
+    repository.record_commit(revision, snapshot.commit)
+    download = Download(repository, revision, snapshot, selection.weights)
+    return HubFiles(snapshot.folder, selection, download if selection.weights else None)

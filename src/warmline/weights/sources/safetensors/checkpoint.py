@@ -13,12 +13,13 @@ from warmline.errors import LoadError
 from warmline.program.ops import Tensor
 from warmline.weights.checkpoint import Checkpoint
 from warmline.weights.formats.format import WeightFormat
-from warmline.weights.sources.hub import GGUF_ADVICE, INDEX, read_json
+from warmline.weights.sources.files import INDEX, Files
 from warmline.weights.sources.safetensors.files import FLOAT_TYPES, FileTensor, list_tensors
 from warmline.weights.sources.safetensors.modules import QuantizedModule, join_quantized
 from warmline.weights.sources.safetensors.quantization_config import read_schemes
 from warmline.weights.sources.safetensors.quantized import QuantizedMatrix
 from warmline.weights.sources.safetensors.stacked_experts import unstack_experts
+from warmline.weights.sources.selection import safetensors_of
 
 StoredTensor = FileTensor | QuantizedModule
 
@@ -114,16 +115,6 @@ def _checked(entry: StoredTensor, tensor: Tensor) -> FileTensor | QuantizedMatri
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    if shards := read_json(folder / INDEX).get("weight_map"):
-        if not isinstance(shards, dict) or any(Path(str(s)).name != s for s in shards.values()):
-            raise LoadError(f"{folder / INDEX} must map tensors to files in its own folder")
-        return [folder / shard for shard in sorted(set(shards.values()))]
-    if any(folder.glob("*.gguf")):
-        raise LoadError(f"{folder}: {GGUF_ADVICE}")
-    raise LoadError(
-        f"{folder} has neither model.safetensors nor {INDEX}. Pickled weights (.bin, .pt) can run "
-        "code, so they are never read: convert them to safetensors with transformers' "
-        "save_pretrained"
-    )
+    if not (names := safetensors_of(Files(folder))):
+        raise LoadError(f"{folder} has neither model.safetensors nor {INDEX}")
+    return [folder / name for name in names]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from warmline.errors import LoadError
-from warmline.weights.sources.hub import read_json
+from warmline.weights.sources.files import read_json
 
 T = TypeVar("T")
 Layout = Literal["gptq", "gptq_v2", "awq", "packed_int", "int8", "fp8", "mxfp4"]

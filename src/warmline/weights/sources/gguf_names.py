@@ -1,0 +1,67 @@
+"""Picks one quantisation from the GGUF files of a folder or repository, by their names."""
+
+import re
+from collections.abc import Iterable
+
+from warmline.errors import LoadError
+
+DEFAULT_QUANTIZATION = "Q4_K_M"
+
+_SHARD = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+# "UD-" marks Unsloth's dynamic mixes.
+_QUANTIZATION = re.compile(
+    r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?FP?(?:16|32)|(?:MX|NV)FP4(?:_MOE)?)"
+    r"(?![A-Z0-9])"
+)
+# Published beside a model, but not one: its vision tower, its importance matrix, a draft head.
+_COMPANION = re.compile(r"mmproj|^(mtp|eagle3|dflash)-")
+
+
+def list_models(names: Iterable[str]) -> list[str]:
+    """The file of each model; of a split one, its first shard."""
+    ggufs = (name for name in names if name.lower().endswith(".gguf"))
+    return sorted({shards_of(name)[0] for name in ggufs if _is_model(name)})
+
+
+def shards_of(name: str) -> list[str]:
+    if not (split := _SHARD.search(name)):
+        return [name]
+    numbers = range(1, max(int(split[1]), 1) + 1)
+    return [_SHARD.sub(f"-{number:05}-of-{split[1]}", name) for number in numbers]
+
+
+def choose_model(models: list[str], tag: str | None, where: str) -> str:
+    """`tag` is a quantisation or a file's name, in any letter case."""
+    if not tag and len(models) == 1:
+        return models[0]
+    wanted = (tag or DEFAULT_QUANTIZATION).upper()
+    matches = (
+        [m for m in models if wanted in _spellings(m)]
+        or [m for m in models if _quantization(m) == wanted]
+        or [m for m in models if _quantization(m) == f"UD-{wanted}"]
+    )
+    if len(matches) == 1:
+        return matches[0]
+    listed, labels = matches or models, [*map(_quantization, models)]
+    choices = [q if (q := _quantization(m)) and labels.count(q) == 1 else m for m in listed]
+    raise LoadError(
+        f"{where} has {'several GGUFs' if matches else 'no GGUF'} in {wanted}; name one of "
+        f"{', '.join(choices)}, as in {where}:{choices[0]}"
+    )
+
+
+def _spellings(name: str) -> set[str]:
+    return {s.upper() for shard in shards_of(name) for s in (shard, shard.rpartition("/")[2])}
+
+
+def _quantization(name: str) -> str:
+    """The last one in the path: a subfolder's name counts if the file's has none."""
+    found: list[str] = _QUANTIZATION.findall(name.upper())
+    return found[-1] if found else ""
+
+
+def _is_model(name: str) -> bool:
+    file = name.rpartition("/")[2].lower()
+    is_importance_matrix = "imatrix" in file and not _quantization(file)
+    # macOS leaves a hidden "._" twin of each file on other file systems.
+    return not (file.startswith(".") or _COMPANION.search(file) or is_importance_matrix)

@@ -1,0 +1,1 @@
+"""Models in Ollama's store, read in place."""
