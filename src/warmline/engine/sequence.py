@@ -31,6 +31,7 @@ class Sequence:
     scored: int = 0  # the first position whose prompt log probability is still to come
 
     mask: bytes = b""  # a bit for each token that its grammar allows next
+    max_step_tokens: int | None = None  # that its next step may sample, under a thinking budget
     computed: int = 0  # the cursor
     block_tables: tuple["array[int]", ...] = field(
         default_factory=lambda: tuple(array("i") for _ in CacheGroup)
@@ -95,6 +96,8 @@ class Sequence:
     def entry(self, rows: int, limit: int, draft: list[int] | None = None) -> Entry:
         """Its part in a step that computes `rows` tokens and a draft, and samples up to `limit`."""
         draft, masks = draft or [], []
+        if self.max_step_tokens is not None:
+            limit, draft = min(limit, self.max_step_tokens), draft[: self.max_step_tokens - 1]
         if draft and self.draft_masks:
             masks = self.draft_masks(draft)
             draft = draft[: len(masks)]

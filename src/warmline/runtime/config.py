@@ -11,6 +11,7 @@ from warmline.engine.kv_cache.manager import KVCacheConfig
 from warmline.engine.lora_slots import LoRASlotConfig
 from warmline.engine.scheduler import SchedulerConfig
 from warmline.errors import check_choice
+from warmline.inputs.named_formats import ParserConfig
 from warmline.runtime.options import Options
 from warmline.spec_decode.loading import SpeculativeConfig
 from warmline.storage.disk_cache import DiskCacheConfig
@@ -28,6 +29,7 @@ class RuntimeConfig:
     disk_cache: DiskCacheConfig
     scheduler: SchedulerConfig
     lora_slots: LoRASlotConfig
+    parsers: ParserConfig
     speculative: SpeculativeConfig
     packed_weights_folder: Path
 
@@ -48,6 +50,7 @@ class RuntimeConfig:
             disk_cache_config(options),
             SchedulerConfig(sequences, rows, options.num_scheduler_steps),
             LoRASlotConfig(options.max_loras or slots, slots),
+            ParserConfig(options.tool_call_parser, options.reasoning_parser),
             SpeculativeConfig(
                 options.speculative_model,
                 options.num_speculative_tokens,

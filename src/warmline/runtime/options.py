@@ -61,6 +61,8 @@ class Options:
     speculative_config: Mapping[str, Any] | str | None = _option(None, "Those two, as in vLLM.")
     tensor_parallel_size: int = _option(1, "Ranks, each with its share of the weights.")
     distributed_executor_backend: str = _option("mp", "Where ranks run: mp (this host) or ray.")
+    tool_call_parser: str | None = _option(None, "The calls' format, if not the template's.")
+    reasoning_parser: str | None = _option(None, "The reasoning's format, if not the template's.")
     state_dir: str | Path | None = _option(None, "Where sessions and caches are kept.")
     disk_cache_bytes: int = _option(10**10, "The disk cache's cap, such as 2GB; 0 is off.")
     load_format: str = _option("auto", "auto, or dummy: random weights, for benchmarks.")
