@@ -11,11 +11,17 @@ from numpy.typing import NDArray
 from warmline.errors import LoadError
 from warmline.weights.formats.ggml import MXFP4
 from warmline.weights.formats.grouped import GroupedFormat, grouped_fp8, unpack_codes
+from warmline.weights.sources.safetensors.bit_packing import (
+    as_bytes,
+    pair_nibbles,
+    transposed,
+    word_count,
+    word_span,
+)
 from warmline.weights.sources.safetensors.files import FLOAT_TYPES, FileTensor
 from warmline.weights.sources.safetensors.quantization_config import Layout, Scheme
 from warmline.weights.sources.safetensors.quantized import GroupedMatrix, Parts, QuantizedMatrix
 
-_WORD_BITS = 32
 _AWQ_NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
@@ -24,8 +30,8 @@ class Gptq(GroupedMatrix):
 
     def find_tensors(self, parts: Parts) -> None:
         bits = self.scheme.bits
-        self.codes = parts.get("qweight", ["I32"], (_words(self.inputs, bits), self.outputs))
-        self.zeros = parts.get("qzeros", ["I32"], (self.groups, _words(self.outputs, bits)))
+        self.codes = parts.get("qweight", ["I32"], (word_count(self.inputs, bits), self.outputs))
+        self.zeros = parts.get("qzeros", ["I32"], (self.groups, word_count(self.outputs, bits)))
         self.scales = parts.get("scales", FLOAT_TYPES, (self.groups, self.outputs))
         if self.scheme.has_act_order or "g_idx" in parts.tensors:
             self.g_idx = parts.get("g_idx", ["I32", "I64"], (self.inputs,))
@@ -33,21 +39,20 @@ class Gptq(GroupedMatrix):
             raise LoadError(f"{self.name} has 3 bits, so both its sizes must be multiples of 32")
 
     def read_codes(self, start: int, stop: int) -> NDArray[np.uint8]:
-        words = self.codes.array()[:, start:stop].T
-        return _bytes(words)[:, : self.inputs * self.scheme.bits // 8]
+        return as_bytes(transposed(self.codes.array()[:, start:stop]))
 
     def read_scales(self, start: int, stop: int) -> NDArray[np.float32]:
         return self.scales.read(slice(None), slice(start, stop)).T
 
     def read_zeros(self, zeros: FileTensor, start: int, stop: int) -> NDArray[Any]:
         bits, is_v1 = self.scheme.bits, self.scheme.layout == "gptq"
-        span, rows = _word_span(start, stop, bits)
+        span, rows = word_span(start, stop, bits)
         words = zeros.array()[:, span].view(np.uint32)
         # Version 1 stores each zero point less one. Where codes fill words evenly, GPTQModel
         # subtracts from whole words, so a zero point of 0 borrows from its neighbour.
         if is_v1 and bits != 3:
             words = words + np.uint32(0xFFFFFFFF // (2**bits - 1))
-        codes = unpack_codes(_bytes(words), bits)[:, rows].T
+        codes = unpack_codes(as_bytes(words), bits)[:, rows].T
         return (codes + 1) % 8 if is_v1 and bits == 3 else codes
 
 
@@ -55,25 +60,25 @@ class Awq(Gptq):
     """AutoAWQ's GEMM layout. qweight and qzeros both have eight outputs, shuffled, in a word."""
 
     def find_tensors(self, parts: Parts) -> None:
-        words = _words(self.outputs, 4)
+        words = word_count(self.outputs, 4)
         self.codes = parts.get("qweight", ["I32"], (self.inputs, words))
         self.zeros = parts.get("qzeros", ["I32"], (self.groups, words))
         self.scales = parts.get("scales", FLOAT_TYPES, (self.groups, self.outputs))
 
     def read_codes(self, start: int, stop: int) -> NDArray[np.uint8]:
         """Pairs neighbouring inputs' nibbles in bytes, a word at a time, and then transposes."""
-        span, rows = _word_span(start, stop, 4)
+        span, rows = word_span(start, stop, 4)
         words = self.codes.array()[:, span].view(np.uint32)
-        paired = _pair_nibbles(words[0::2], words[1::2])
+        paired = pair_nibbles(words[0::2], words[1::2])
         codes = np.empty((words.shape[1], 8, self.inputs // 2), np.uint8)
-        by_nibble = [_bytes(half.T).reshape(len(codes), -1, 4) for half in paired]
+        by_nibble = [as_bytes(transposed(half)).reshape(len(codes), -1, 4) for half in paired]
         for output, nibble in enumerate(_AWQ_NIBBLE_OF_OUTPUT):
             codes[:, output] = by_nibble[nibble % 2][..., nibble // 2]
         return codes.reshape(-1, self.inputs // 2)[rows]
 
     def read_zeros(self, zeros: FileTensor, start: int, stop: int) -> NDArray[Any]:
-        span, rows = _word_span(start, stop, 4)
-        nibbles = unpack_codes(_bytes(zeros.array()[:, span]), 4).reshape(self.groups, -1, 8)
+        span, rows = word_span(start, stop, 4)
+        nibbles = unpack_codes(as_bytes(zeros.array()[:, span]), 4).reshape(self.groups, -1, 8)
         return nibbles[..., _AWQ_NIBBLE_OF_OUTPUT].reshape(self.groups, -1)[:, rows].T
 
 
@@ -88,7 +93,7 @@ class Int8(GroupedMatrix):
         self.scales = parts.get("weight_scale", FLOAT_TYPES, self.grid)
         zeros, shape = parts.tensors.get("weight_zero_point"), self.grid
         if zeros and zeros.dtype == "I32":  # packed along the outputs
-            shape = (_words(self.outputs, self.scheme.bits), self.groups)
+            shape = (word_count(self.outputs, self.scheme.bits), self.groups)
         if zeros or self.scheme.has_zero_points:
             self.zeros = parts.get("weight_zero_point", ["I8", "I32"], shape)
         self.find_g_idx(parts)
@@ -116,20 +121,20 @@ class Int8(GroupedMatrix):
         bits = self.scheme.bits
         if zeros.dtype == "I8":
             return self.by_row(zeros, start, stop).astype(np.int16) + 2 ** (bits - 1)
-        span, rows = _word_span(start, stop, bits)
-        return unpack_codes(_bytes(zeros.array()[span].T), bits)[:, rows].T
+        span, rows = word_span(start, stop, bits)
+        return unpack_codes(as_bytes(zeros.array()[span].T), bits)[:, rows].T
 
 
 class PackedInt(Int8):
     """compressed-tensors' `pack-quantized`: unsigned codes, [output, input / codes per word]."""
 
     def find_tensors(self, parts: Parts) -> None:
-        shape = (self.outputs, _words(self.inputs, self.scheme.bits))
+        shape = (self.outputs, word_count(self.inputs, self.scheme.bits))
         self.codes = parts.get("weight_packed", ["I32"], shape)
         self.find_scales(parts)
 
     def read_codes(self, start: int, stop: int) -> NDArray[np.uint8]:
-        return _bytes(self.codes.array()[start:stop])[:, : self.inputs * self.scheme.bits // 8]
+        return as_bytes(self.codes.array()[start:stop])
 
 
 class Fp8(Int8):
@@ -177,8 +182,8 @@ class Mxfp4(QuantizedMatrix):
         exponents = self.scales.array()[start:stop].view(np.uint8).ravel()
         if exponents.max() == 0xFF:
             raise self.scales.refuse("has values that are not finite")
-        halves = _bytes(self.codes.array()[start:stop]).view(np.uint64).ravel()
-        even, odd = (_bytes(codes) for codes in _pair_nibbles(halves[0::2], halves[1::2]))
+        halves = as_bytes(self.codes.array()[start:stop]).view(np.uint64).ravel()
+        even, odd = (as_bytes(codes) for codes in pair_nibbles(halves[0::2], halves[1::2]))
         blocks = np.empty(len(exponents), [("exponent", "u1"), ("codes", "V16")])
         blocks["exponent"] = exponents
         blocks["codes"] = (even | odd.astype(np.uint16) << 8).view("V16")
@@ -194,24 +199,3 @@ LAYOUTS: Mapping[Layout, type[QuantizedMatrix]] = {
     "fp8": Fp8,
     "mxfp4": Mxfp4,
 }
-
-
-def _words(codes: int, bits: int) -> int:
-    return math.ceil(codes * bits / _WORD_BITS)
-
-
-def _word_span(start: int, stop: int, bits: int) -> tuple[slice, slice]:
-    """The whole words that hold these codes, and the codes' places among those words' codes."""
-    first, end = start // _WORD_BITS, math.ceil(stop / _WORD_BITS)  # 32 codes fill `bits` words
-    skipped = first * _WORD_BITS
-    return slice(first * bits, end * bits), slice(start - skipped, stop - skipped)
-
-
-def _bytes(words: NDArray[Any]) -> NDArray[np.uint8]:
-    return np.ascontiguousarray(words).view(np.uint8)
-
-
-def _pair_nibbles(a: NDArray[Any], b: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Bytes of a's and b's low nibbles, and bytes of their high ones. a's is the lower in each."""
-    low = a.dtype.type(int("0F" * a.itemsize, 16))
-    return a & low | (b & low) << 4, a >> 4 & low | b & ~low

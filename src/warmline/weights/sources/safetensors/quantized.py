@@ -11,12 +11,8 @@ from numpy.typing import NDArray
 
 from warmline.errors import LoadError
 from warmline.weights.formats.format import WeightFormat
-from warmline.weights.formats.grouped import (
-    GroupedFormat,
-    grouped_integers,
-    pack_codes,
-    unpack_codes,
-)
+from warmline.weights.formats.grouped import GroupedFormat, grouped_integers
+from warmline.weights.sources.safetensors.bit_packing import take_codes
 from warmline.weights.sources.safetensors.files import FLOAT_TYPES, FileTensor
 from warmline.weights.sources.safetensors.quantization_config import Scheme
 
@@ -86,7 +82,7 @@ class GroupedMatrix(QuantizedMatrix):
 
     @abstractmethod
     def read_codes(self, start: int, stop: int) -> NDArray[np.uint8]:
-        """Each row as a little-endian stream of unsigned codes."""
+        """Each row as a little-endian stream of unsigned codes, which may end in padding."""
 
     @abstractmethod
     def read_scales(self, start: int, stop: int) -> NDArray[np.float32]:
@@ -111,14 +107,14 @@ class GroupedMatrix(QuantizedMatrix):
         self._check_groups()
         codes, bits = self.read_codes(start, stop), self.scheme.bits
         if (order := self.input_order()) is not None:
-            codes = pack_codes(unpack_codes(codes, bits).take(order, axis=1), bits)
+            codes = take_codes(codes, order, bits)
         group_of_block = np.arange(0, self.inputs, self.format.block_inputs) // self.group_size
         scales, zeros = self.read_scales(start, stop)[:, group_of_block], None
         if self.zeros:
             zeros = self.read_zeros(self.zeros, start, stop)[:, group_of_block]
             if not self.scheme.has_zero_points and (zeros != 2 ** (bits - 1)).any():
                 raise self.zeros.refuse("has zero points, but the config says it is symmetric")
-        return self.format.encode_packed(codes, scales, zeros)
+        return self.format.encode_packed(codes[:, : self.inputs * bits // 8], scales, zeros)
 
     def _check_groups(self) -> None:
         if self.g_idx is None:
