@@ -7,7 +7,7 @@ import pytest
 import tiny
 from checks import greedy, largest_error, reference_model
 from converter import convert, decoded_copy, needs_llama_cpp, quantize
-from families import FAMILIES, FULL, SLIDING, save_family
+from families import FAMILIES, FULL, SLIDING, YARN, save_family
 from warmline import LLM
 
 pytestmark = needs_llama_cpp
@@ -46,8 +46,23 @@ CHANGES = {
     },
     "gemma4_small": GEMMA4 | {"hidden_size_per_layer_input": 32},
     "gemma4_large": GEMMA4 | EXPERTS | {"num_global_key_value_heads": 1},
+    "gemma4_unified": {"global_head_dim": 128},
+    "gemma2": {"query_pre_attn_scalar": 64},
+    "gpt_oss": {"swiglu_limit": 7.0},
+    "ministral": {"sliding_window": None, "layer_types": [FULL] * 2},
+    "ministral3": {
+        "rope_parameters": YARN
+        | {"mscale": 1.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.3}
+        | {"original_max_position_embeddings": 16, "factor": 32.0}
+    },
+    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 64, "use_sliding_window": False},
     "qwen3_5": QWEN35,
     "qwen3_5_moe": QWEN35 | EXPERTS | {"shared_expert_intermediate_size": 64},
+}
+# The converter knows these only by the class that their published checkpoints name.
+CLASSES = {
+    "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",
+    "ministral": "MistralForCausalLM",
 }
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_type": "llama3"}
 STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 5e4}
@@ -63,7 +78,10 @@ def assert_equals_transformers(folder, tmp_path, *flags):
 
 
 def save_wide(name, folder, **changes):
-    return save_family(name, folder, **WIDE | CHANGES.get(name, {}) | changes)
+    save_family(name, folder, **WIDE | CHANGES.get(name, {}) | changes)
+    if name in CLASSES:
+        tiny.edit_json(folder / "config.json", architectures=[CLASSES[name]])
+    return folder
 
 
 @pytest.mark.parametrize("name", FAMILIES)

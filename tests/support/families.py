@@ -30,6 +30,13 @@ GRANITE = {
     "residual_multiplier": 0.4,
 }
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+GPT_OSS = WINDOW | {
+    "intermediate_size": 36,
+    "num_local_experts": 5,
+    "num_experts_per_tok": 2,
+    "rope_parameters": YARN | {"truncate": False},
+    "swiglu_limit": 1.5,  # which a third of the activations pass
+}
 QWEN35 = {
     "num_hidden_layers": 3,
     "layer_types": [RECURRENT, FULL, RECURRENT],
@@ -86,6 +93,8 @@ FAMILIES = {
     "gemma4_unified": ("gemma4_unified_text", GEMMA4_UNIFIED),
     "gemma2": ("gemma2", WINDOW | {"attn_logit_softcapping": 0.7, "final_logit_softcapping": 4.0}),
     "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "granitemoe": ("granitemoe", GRANITE | {"num_local_experts": 5, "intermediate_size": 36}),
+    "gpt_oss": ("gpt_oss", GPT_OSS),
     "ministral": ("ministral", WINDOW | {"layer_types": [FULL, SLIDING]}),
     "ministral3": ("ministral3", {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.3}}),
     "olmo2": ("olmo2", {}),

@@ -1,4 +1,4 @@
-"""Gemma 3 and Gemma 4."""
+"""Gemma 2, 3 and 4."""
 
 from warmline.models.layers.decoder import FULL, SLIDING
 from warmline.weights.sources.gguf.architecture import DECODER, Architecture, Table
@@ -13,6 +13,18 @@ def layer_types(m: Metadata, period: int) -> list[str]:
     if isinstance(m.get(key), list):
         return [SLIDING if slides else FULL for slides in m.per_layer(key)]
     return [SLIDING if (i + 1) % m.size(key, period) else FULL for i in range(m.layers)]
+
+
+def _gemma2(m: Metadata) -> Fields:
+    fields = decoder_fields(m) | m.named(
+        attn_logit_softcapping="attn_logit_softcapping",
+        final_logit_softcapping="final_logit_softcapping",
+        sliding_window="attention.sliding_window",
+    )
+    # No key holds the attention's scale. Only the 27B's is not by its head size.
+    by_hidden_size = fields["hidden_size"] / m.size("attention.head_count")
+    scalar = by_hidden_size if m.layers == 46 else fields["head_dim"]
+    return fields | {"model_type": "gemma2", "query_pre_attn_scalar": scalar}
 
 
 def _shared_fields(m: Metadata) -> Fields:
@@ -105,6 +117,7 @@ _GEMMA4: Table = {
     "post_feedforward_layernorm_1": "post_ffw_norm_1",
     "post_feedforward_layernorm_2": "post_ffw_norm_2",
 }
+GEMMA2 = Architecture(_gemma2, {**DECODER, **SANDWICH_NORMS})
 GEMMA3 = Architecture(_gemma3, {**DECODER, **SANDWICH_NORMS})
 GEMMA4 = Architecture(
     _gemma4,
