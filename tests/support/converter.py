@@ -39,10 +39,11 @@ def _run(script, config_folder, *arguments):
     import conversion
 
     architecture = json.loads((config_folder / "config.json").read_text())["architectures"][0]
+    model_class = conversion.get_model_class(architecture)
     with (
         mock.patch.object(sys, "argv", [script, "--outtype", "f32", *map(str, arguments)]),
         mock.patch.object(
-            conversion.get_model_class(architecture),
+            getattr(model_class, "Ministral3Model", model_class),  # to which Mistral 3 delegates
             "set_vocab",
             lambda self: add_vocabulary(self.gguf_writer, config_folder),
         ),
