@@ -33,7 +33,7 @@ RULES = {
     "named results": refusing("m.role == 'tool' and not m.name"),
     "no empty message": refusing("not m.content and not m.tool_calls"),
     "a question": refusing("'user' not in messages | map(attribute='role')"),
-    "known efforts": refusing("reasoning_effort == 'minimal'"),
+    "known efforts": refusing("reasoning_effort == 'low'"),
     "mapped arguments": refusing(
         "m.tool_calls and m.tool_calls[0].function.arguments is not mapping"
     ),
@@ -84,6 +84,44 @@ def test_a_repaired_prompt_still_starts_the_next(rule):
     later = [*HISTORY, *called("z"), *said(("assistant", "D"), ("system", "E"), ("user", "F"))]
     first, second = (rendered(RULES[rule] + PLAIN, Chat(messages=m)) for m in (HISTORY, later))
     assert second.startswith(first)
+
+
+CALLS = (
+    "{% for m in messages %}{% for c in (m.tool_calls or [])BODY{% endfor %}"
+    "{{ m.content or '' }}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("[:1] %}<{{ c.function.arguments }}>", "<{}>x<{}>y"),
+        ("%}<{{ '' + c.function.arguments }}>", "<{}><{}>yx"),
+        ("if m.content is none %}<{{ c.function.arguments }}>", "<{}><{}>yx"),
+    ],
+)
+def test_calls_are_shown_by_a_template_that_is_particular_about_them(body, expected):
+    chat = Chat(messages=[*said(("user", "A")), *called("x", "y")])
+    assert rendered(CALLS.replace("BODY", body) + "{# tools #}", chat) == f"A{expected}"
+
+
+def test_text_beside_calls_never_follows_their_results():
+    source = (
+        "{% for m in messages %}{{ m.reasoning_content }}{{ m.tool_calls[0].function.arguments "
+        "if m.tool_calls }}{% endfor %}"
+        "{{ messages | reverse | join(attribute='content') }}{# tools #}"
+    )
+    call, result = called("x")
+    assert rendered(source, Chat(messages=[call | {"content": "So."}, result])) == "So.{}x"
+
+
+def test_an_effort_becomes_the_nearest_that_the_template_knows():
+    chat = Chat(messages=HISTORY[:1], variables={"reasoning_effort": "xhigh"})
+    source = "{{ messages[0].content }} {{ reasoning_effort }}"
+    assert [rendered(source + more, chat) for more in ("", "{# 'xhigh' #}")] == [
+        "A high",
+        "A xhigh",
+    ]
 
 
 def test_a_refusal_that_nothing_mends_is_reported():

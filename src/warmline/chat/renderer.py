@@ -1,25 +1,24 @@
 """Writes a conversation as the text that the model is shown."""
 
 import json
-import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from datetime import datetime
-from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 from warmline.chat import tool_fallback
 from warmline.chat.conversation import Chat
 from warmline.chat.formats import format_of
 from warmline.chat.formats.format import Messages
-from warmline.chat.repairs import REPAIRS, Repair, TemplateInput
+from warmline.chat.repair_search import fill_with_repairs
+from warmline.chat.repairs import TemplateInput
 from warmline.errors import InputError
-from warmline.inputs.chat_template import ChatTemplate, TemplateRefusal
+from warmline.inputs.chat_template import ChatTemplate
 
 _GOES_ON = "WARMLINE_CONTINUES_HERE"
-_MARK = "WARMLINE_MESSAGE_"
+# For a template that does not name one of these efforts. All that read one know the three levels.
+_NEAREST_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 # What templates call a message's reasoning, when it is not `reasoning_content`.
 _REASONING_FIELD = re.compile(r"message(?:\.|\[['\"])(thinking|reasoning|thought)\b")
 
@@ -54,13 +53,10 @@ class Renderer:
         ]
         messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         messages = [_in_schema_order(message, tools) for message in messages]
-        if "reasoning_content" not in self._source and (
-            field := _REASONING_FIELD.search(self._source)
-        ):
-            messages = [
-                {field[1]: m["reasoning_content"]} | m if m.get("reasoning_content") else m
-                for m in messages
-            ]
+        variables = dict(chat.variables)
+        effort = str(variables.get("reasoning_effort"))
+        if effort in _NEAREST_EFFORTS and not re.search(f"['\"]{effort}['\"]", self._source):
+            variables["reasoning_effort"] = _NEAREST_EFFORTS[effort]
         if format := self._native_format:
             if "tool_calls" not in self._source:
                 messages = [tool_fallback.calls_as_text(message, format) for message in messages]
@@ -68,76 +64,24 @@ class Renderer:
                 messages = _with_tools_in_system(messages, tools)
         else:
             messages, tools = tool_fallback.with_tools_as_text(messages, tools), []
-        return self._fill_repaired(TemplateInput(messages, tools or None, chat.variables))
-
-    def _fill_repaired(self, given: TemplateInput) -> str:
-        """Adds repairs until the template shows every message, then takes out the needless ones."""
-        repairs: list[Repair] = []
-        repaired, best = given, self._attempt(given)
-        for repair in REPAIRS:
-            if not best.missing:
-                break
-            if (changed := repair(repaired)) != repaired:
-                repaired, repairs = changed, [*repairs, repair]
-                # A later refusal is about what no repair mends. A later text must show more.
-                attempt = self._attempt(repaired)
-                best = attempt if best.refusal or attempt.missing < best.missing else best
-        if best.refusal:
-            raise best.refusal
-        for index in () if best.missing else reversed(range(len(repairs) - 1)):
-            fewer = repairs[:index] + repairs[index + 1 :]
-            attempt = self._attempt(reduce(lambda input, repair: repair(input), fewer, given))
-            if not attempt.missing:
-                repairs, best = fewer, attempt
-        return best.text
-
-    def _attempt(self, given: TemplateInput) -> "_Attempt":
-        try:
-            text = self._fill(given)
-        except TemplateRefusal as refusal:
-            return _Attempt("", math.inf, refusal)
-        checked = {
-            index: message["content"].strip()
-            for index, message in enumerate(given.messages)
-            if message["role"] in ("system", "user", "tool") and message["content"].strip()
-        }
-        if _are_in_order(checked.values(), text):
-            return _Attempt(text, 0)
-        # The template may only have moved, escaped or edited them, which marks would survive.
-        marked = [
-            message | {"content": f"{_MARK}{index}"} if index in checked else message
-            for index, message in enumerate(given.messages)
-        ]
-        with suppress(TemplateRefusal):
-            shown = re.findall(rf"{_MARK}(\d+)", self._fill(replace(given, messages=marked)))
-            return _Attempt(text, len({*map(str, checked)} - {*shown}))
-        return _Attempt(text, 0)
+        return fill_with_repairs(self._fill, TemplateInput(messages, tools or None, variables))
 
     def _fill(self, given: TemplateInput) -> str:
-        chat, tools = self._chat, given.tools
+        chat, messages, tools = self._chat, given.messages, given.tools
+        field = "reasoning_content" not in self._source and _REASONING_FIELD.search(self._source)
+        if field:
+            messages = [
+                m | {field[1]: m["reasoning_content"]} if m.get("reasoning_content") else m
+                for m in messages
+            ]
         smollm3s = {"xml_tools": tools} if tools and "xml_tools" in self._source else {}
         return self._template.render(
-            given.messages,
+            messages,
             tools=tools,
             add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
             variables={**smollm3s, **given.variables},
             now=self._now,
         )
-
-
-class _Attempt(NamedTuple):
-    text: str
-    missing: float  # messages that the template silently left out; infinite if it refused
-    refusal: TemplateRefusal | None = None
-
-
-def _are_in_order(pieces: Iterable[str], text: str) -> bool:
-    position = 0
-    for piece in pieces:
-        if (position := text.find(piece, position)) < 0:
-            return False
-        position += len(piece)
-    return True
 
 
 def _in_schema_order(message: dict[str, Any], tools: list[Mapping[str, Any]]) -> dict[str, Any]:

@@ -208,11 +208,34 @@ def add_empty_reasoning(messages: list[Fields]) -> Iterator[Fields]:
 
 
 @_of_messages
-def drop_reasoning_beside_text(messages: list[Fields]) -> Iterator[Fields]:
-    """gpt-oss's template has one place for both, in a message with calls."""
+def text_beside_calls_as_reasoning(messages: list[Fields]) -> Iterator[Fields]:
+    """For templates that have no other place for it."""
     for message in messages:
-        has_both = message["content"] and "tool_calls" in message
-        yield {k: v for k, v in message.items() if not (has_both and k == "thinking")}
+        if "tool_calls" in message and message["content"]:
+            thoughts = (message.get("reasoning_content"), message["content"])
+            thought = "\n\n".join(str(each) for each in thoughts if each)
+            message = message | {"content": "", "reasoning_content": thought}
+        yield message
+
+
+@_of_messages
+def no_content_beside_calls(messages: list[Fields]) -> Iterator[Fields]:
+    """DeepSeek-R1's template shows calls only in a message whose content is None."""
+    for message in messages:
+        is_bare = "tool_calls" in message and not message["content"]
+        yield message | {"content": None} if is_bare else message
+
+
+@_of_messages
+def arguments_as_json(messages: list[Fields]) -> Iterator[Fields]:
+    def encoded(call: Fields) -> Fields:
+        function = call.get("function", call)
+        arguments = json.dumps(function["arguments"], ensure_ascii=False, default=dict)
+        return call | {"function": function | {"arguments": arguments}}
+
+    for message in messages:
+        calls = [*map(encoded, message.get("tool_calls", ()))]
+        yield message | {"tool_calls": calls} if calls else message
 
 
 def drop_effort(given: TemplateInput) -> TemplateInput:
@@ -226,8 +249,8 @@ def calls_and_results_as_text(messages: list[Fields]) -> Iterator[Fields]:
     yield from tool_fallback.with_tools_as_text(messages, [])
 
 
-# From the least change to the most. Taking turns is tried again once other roles have become users.
-REPAIRS: tuple[Repair, ...] = (
+# From the least change to the most.
+_FOR_ANY_TEMPLATE = (
     complete_calls,
     complete_tools,
     one_system_message,
@@ -236,10 +259,14 @@ REPAIRS: tuple[Repair, ...] = (
     alternate_roles,
     fill_empty_messages,
     add_empty_reasoning,
-    drop_reasoning_beside_text,
+    text_beside_calls_as_reasoning,
     drop_effort,
     _of_messages(_systems_as_user),
     flatten_schemas,
-    calls_and_results_as_text,
-    alternate_roles,
+)
+# Each starts afresh, since what the later ones add would break templates that don't need it.
+REPAIR_SERIES: tuple[tuple[Repair, ...], ...] = (
+    _FOR_ANY_TEMPLATE,
+    (arguments_as_json, *_FOR_ANY_TEMPLATE, no_content_beside_calls),
+    (calls_and_results_as_text, *_FOR_ANY_TEMPLATE),
 )

@@ -1,6 +1,7 @@
 """A checkpoint's chat template, and messages in the form that it expects."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -125,15 +126,8 @@ def _decode_arguments(calls: Any) -> list[dict[str, Any]]:
 
 
 def _as_mapping(arguments: object) -> Mapping[str, Any]:
-    """Templates take nothing else, so one odd call would fail every later turn."""
-    if isinstance(arguments, str):
-        try:
-            decoded = read_model_json(arguments.strip() or "{}")
-        except ValueError:
-            return {"unfinished": arguments}
-        if isinstance(decoded, str) and decoded.startswith("{"):  # a client encoded it twice
-            return _as_mapping(decoded)
-        arguments = decoded
-    if arguments is None or arguments == []:
-        return {}
-    return arguments if isinstance(arguments, Mapping) else {"value": arguments}
+    """Templates take nothing else, so a call that was cut short, or is odd, is shown with none."""
+    with suppress(ValueError):
+        for _ in range(2):  # some clients encode them twice
+            arguments = read_model_json(arguments) if isinstance(arguments, str) else arguments
+    return arguments if isinstance(arguments, Mapping) else {}

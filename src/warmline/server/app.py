@@ -14,7 +14,7 @@ from fastapi.responses import HTMLResponse
 from fastapi.routing import APIRoute
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Scope
 
 from warmline.errors import EngineError, InputError, StorageError
 from warmline.server import adapters, infill, information, sessions
@@ -100,7 +100,7 @@ class DrainingServer(uvicorn.Server):
         """`fail_all` ends the requests that are left when the time to drain is up."""
         self._fail_all, self._drain_seconds = fail_all, drain_seconds
         config = uvicorn.Config(
-            guarded(app, access),
+            guarded(app, access, self._disconnect),
             log_level="warning",
             lifespan="off",
             ws="none",
@@ -110,9 +110,23 @@ class DrainingServer(uvicorn.Server):
         super().__init__(config)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        failure = Failure(503, "the server is shutting down", "shutting_down")
-        asyncio.get_running_loop().call_later(self._drain_seconds, self._fail_all, failure)
+        ending = asyncio.create_task(self._end_stragglers())
         await super().shutdown(sockets)
+        ending.cancel()
+
+    async def _end_stragglers(self) -> None:
+        await asyncio.sleep(self._drain_seconds)
+        self._fail_all(Failure(503, "the server is shutting down", "shutting_down"))
+        while True:  # a client that is not reading would never take its error
+            await asyncio.sleep(1)
+            for connection in list(self.server_state.connections):
+                if connection.transport.get_write_buffer_size():
+                    connection.transport.abort()
+
+    def _disconnect(self, scope: Scope) -> None:
+        for connection in list(self.server_state.connections):
+            if getattr(connection, "scope", None) is scope:
+                connection.transport.abort()
 
 
 def serve_until_signal(server: uvicorn.Server, listener: socket.socket) -> None:

@@ -74,18 +74,27 @@ class SamplingFields(Body):
         )
 
 
-class TemplateFields(Body):
+class ChatOptions(Body):
     chat_template_kwargs: Json = Field(default_factory=dict)
     enable_thinking: bool | None = None
     cache_salt: str | None = None
+    max_tool_calls: int | None = None
+    thinking_token_budget: int | None = None  # vLLM's
 
-    def variables(self, effort: str | None, thinks: bool | None = None) -> Json:
-        """For the chat template. `effort` and `thinks` come from the API's own fields."""
+    def chat_options(
+        self, effort: str | None, thinks: bool | None = None, budget: int | None = None
+    ) -> Json:
+        """As keywords of `Chat`. The arguments come from the API's own fields on reasoning."""
         variables: Json = {"reasoning_effort": effort} if effort else {}
         for choice in (effort != "none" if effort else None, thinks, self.enable_thinking):
             if choice is not None:
                 variables["enable_thinking"] = choice
-        return variables | self.chat_template_kwargs
+        return {
+            "variables": variables | self.chat_template_kwargs,
+            "cache_salt": self.cache_salt,
+            "max_tool_calls": self.max_tool_calls,
+            "thinking_budget": self.thinking_token_budget if budget is None else budget,
+        }
 
 
 def without_billing_header(messages: list[Json]) -> list[Json]:

@@ -4,6 +4,7 @@ import asyncio
 import ipaddress
 import re
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,14 +45,17 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def guarded(app: ASGIApp, access: Access) -> ASGIApp:
+def guarded(app: ASGIApp, access: Access, disconnect: Callable[[Scope], None]) -> ASGIApp:
+    """`disconnect` drops a request's connection, which ASGI has no message for."""
     origins = access.allowed_origins
-    return CORSMiddleware(_Guard(app, access), origins, allow_methods=["*"], allow_headers=["*"])
+    return CORSMiddleware(
+        _Guard(app, access, disconnect), origins, allow_methods=["*"], allow_headers=["*"]
+    )
 
 
 class _Guard:
-    def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
+    def __init__(self, app: ASGIApp, access: Access, disconnect: Callable[[Scope], None]) -> None:
+        self._app, self._access, self._disconnect = app, access, disconnect
         self._requests = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -99,7 +103,7 @@ class _Guard:
         messages.put_nowait({"type": "http.request", "body": body})
 
         async def send_unless_stalled(message: Message) -> None:
-            stall = asyncio.get_running_loop().call_later(UNREAD_SECONDS, route.cancel)
+            stall = asyncio.get_running_loop().call_later(UNREAD_SECONDS, self._disconnect, scope)
             try:
                 await send(message)
             finally:

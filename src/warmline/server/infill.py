@@ -1,11 +1,10 @@
 """llama.cpp's /infill, which editors call for the code at the cursor."""
 
-import asyncio
 import re
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from functools import reduce
+from functools import partial, reduce
 from operator import getitem
 from typing import ClassVar
 
@@ -41,7 +40,7 @@ class InfillBody(Sampled):
 
 @router.post("/infill")
 async def infill(body: InfillBody, served: Server) -> Response:
-    run = await asyncio.to_thread(_Infill, served, body)
+    run = await served.prepare(partial(_Infill, served, body), body)
     if body.stream:
         return EventStream(run.chunks())
     *pieces, last = [chunk async for chunk in run.chunks()]

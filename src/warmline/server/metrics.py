@@ -29,11 +29,15 @@ _HISTOGRAMS = {
 class Metrics:
     def __init__(self, loaded: LoadedModel, model: str) -> None:
         self._model, scheduler = model, loaded.engine.scheduler
+        self.preparing = 0  # HTTP requests whose prompts and grammars are still being made
         self._registry = registry = CollectorRegistry()
         labels, pool = ["model_name"], scheduler.kv_cache.full.pool
         gauges: dict[str, tuple[str, Callable[[], float]]] = {
             "num_requests_running": ("Sequences in the batch.", lambda: len(scheduler.running)),
-            "num_requests_waiting": ("Sequences in the queue.", lambda: len(scheduler.waiting)),
+            "num_requests_waiting": (
+                "Sequences in the queue, and requests on their way to it.",
+                lambda: len(scheduler.waiting) + self.preparing,
+            ),
             "kv_cache_usage_perc": (
                 "Blocks in use; 1 is all.",
                 lambda: 1 - pool.available / pool.size,
@@ -108,6 +112,10 @@ class Metrics:
         for reply in output.outputs:
             if reply.finish_reason:
                 self._successes.labels(model, reply.finish_reason).inc()
+
+    def record_unread(self, tokens: int) -> None:
+        """Generated for a client that hung up, or never read them."""
+        self._counters["generation_tokens"].labels(self._model).inc(max(0, tokens))
 
     def text(self) -> bytes:
         return generate_latest(self._registry)

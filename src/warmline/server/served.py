@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,9 +21,15 @@ from warmline.runtime.loaded_model import LoadedModel
 from warmline.server.background import BackgroundResponses
 from warmline.server.failures import Failure
 from warmline.server.metrics import Metrics
+from warmline.server.wire import Body, T
 
 MAX_SEQUENCES = 256  # in one HTTP request: prompts times n
 MAX_LOGPROBS = 20
+# Where any of the APIs takes something that may become a grammar.
+_GRAMMAR_FIELDS = frozenset({
+    "tools", "response_format", "text", "output_config", "output_format", "structured_outputs",
+    "grammar", "json_schema",
+})  # fmt: skip
 
 
 @dataclass
@@ -56,6 +63,7 @@ class Served:
         self.loaded, self.names = loaded, list(names)
         self.lora_dir = lora_dir.resolve() if lora_dir else None
         self.background = BackgroundResponses(loaded.sessions)
+        self._compiling = ThreadPoolExecutor(2, "warmline-grammar")
         self.started = int(time.time())
         self.metrics = Metrics(loaded, self.names[0])
         for name in loaded.adapters.by_name:
@@ -77,14 +85,31 @@ class Served:
             )
         return Model(asked, asked)
 
+    async def prepare(self, make: Callable[[], T], body: Body) -> T:
+        """Runs `make` in a thread. Grammars can be slow, so they have threads of their own."""
+        executor = self._compiling if body.model_fields_set & _GRAMMAR_FIELDS else None
+        self.metrics.preparing += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(executor, make)
+        finally:
+            self.metrics.preparing -= 1
+
     async def run(
         self, requests: list[Request], usage: Usage
     ) -> AsyncGenerator[RequestOutput, None]:
-        async with aclosing(self.loaded.run_async(requests)) as outputs:
-            async for output in outputs:
-                self.metrics.record(output, usage.generated[output.request_id])
-                usage.add(output)
-                yield output
+        try:
+            async with aclosing(self.loaded.run_async(requests)) as outputs:
+                async for output in outputs:
+                    self.metrics.record(output, usage.generated[output.request_id])
+                    usage.add(output)
+                    yield output
+        finally:
+            generated = sum(
+                len(choice.sequence.tokens) - len(request.prompt_tokens)
+                for request in requests
+                for choice in request.choices
+            )
+            self.metrics.record_unread(generated - usage.completion_tokens)
 
     async def converse(
         self, turn: Turn, usage: Usage, saves: bool = True

@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, model_validator
 from starlette.requests import Request
@@ -16,6 +16,7 @@ from warmline.server.failures import Failure, refuse
 KEEP_ALIVE_SECONDS = 5.0
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
 
 def _stop_at_first_error(schema: object) -> None:
@@ -65,6 +66,22 @@ def json_response(
 ) -> Response:
     # As ASCII, which can carry any string that a client sent.
     return Response(json.dumps(body), status, headers, "application/json")
+
+
+async def off_loop(is_slow: bool, function: Callable[..., T], *arguments: object) -> T:
+    """Slow work on the event loop would hold up every client. Quick work is not worth a thread."""
+    return await asyncio.to_thread(function, *arguments) if is_slow else function(*arguments)
+
+
+async def choices_response(body: Json) -> Response:
+    """Encoded a choice at a time, since `json.dumps` holds the GIL until it returns."""
+
+    def encode() -> str:
+        rest = json.dumps({name: value for name, value in body.items() if name != "choices"})
+        return f'{rest[:-1]}, "choices": [{", ".join(map(json.dumps, body["choices"]))}]}}'
+
+    is_large = any(choice["logprobs"] for choice in body["choices"])
+    return Response(await off_loop(is_large, encode), media_type="application/json")
 
 
 def failure_response(error: Exception, path: str) -> Response:

@@ -1,10 +1,10 @@
 """Anthropic's /v1/messages."""
 
-import asyncio
 from base64 import b64encode
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, suppress
 from dataclasses import replace
+from functools import partial
 
 from fastapi import APIRouter, Response
 
@@ -34,7 +34,7 @@ def count_tokens(body: CountBody, served: Server) -> Response:
 
 @router.post("/v1/messages")
 async def create_message(body: MessageBody, served: Server) -> Response:
-    message = await asyncio.to_thread(_Message, served, body)
+    message = await served.prepare(partial(_Message, served, body), body)
     return EventStream(message.events()) if body.stream else json_response(await message.whole())
 
 
@@ -44,7 +44,7 @@ class _Message:
         chat = replace(body.chat(), adapter=model.adapter)
         self._turn = Turn(served.loaded, chat, body.sampling_params(), is_streamed=body.stream)
         self._served, self._usage = served, Usage()
-        self._omits_thinking = body.thinking.get("display") == "omitted"
+        self._omits_thinking = body.thinking.display == "omitted"
         id = f"msg_{self._turn.request.id}"
         self._head: Json = {"id": id, "type": "message", "role": "assistant", "model": model.name}
 

@@ -13,9 +13,9 @@ from warmline.errors import InputError
 from warmline.inputs.chat_template import content_text
 from warmline.sampling_params import SamplingParams
 from warmline.server.conventions import (
+    ChatOptions,
     OutputFormat,
     SamplingFields,
-    TemplateFields,
     without_billing_header,
 )
 from warmline.server.failures import refuse
@@ -134,6 +134,12 @@ class ToolChoice(Body):
     disable_parallel_tool_use: bool = False
 
 
+class Thinking(Body):
+    type: str | None = None
+    budget_tokens: int | None = None
+    display: str | None = None
+
+
 class OutputConfig(Body):
     unsupported: ClassVar = {"task_budget": ()}
 
@@ -150,7 +156,7 @@ class ContextManagement(Body):
     edits: list[ContextEdit] = Field(default_factory=list)
 
 
-class CountBody(TemplateFields):
+class CountBody(ChatOptions):
     unsupported: ClassVar = {
         "mcp_servers": ([],),
         "resumption": ({"type": "disabled"},),
@@ -162,7 +168,7 @@ class CountBody(TemplateFields):
     system: str | list[Json] = ""
     tools: list[Tool] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice()
-    thinking: Json = Field(default_factory=dict)
+    thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
     context_management: ContextManagement = ContextManagement()
 
@@ -170,7 +176,7 @@ class CountBody(TemplateFields):
         system = content_text(self.system)
         opening = [{"role": "system", "content": system}] if system else []
         messages, choice = [*opening, *_plain(self.messages)], self.tool_choice
-        thinks = self.thinking.get("type") != "disabled" if self.thinking else None
+        thinks = self.thinking.type != "disabled" if self.thinking.type else None
         last = messages[-1]
         return Chat(
             messages=without_billing_header(messages),
@@ -179,8 +185,7 @@ class CountBody(TemplateFields):
             allowed_tools=[choice.name] if choice.type == "tool" else None,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             continue_final_message=last["role"] == "assistant" and "tool_calls" not in last,
-            variables=self.variables(self.output_config.effort, thinks),
-            cache_salt=self.cache_salt,
+            **self.chat_options(self.output_config.effort, thinks, self.thinking.budget_tokens),
         )
 
 

@@ -1,10 +1,10 @@
 """OpenAI's /v1/chat/completions."""
 
-import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar, Literal
 
 from fastapi import APIRouter, Response
@@ -16,7 +16,7 @@ from warmline.chat.turn import Turn
 from warmline.errors import InputError
 from warmline.inputs.chat_template import content_text
 from warmline.outputs import CompletionOutput
-from warmline.server.conventions import TemplateFields, without_billing_header
+from warmline.server.conventions import ChatOptions, without_billing_header
 from warmline.server.failures import refuse
 from warmline.server.openai.fields import (
     DONE,
@@ -27,7 +27,7 @@ from warmline.server.openai.fields import (
     usage_body,
 )
 from warmline.server.served import MAX_LOGPROBS, Served, Server, Usage
-from warmline.server.wire import Body, EventStream, Json, json_response
+from warmline.server.wire import Body, EventStream, Json, choices_response, off_loop
 
 router = APIRouter()
 
@@ -70,9 +70,10 @@ class Reasoning(Body):
 
     effort: str | None = None
     enabled: bool | None = None
+    max_tokens: int | None = None
 
 
-class ChatFields(TemplateFields):
+class ChatFields(ChatOptions):
     """All that shapes the prompt."""
 
     messages: list[ChatMessage] = Field(min_length=1)
@@ -95,11 +96,12 @@ class ChatFields(TemplateFields):
             parallel_tool_calls=self.parallel_tool_calls,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
-            variables=self.variables(
-                self.reasoning_effort or self.reasoning.effort, self.reasoning.enabled
+            **self.chat_options(
+                self.reasoning_effort or self.reasoning.effort,
+                self.reasoning.enabled,
+                self.reasoning.max_tokens,
             ),
             truncate=self.truncation == "auto",
-            cache_salt=self.cache_salt,
         )
 
 
@@ -125,10 +127,10 @@ class ChatBody(ChatFields, Sampled):
 
 @router.post("/v1/chat/completions")
 async def create_chat_completion(body: ChatBody, served: Server) -> Response:
-    completion = await asyncio.to_thread(_Completion, served, body)
+    completion = await served.prepare(partial(_Completion, served, body), body)
     if body.stream:
         return EventStream(completion.chunks(), DONE)
-    return json_response(await completion.whole())
+    return await choices_response(await completion.whole())
 
 
 class _Completion:
@@ -165,7 +167,8 @@ class _Completion:
                     message["reasoning"] = message["reasoning_content"]
                 if "tool_calls" in message and not message["content"]:
                     message["content"] = None
-                choices.append(self._choice(output) | {"message": message})
+                choice = await off_loop(bool(output.logprobs), self._choice, output)
+                choices.append(choice | {"message": message})
         usage = usage_body(self._usage)
         return self._head | {"object": "chat.completion", "choices": choices, "usage": usage}
 

@@ -1,9 +1,9 @@
 """OpenAI's /v1/completions."""
 
-import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from typing import ClassVar
 
 from fastapi import APIRouter, Response
@@ -15,7 +15,7 @@ from warmline.inputs.fim import FimFormat
 from warmline.outputs import CompletionOutput, Logprob, RequestOutput
 from warmline.server.openai.fields import DONE, Sampled, usage_body
 from warmline.server.served import MAX_LOGPROBS, MAX_SEQUENCES, Served, Server, Usage
-from warmline.server.wire import EventStream, Json, json_response
+from warmline.server.wire import EventStream, Json, choices_response, off_loop
 
 router = APIRouter()
 
@@ -36,11 +36,11 @@ class CompletionBody(Sampled):
 
 @router.post("/v1/completions")
 async def create_completion(body: CompletionBody, served: Server) -> Response:
-    completion = await asyncio.to_thread(_Completion, served, body)
+    completion = await served.prepare(partial(_Completion, served, body), body)
     if body.stream:
         return EventStream(completion.chunks(), DONE)
     choices = sorted([choice async for choice in completion.choices()], key=lambda c: c["index"])
-    return json_response(
+    return await choices_response(
         completion.head | {"choices": choices, "usage": usage_body(completion.usage)}
     )
 
@@ -86,7 +86,10 @@ class _Completion:
             async for output in outputs:
                 first = self._first_outputs.setdefault(output.request_id, output)
                 for piece in output.outputs:
-                    yield self._choice(first_index[output.request_id] + piece.index, first, piece)
+                    index = first_index[output.request_id] + piece.index
+                    is_whole = not self._body.stream or index not in self._offsets
+                    is_large = is_whole and piece.logprobs is not None
+                    yield await off_loop(is_large, self._choice, index, first, piece)
 
     async def chunks(self) -> AsyncGenerator[Json, None]:
         async with aclosing(self.choices()) as choices:

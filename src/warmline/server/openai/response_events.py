@@ -24,7 +24,7 @@ _EVENT_NAMES = {
 _ECHOED = {
     *("instructions", "previous_response_id", "store", "tools", "tool_choice", "truncation"),
     *("parallel_tool_calls", "metadata", "max_output_tokens", "temperature", "top_p"),
-    "background",
+    *("background", "max_tool_calls"),
 }
 
 

@@ -1,6 +1,7 @@
 """OpenAI's /v1/responses. A stored response is a transcript of its own, which children copy."""
 
 import asyncio
+from functools import partial
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Response
@@ -21,7 +22,7 @@ router = APIRouter(prefix="/v1/responses")
 async def create_response(body: ResponseBody, served: Server) -> Response:
     if body.background:
         served.background.check_room()
-    run = await asyncio.to_thread(ResponseRun, served, body)
+    run = await served.prepare(partial(ResponseRun, served, body), body)
     if run.pending:
         served.background.start(run.pending, run.events(), run.failed, body.stream)
         if body.stream:

@@ -11,9 +11,9 @@ from warmline.chat.conversation import Chat
 from warmline.errors import ConflictError, InputError
 from warmline.sampling_params import SamplingParams
 from warmline.server.conventions import (
+    ChatOptions,
     OutputFormat,
     SamplingFields,
-    TemplateFields,
     without_billing_header,
 )
 from warmline.server.failures import refuse
@@ -58,7 +58,7 @@ class TextOptions(Body):
     format: OutputFormat = OutputFormat.model_validate({"type": "text"})
 
 
-class ContextBody(TemplateFields):
+class ContextBody(ChatOptions):
     """All that shapes the prompt."""
 
     unsupported: ClassVar = {
@@ -108,9 +108,8 @@ class ContextBody(TemplateFields):
             ],
             **read_tool_choice(self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
-            variables=self.variables(self.reasoning.effort),
+            **self.chat_options(self.reasoning.effort),
             truncate=self.truncation == "auto",
-            cache_salt=self.cache_salt,
         )
 
     def _items(self, transcripts: Transcripts) -> list[Item]:

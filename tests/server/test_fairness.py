@@ -1,0 +1,90 @@
+"""One client's slow request, large reply or unread stream holds up nobody else."""
+
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
+
+import pytest
+
+from checks import assert_idle, wait_until
+from serving import serving
+from warmline.server import guard
+from warmline.server.openai import completions
+
+CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+LARGE = {"prompt": "a", "n": 8, "max_tokens": 200, "ignore_eos": True, "logprobs": 20}
+
+
+@pytest.fixture
+def server(llama, state):
+    with serving(llama, state_dir=state, threads=1) as server:
+        yield server
+
+
+def metric(server, name):
+    return float(server.http.get("/metrics").text.split(f"vllm:{name}{{")[1].split()[1])
+
+
+def blocked(monkeypatch, owner, name):
+    """Makes a method wait. Gives events for its being called, and for letting it go on."""
+    called, released, method = threading.Event(), threading.Event(), getattr(owner, name)
+
+    def waiting(*arguments, **keywords):
+        called.set()
+        assert released.wait(30)
+        return method(*arguments, **keywords)
+
+    monkeypatch.setattr(owner, name, waiting)
+    return called, released
+
+
+def test_slow_grammars_are_counted_as_waiting_and_a_plain_chat_passes_them(server, monkeypatch):
+    _, released = blocked(monkeypatch, type(server._loaded.model_config.grammars), "compile")
+    body = CHAT | {"json_schema": {"type": "boolean"}}
+    with ThreadPoolExecutor(40) as pool:
+        slow = [pool.submit(server.http.post, "/v1/chat/completions", json=body) for _ in range(40)]
+        wait_until(lambda: metric(server, "num_requests_waiting") == 40)
+        assert server.http.post("/v1/chat/completions", json=CHAT).is_success
+        released.set()
+    assert all(each.result().is_success for each in slow)
+
+
+def test_log_probabilities_are_written_off_the_event_loop(server, monkeypatch):
+    called, released = blocked(monkeypatch, completions._Completion, "_logprobs")
+    with ThreadPoolExecutor(1) as pool:
+        large = pool.submit(server.http.post, "/v1/completions", json=LARGE | {"max_tokens": 2})
+        assert called.wait(30)
+        assert server.http.get("/health").is_success
+        released.set()
+    assert len(large.result().json()["choices"]) == 8
+
+
+def unread_stream(server):
+    server.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    connection = HTTPConnection(server.url.removeprefix("http://"))
+    connection.request("POST", "/v1/completions", json.dumps(LARGE | {"stream": True}))
+    wait_until(lambda: metric(server, "generation_tokens_total"))
+    assert_idle(server)
+    return closing(connection)
+
+
+def test_an_unread_stream_is_counted_and_dropped_quietly(server, monkeypatch, capfd):
+    monkeypatch.setattr(guard, "UNREAD_SECONDS", 0.5)
+    engine, requests = server._loaded.engine, []
+    submit = engine.submit
+    monkeypatch.setattr(engine, "submit", lambda new, to: (requests.extend(new), submit(new, to)))
+    with unread_stream(server):
+        lengths = [len(choice.sequence.tokens) - 1 for choice in requests[0].choices]
+        # The step in flight at a cancellation may add a little more.
+        wait_until(lambda: metric(server, "generation_tokens_total") >= 0.8 * sum(lengths))
+    assert "ERROR" not in capfd.readouterr().err
+
+
+def test_an_unread_stream_does_not_outlast_the_drain(llama, state, capfd):
+    with serving(llama, state_dir=state, threads=1) as server:
+        stream = unread_stream(server)
+    with stream:  # uvicorn logs an error when it has to cancel a request itself
+        assert "ERROR" not in capfd.readouterr().err
