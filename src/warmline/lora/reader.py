@@ -11,15 +11,15 @@ import numpy as np
 
 from warmline.errors import LoadError
 from warmline.lora.adapter import Adapter
+from warmline.lora.files import find_adapter, read_gguf_file, read_peft_folder
 from warmline.lora.patch import Array, Patch, row_runs
 from warmline.lora.peft_config import PeftConfig
-from warmline.lora.peft_folder import read_peft_folder
 from warmline.lora.trained_tokens import replace_rows
+from warmline.models.family import Config
 from warmline.program.ops import Embed, Linear, Module, Norm
 from warmline.program.program import Program
 from warmline.weights.checkpoint import Checkpoint
-from warmline.weights.sources.locate import locate
-from warmline.weights.sources.selection import ADAPTER_CONFIG, select_adapter
+from warmline.weights.sources.selection import ADAPTER_CONFIG
 
 logger = logging.getLogger("warmline")
 
@@ -64,8 +64,10 @@ class AdapterContents:
 
 
 class AdapterReader:
-    def __init__(self, program: Program, checkpoint: Checkpoint, base_prefix: str) -> None:
-        self._checkpoint = checkpoint
+    def __init__(
+        self, program: Program, checkpoint: Checkpoint, base_prefix: str, base_config: Config
+    ) -> None:
+        self._program, self._checkpoint, self._base_config = program, checkpoint, base_config
         self._modules = [m for m in program.modules if isinstance(m, Embed | Linear | Norm)]
         plain = {_WRAPPING.sub("", module.name): module for module in self._modules}
         self._named = {name.removeprefix(base_prefix): m for name, m in plain.items()} | plain
@@ -75,13 +77,15 @@ class AdapterReader:
         """For a LoRA slot, perhaps on another host than the one that registered it."""
         path = adapter.path
         if not path.exists():
-            location = locate(adapter.pinned, select_adapter).downloaded()
-            path = (location.ollama and location.ollama.adapter) or location.path
+            path, _ = find_adapter(adapter.pinned)
         return self.read(path, adapter).patches
 
     def read(self, path: Path, known: Adapter | None = None) -> AdapterContents:
         """A `known` adapter is not checked again, but is refused if its files have changed."""
-        saved = read_peft_folder(path, known)
+        if path.is_dir():
+            saved = read_peft_folder(path, known)
+        else:
+            saved = read_gguf_file(path, known, self._program, self._base_config)
         config = PeftConfig(saved.fields)
         parts, trained_as = self._sort_by_module(saved.tensors, is_checked=known is not None)
         if not parts:

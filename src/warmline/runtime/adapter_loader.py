@@ -10,11 +10,10 @@ from warmline.errors import InputError, LoadError
 from warmline.inputs.chat_template import ChatTemplate
 from warmline.inputs.tokenizer import Tokenizer
 from warmline.lora.adapter import Adapter, about_adapter
+from warmline.lora.files import find_adapter
 from warmline.lora.reader import AdapterReader
 from warmline.runtime.generation_defaults import end_tokens
 from warmline.weights.sources.folder import FolderSource
-from warmline.weights.sources.locate import locate
-from warmline.weights.sources.selection import select_adapter
 
 logger = logging.getLogger("warmline")
 
@@ -40,10 +39,7 @@ class AdapterLoader:
             raise about_adapter(name, error) from error
 
     def _load(self, name: str, source: str | Path) -> Adapter:
-        location = locate(source, select_adapter).downloaded()
-        if location.ollama and not location.ollama.adapter:
-            raise LoadError(f"{source} is a whole model, with no adapter layer")
-        path = (location.ollama and location.ollama.adapter) or location.path
+        path, pinned = find_adapter(source)
         contents = self.reader.read(path)
         if contents.rank > (self.max_rank or contents.rank):
             raise LoadError(f"its rank of {contents.rank} is above max_lora_rank")
@@ -54,9 +50,7 @@ class AdapterLoader:
                 "the adapter %r was trained on %s, not on %s", name, base, self.model_name
             )
         size = sum(plan.adapter_bytes(contents.patches) for plan in self.plans)
-        adapter = Adapter(
-            name, str(source), path, location.pinned, contents.digest, contents.checksum, size
-        )
+        adapter = Adapter(name, str(source), path, pinned, contents.digest, contents.checksum, size)
         return self._with_chat_settings(adapter) if path.is_dir() else adapter
 
     def _with_chat_settings(self, adapter: Adapter) -> Adapter:

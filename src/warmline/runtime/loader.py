@@ -75,7 +75,9 @@ class ModelPlan:
             kept = self.drafter.reads
         self.rank_plans = self._plan_ranks(replace(target, programs=(self.program.keeping(kept),)))
 
-        self.adapter_reader = AdapterReader(self.program, self.checkpoint, family.base_prefix)
+        self.adapter_reader = AdapterReader(
+            self.program, self.checkpoint, family.base_prefix, self.hf_config
+        )
         self.adapter_loader = AdapterLoader(
             self.adapter_reader,
             self.name,

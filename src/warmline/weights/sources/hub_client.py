@@ -105,7 +105,7 @@ def _resolve(repository: str, revision: str, timeout: float) -> tuple[str, list[
     for pause in (0, *RETRY_SECONDS):
         time.sleep(pause)
         try:
-            info = hf.model_info(repository, revision=revision, timeout=timeout)
+            info = hf.HfApi().model_info(repository, revision=revision, timeout=timeout)
             return info.sha or "", [file.rfilename for file in info.siblings or ()] or None
         except errors.HfHubHTTPError as error:
             if error.response.status_code in (401, 403):

@@ -1,4 +1,4 @@
-"""Reads the files that peft saves."""
+"""Reads an adapter's settings and tensors from a PEFT folder or a GGUF, and hashes its files."""
 
 import json
 from collections.abc import Mapping
@@ -13,9 +13,13 @@ from xxhash import xxh3_128_digest
 
 from warmline.errors import LoadError
 from warmline.lora.adapter import Adapter
+from warmline.lora.gguf_adapter import read_gguf_adapter
 from warmline.lora.patch import Array
+from warmline.models.family import Config
+from warmline.program.program import Program
 from warmline.weights.sources.files import read_json
-from warmline.weights.sources.selection import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from warmline.weights.sources.locate import locate
+from warmline.weights.sources.selection import ADAPTER_CONFIG, ADAPTER_WEIGHTS, select_adapter
 
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
 
@@ -28,11 +32,21 @@ class SavedAdapter:
     checksum: bytes
 
 
+def find_adapter(name: str | Path) -> tuple[Path, str | Path]:
+    """Its folder or GGUF, downloaded if need be, and a name that pins it."""
+    location = locate(name, select_adapter).downloaded()
+    if not location.ollama:
+        return location.path, location.pinned
+    if not location.ollama.adapter:
+        raise LoadError(f"{name} is a whole model, with no adapter layer")
+    return location.ollama.adapter, location.pinned
+
+
 def read_peft_folder(folder: Path, known: Adapter | None) -> SavedAdapter:
     fields, file = read_json(folder / ADAPTER_CONFIG), folder / ADAPTER_WEIGHTS
     try:
         stored = file.read_bytes()
-        digest, checksum = identify(json.dumps(fields).encode(), stored, known)
+        digest, checksum = _identify(json.dumps(fields).encode(), stored, known)
         tensors = deserialize(stored)  # type: ignore[no-untyped-call]
     except (OSError, SafetensorError) as error:
         raise LoadError(f"{file} is missing, truncated or damaged ({error})") from error
@@ -40,13 +54,23 @@ def read_peft_folder(folder: Path, known: Adapter | None) -> SavedAdapter:
     return SavedAdapter(fields, {key: _floats(key, t) for key, t in tensors}, digest, checksum)
 
 
-def identify(settings: bytes, weights: bytes, known: Adapter | None) -> tuple[bytes, bytes]:
+def read_gguf_file(
+    file: Path, known: Adapter | None, program: Program, base_config: Config
+) -> SavedAdapter:
+    try:
+        digest, checksum = _identify(b"", file.read_bytes(), known)
+    except OSError as error:
+        raise LoadError(f"{file} can't be read: {error}") from error
+    return SavedAdapter(*read_gguf_adapter(file, program, base_config), digest, checksum)
+
+
+def _identify(settings: bytes, weights: bytes, known: Adapter | None) -> tuple[bytes, bytes]:
     """An `Adapter`'s digest and checksum. Of a `known` one, only the checksum is computed."""
     checksum = xxh3_128_digest(settings) + xxh3_128_digest(weights)
     if not known:
         return sha256(settings + sha256(weights).digest()).digest(), checksum
     if known.checksum != checksum:
-        raise LoadError(f"the files in {known.path} have changed; load it again")
+        raise LoadError(f"the files at {known.path} have changed; load it again")
     return known.digest, checksum
 
 
