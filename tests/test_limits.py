@@ -4,16 +4,13 @@ The limits of templates and grammars are in test_text.py and test_structured.py.
 """
 
 import json
-import resource
 import shutil
-import sys
 import time
-from contextlib import contextmanager
 
-import psutil
 import pytest
 
 import tiny
+from checks import cheaply
 from serving import serving
 from tuning import save_adapter
 from warmline import LLM, InputError, SamplingParams
@@ -27,25 +24,9 @@ from warmline.server.guard import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_NESTING, M
 from warmline.server.served import MAX_LOGPROBS, MAX_SEQUENCES
 from warmline.storage.transcripts import MAX_ID_LENGTH
 
-SECONDS, MEMORY_BYTES = 1, 2**29
 CONTEXT = 2**15
 ASKED = [{"role": "user", "content": "Hi"}]
 TOOL = {"type": "function", "function": {"name": "f"}}
-
-
-@contextmanager
-def cheaply():
-    """The time is the processor's, so that a busy machine fails no more than an idle one."""
-    before = resource.getrlimit(resource.RLIMIT_DATA)
-    if sys.platform == "linux":  # where the limit covers mapped memory too
-        most = psutil.Process().memory_info().data + MEMORY_BYTES
-        resource.setrlimit(resource.RLIMIT_DATA, (most, before[1]))
-    started = time.process_time()
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_DATA, before)
-    assert time.process_time() - started < SECONDS
 
 
 @pytest.fixture(scope="module")

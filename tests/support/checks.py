@@ -1,9 +1,13 @@
 """Ways to read and compare results, shared by the tests."""
 
+import resource
+import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 import transformers
 
@@ -13,6 +17,7 @@ from warmline.runtime.options import Options
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RELEASED = Path(__file__).parents[1] / "released"  # what earlier releases wrote
+SECONDS, MEMORY_BYTES = 1, 2**29  # that refusing an input may cost
 
 
 def greedy(max_tokens, **settings):
@@ -83,6 +88,21 @@ def largest_error(result, reference):
         for row, entries in zip(expected, result.prompt_logprobs[1:] + reply.logprobs, strict=True)
         for token, entry in entries.items()
     )
+
+
+@contextmanager
+def cheaply():
+    """The time is the processor's, so that a busy machine fails no more than an idle one."""
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    if sys.platform == "linux":  # where the limit covers mapped memory too
+        most = psutil.Process().memory_info().data + MEMORY_BYTES
+        resource.setrlimit(resource.RLIMIT_DATA, (most, before[1]))
+    started = time.process_time()
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+    assert time.process_time() - started < SECONDS
 
 
 def wait_until(condition):

@@ -11,8 +11,9 @@ from types import MappingProxyType
 class PreTokenizer:
     patterns: tuple[str, ...]  # each splits the pieces that the one before it left
     ignores_merges: bool = False  # a piece that is itself a token is taken whole
+    # These two hold where the file does not say.
     is_nfc: bool = False
-    adds_bos: bool = False  # where the file does not say
+    adds_bos: bool = False
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -56,13 +57,12 @@ _DEEPSEEK_V3 = (
 _RULES = {
     "gpt-2 phi-2": PreTokenizer((_GPT2,)),
     "olmo mpt": PreTokenizer((_GPT2,), is_nfc=True),
-    "smollm starcoder": PreTokenizer((_DIGIT, _GPT2)),
-    "refact": PreTokenizer((_DIGIT, _GPT2)),
+    "smollm starcoder refact": PreTokenizer((_DIGIT, _GPT2)),
     "dbrx chatglm-bpe": _GPT4,
     "glm4 smaug-bpe": replace(_GPT4, ignores_merges=True),
     "llama-bpe llama3 llama-v3 lfm2": replace(_GPT4, ignores_merges=True, adds_bos=True),
     "qwen2 deepseek-r1-qwen": PreTokenizer(_like_gpt4(_DIGIT), is_nfc=True),
-    "qwen35": PreTokenizer(_like_gpt4(_DIGIT, r"\p{L}\p{M}"), is_nfc=True),
+    "qwen35": PreTokenizer(_like_gpt4(_DIGIT, r"\p{L}\p{M}")),
     "tekken pixtral": PreTokenizer(_like_gpt4o(_DIGIT), ignores_merges=True, adds_bos=True),
     "gpt-4o": PreTokenizer(_like_gpt4o(_THREE_DIGITS, f"{_CONTRACTION}?"), ignores_merges=True),
     "deepseek-llm": PreTokenizer(_DEEPSEEK),

@@ -91,6 +91,8 @@ class Vocabulary:
         if name == "default":  # which early Llama 3 files have
             is_llama3 = self._ids.get("<|eot_id|>") == 128009
             name = self._default_rule or ("llama-bpe" if is_llama3 else name)
+        if name == "refact" and "<|start_of_role|>" in self._ids:
+            name = "gpt-2"  # the converter takes Granite 3's rule for Refact's, which splits digits
         if (rule := PRE_TOKENIZERS.get(name)) is None:
             raise LoadError(
                 f"the GGUF's rule for splitting text ({_PREFIX}pre) is {name!r:.80}, which is not "
