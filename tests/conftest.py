@@ -19,6 +19,8 @@ from huggingface_hub import constants
 import tiny
 from checks import SMOLLM
 from families import FAMILIES, save_family
+from mock_hub import mock_hub
+from ollama_store import OllamaStore
 from warmline import LLM
 from warmline.runtime.options import Options
 
@@ -27,7 +29,7 @@ from warmline.runtime.options import Options
 def private_user_folders(tmp_path_factory):
     """Keeps what Warmline stores out of the real ones. Downloaded models stay shared."""
     os.environ["HF_HOME"] = constants.HF_HOME
-    for name in ("XDG_CACHE_HOME", "XDG_DATA_HOME"):
+    for name in ("XDG_CACHE_HOME", "XDG_DATA_HOME", "OLLAMA_MODELS"):
         os.environ[name] = str(tmp_path_factory.mktemp("user"))
     # One for all of pytest-xdist's workers, so that a real model is calibrated once.
     own = tmp_path_factory.getbasetemp()
@@ -74,6 +76,18 @@ def state(tmp_path):
     (tmp_path / "state").mkdir()
     (tmp_path / "state/weights").symlink_to(Options().cache_dir / "weights")
     return tmp_path / "state"
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with mock_hub(tmp_path / "hub-cache", monkeypatch) as hub:
+        yield hub
+
+
+@pytest.fixture
+def ollama(tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
+    return OllamaStore(tmp_path / "ollama")
 
 
 @pytest.fixture

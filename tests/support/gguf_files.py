@@ -193,6 +193,19 @@ class Contents:
         }
 
 
+def as_gguf_adapter(base, folder):
+    """Each B is arranged as the base weight is. No A of a Llama's is."""
+    contents = Contents(base)
+    contents.keys = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 12.0}
+    contents.tensors, saved = {}, load_file(folder / "adapter_model.safetensors")
+    for key in (key for key in saved if "lora_B" in key):
+        plain = key.removeprefix("base_model.model.").replace(".lora_B", "")
+        ((name, up),) = contents.arranged({plain: saved[key]}).items()
+        down = saved[key.replace("lora_B", "lora_A")]
+        contents.tensors |= {f"{name}.lora_a": down, f"{name}.lora_b": up}
+    return contents
+
+
 def _stored(values, kind):
     """As `add_tensor` takes them."""
     ggml_type = gguf.GGMLQuantizationType[kind]
