@@ -3,6 +3,10 @@
 //
 //   u = b (v - a k S)      S = a S + k'u      y = q S
 //
+// Mamba-2 (SSD) is the same without the correction by k S. Its x, B, C and dt are v, k, q and b:
+//
+//   u = b v                S = a S + k'u      y = q S + D v
+//
 // Layout: a cache block holds the state S as it was at the block's start, and k, u and a for each
 // of its 16 positions. Rows read that S and correct for the positions since, so rolling back
 // rejected draft tokens only moves a cursor, and S is written once per block. Tile: one value head
@@ -102,6 +106,37 @@ void delta_rule(const DeltaRows& d, float* scratch) {
           (load(d.values + r * d.value_stride + i, n) - recalled) * splat(d.rates[r]);
       store(block.updates + t * width + i, update);
       store(d.y + r * d.y_stride + i, fma(update, splat(by_query[width + t]), answer), n);
+    }
+  }
+}
+
+void mamba2(const DeltaRows& d, float* found) {
+  const int width = round_up(d.value_size, kLanes);
+  if (d.first == 0) begin_block(d, width);
+  const DeltaBlock<float> block(d.block, d.key_size, width);
+
+  for (int r = 0; r < d.rows; r++)
+    for (int i = 0; i < d.key_size; i++)
+      block.keys[i * kLanes + d.first + r] = d.keys[r * d.key_stride + i];
+  const size_t stride = width + kLanes;
+  const Matrix matrix{Format::float32, d.key_size, int(stride),
+                      reinterpret_cast<uint8_t*>(d.block)};
+  float_gemm({matrix, d.rows, reinterpret_cast<const uint8_t*>(d.queries),
+              d.query_stride * sizeof(float), found, stride});
+
+  for (int r = 0; r < d.rows; r++, found += stride) {
+    const int t = d.first + r;
+    float left[kBlockTokens] = {};
+    block.decays[t] = d.decays[r];
+    const Floats kept = splat(fade(block.decays, t, left));
+    store(found + width, load(found + width) * load(left));
+    for (int i = 0; i < width; i += kLanes) {
+      const Floats value = load(d.values + r * d.value_stride + i, d.value_size - i);
+      store(block.updates + t * width + i, value * splat(d.rates[r]));
+      Floats answer = fma(value, splat(d.skip), load(found + i) * kept);
+      for (int j = 0; j <= t; j++)
+        answer = fma(load(block.updates + j * width + i), splat(found[width + j]), answer);
+      store(d.y + r * d.y_stride + i, answer, d.value_size - i);
     }
   }
 }

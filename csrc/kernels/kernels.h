@@ -29,7 +29,7 @@ static inline void prefetch_floats(const float* x, int n) {
 
 enum class Format { int4, int8, bfloat16, float16, float32 };
 enum class CacheFormat { int8, int16, float32 };
-enum class Activation { none, sigmoid, tanh, silu, gelu, gelu_tanh, relu };
+enum class Activation { none, sigmoid, tanh, silu, gelu, gelu_tanh, relu2, relu };
 
 // int4's code table: the Lloyd-Max levels of a normal distribution, which a row of weights nearly
 // has after its Hadamard rotation. Eight of the largest stay within kInt16LaneNorm
@@ -108,9 +108,13 @@ struct HeadCache {
   size_t block_bytes;
   const int32_t* blocks;  // of one sequence
   int head_size;
+  int rope_size = 0;  // of a latent cache, whose layout is in latent_attention.h
 };
 constexpr int head_cache_bytes(int head_size, CacheFormat format) {
   return 2 * kBlockTokens * ((round_up(head_size, kLanes) << int(format)) + 4);
+}
+constexpr int latent_cache_bytes(int latent_size, int rope_size, CacheFormat format) {
+  return (head_cache_bytes(latent_size, format) + head_cache_bytes(rope_size, format)) / 2;
 }
 
 // Queries of one sequence that share a KV head (grouped-query attention). Row r is head r % group
@@ -126,6 +130,8 @@ struct Queries {
   float scale;
   float soft_cap = 0;            // if not 0, scores become soft_cap * tanh(score / soft_cap)
   const float* sinks = nullptr;  // per head of the group: a logit that only joins the softmax's sum
+  const float* rope = nullptr;   // the RoPE part of latent attention's queries, like `x`
+  size_t rope_stride = 0;
 
   constexpr int rows() const { return end_row - first_row; }
   constexpr int end_of(int row) const { return first_position + (first_row + row) / group + 1; }
@@ -140,6 +146,10 @@ constexpr int partial_floats(int head_size) { return round_up(head_size, kLanes)
 constexpr int attention_scratch_floats(int head_size) {
   return 3 * kQueryRows * partial_floats(head_size);
 }
+constexpr int latent_scratch_floats(int latent_size, int rope_size) {
+  return attention_scratch_floats(latent_size) + (kQueryRows + 1) * partial_floats(rope_size) +
+         partial_floats(latent_size);
+}
 
 struct AttentionKernels {
   void (*store)(const HeadCache&, int position, const float* key, const float* value,
@@ -152,7 +162,7 @@ struct AttentionKernels {
   void (*merge_splits)(int head_size, const Queries&, const float* partials, float* scratch);
 };
 
-// One value head of a gated delta rule, for rows that lie in one block. See delta_rule.h.
+// One value head of a gated delta rule or of Mamba-2, for rows in one block. See delta_rule.h.
 struct DeltaRows {
   int key_size, value_size;
   int first, rows;        // `first` is a position in the block
@@ -163,6 +173,7 @@ struct DeltaRows {
   float decays[kBlockTokens], rates[kBlockTokens];
   float* y;
   size_t y_stride;
+  float skip = 0;  // Mamba-2's D
 };
 constexpr int delta_block_floats(int key_size, int value_size) {
   return (key_size + kBlockTokens) * (round_up(value_size, kLanes) + kLanes);
@@ -192,6 +203,7 @@ struct Kernels {
   void (*convolve)(const float* const* taps, int count, const float* weights, size_t stride, int n,
                    float* y);
   void (*delta_rule)(const DeltaRows&, float* scratch);
+  void (*mamba2)(const DeltaRows&, float* scratch);
 
   // The Hadamard rotation of x * factors, into padded_width(n) floats, for weights and activations
   // alike. Returns whether a few outliers hold nearly all of the row's energy, so that one int8
@@ -208,7 +220,8 @@ struct Kernels {
   void (*unpack)(const Matrix&, uint8_t* panels);
   void (*float_gemm)(const Gemm&);
 
-  AttentionKernels attention[3];  // by CacheFormat
+  AttentionKernels attention[3];         // by CacheFormat
+  AttentionKernels latent_attention[3];  // `store` takes the RoPE key, then the latent
 
   // The largest of x, or NaN if any is not finite.
   float (*peak)(const float* x, int n);

@@ -83,6 +83,8 @@ void activate(Activation kind, const float* x, float inner, float outer, const f
       return apply([](Floats v) {
         return times_sigmoid(v, v * fma(v * v, splat(.0713548163f), splat(1.59576912f)));
       });
+    case Activation::relu2:
+      return apply([](Floats v) { return max(splat(0.f), v) * v; });
     case Activation::relu:
       return apply([](Floats v) { return max(splat(0.f), v); });
   }

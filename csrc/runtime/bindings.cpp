@@ -142,6 +142,7 @@ NB_MODULE(_native, m) {
   m.def("padded_width", padded_width);
   m.def("quantized_row_bytes", quantized_row_bytes);
   m.def("head_cache_bytes", head_cache_bytes);
+  m.def("latent_cache_bytes", latent_cache_bytes);
   m.def("delta_block_floats", delta_block_floats);
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
@@ -166,6 +167,7 @@ NB_MODULE(_native, m) {
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu2", Activation::relu2)
       .value("relu", Activation::relu);
 
   nb::class_<Weights>(m, "Weights")
@@ -220,7 +222,10 @@ NB_MODULE(_native, m) {
       .def_static("attention", stages::attention, "queries"_a, "keys"_a.none(), "values"_a.none(),
                   "head_size"_a, "scale"_a, "window"_a, "lag"_a, "cache"_a, "format"_a, "y"_a,
                   "soft_cap"_a = 0.f, "sinks"_a.none() = nb::none())
-      .def_static("convolve", stages::convolve)
+      .def_static("latent_attention", stages::latent_attention)
+      .def_static("convolve", stages::convolve, "x"_a, "weights"_a, "bias"_a.none(), "head_size"_a,
+                  "recent"_a, "y"_a)
+      .def_static("mamba2", stages::mamba2)
       .def_static("delta_rule", stages::delta_rule)
       .def_static("gather", stages::gather);
   nb::class_<Graph>(m, "Graph")

@@ -27,17 +27,23 @@ struct Attention {
   State cache;
   CacheFormat format;
   Output y;
-  float soft_cap;
-  Input sinks;
+  float soft_cap = 0;
+  Input sinks = {};
+  Input rope_queries = {};  // of latent attention, whose `keys` are RoPE keys and `values` latents
   // Kept, so that a round allocates nothing.
   std::vector<Tile> tiles = {};
   std::vector<Split> splits = {};
 
   int group() const { return queries.width / head_size / heads; }
 
+  const AttentionKernels& kernels_of(const Context& context) const {
+    return (rope_queries.data ? context.kernels.latent_attention
+                              : context.kernels.attention)[int(format)];
+  }
+
   HeadCache head_cache(const Batch::Row& row, int head) const {
     return {cache.blocks.data + head * head_cache_bytes(head_size, format), cache.blocks.stride,
-            cache.table(row), head_size};
+            cache.table(row), head_size, rope_queries.data ? keys.width : 0};
   }
 
   void store(Context& context, const Batch& batch, int task, int thread) const {
@@ -47,9 +53,8 @@ struct Attention {
       const int ahead = std::min(row + 4, end - 1);
       prefetch_floats(keys[ahead] + column, head_size);
       prefetch_floats(values[ahead] + column, head_size);
-      context.kernels.attention[int(format)].store(
-          head_cache(batch.rows[row], head), batch.rows[row].position - lag, keys[row] + column,
-          values[row] + column, context.scratch(thread));
+      kernels_of(context).store(head_cache(batch.rows[row], head), batch.rows[row].position - lag,
+                                keys[row] + column, values[row] + column, context.scratch(thread));
     }
   }
 
@@ -71,7 +76,9 @@ struct Attention {
                             .window = window,
                             .scale = scale,
                             .soft_cap = soft_cap,
-                            .sinks = sinks.data ? sinks.data + head * group() : nullptr}});
+                            .sinks = sinks.data ? sinks.data + head * group() : nullptr,
+                            .rope = rope_queries[first],
+                            .rope_stride = rope_queries.stride}});
   }
 
   // Plans split-KV if few tiles over many positions would leave threads idle; else returns false.
@@ -106,7 +113,7 @@ struct Attention {
   }
 
   void operator()(Context& context, const Batch& batch) {
-    const AttentionKernels& kernels = context.kernels.attention[int(format)];
+    const AttentionKernels& kernels = kernels_of(context);
     const size_t stores = batch.spans.size() * heads;
     find_tiles(batch);
     const bool is_split = plan_splits(context);
@@ -142,6 +149,33 @@ Stage attention(Input queries, Input keys, Input values, int head_size, float sc
   limits.fit_rows(queries, keys, values, y);
   return {limits, Attention{queries, keys, values, head_size, heads, scale, window, lag, cache,
                             format, y, soft_cap, sinks}};
+}
+
+Stage latent_attention(Input queries, Input rope_queries, Input latents, Input rope_keys,
+                       float scale, int lag, State cache, CacheFormat format, Output y) {
+  const int size = latents.width, rope_size = rope_keys.width;
+  require(size > 0 && size <= 4096 && rope_size > 0 && rope_size <= 4096 && scale > 0 && lag >= 0,
+          "odd latent attention");
+  require(queries.width > 0 && queries.width % size == 0 && y.width == queries.width &&
+              rope_queries.width == int64_t(queries.width / size) * rope_size &&
+              cache.blocks.width == latent_cache_bytes(size, rope_size, format),
+          "latent attention's arrays don't match");
+  Limits limits = cache.limits();
+  limits.first_position = lag;
+  limits.need_scratch(latent_scratch_floats(size, rope_size));
+  limits.fit_rows(queries, rope_queries, latents, rope_keys, y);
+  return {limits, Attention{.queries = queries,
+                            .keys = rope_keys,
+                            .values = latents,
+                            .head_size = size,
+                            .heads = 1,
+                            .scale = scale,
+                            .window = INT_MAX,
+                            .lag = lag,
+                            .cache = cache,
+                            .format = format,
+                            .y = y,
+                            .rope_queries = rope_queries}};
 }
 
 }  // namespace warmline::stages

@@ -16,17 +16,74 @@ void for_heads(Context& context, const Batch& batch, int heads, const F& f) {
 }
 
 // In doubles, which every library rounds to the same float.
-float decay_of(double x, double log) {
-  return std::exp(-std::exp(log) * (x > 20 ? x : std::log1p(std::exp(x))));
-}
+double softplus(double x) { return x > 20 ? x : std::log1p(std::exp(x)); }
+float decay_of(double step, double log) { return std::exp(-std::exp(log) * step); }
 float sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
+// What the delta rule and Mamba-2 share: a state matrix per value head, kept as in delta_rule.h.
+struct LinearAttention {
+  Input queries, keys, values;
+  int heads, key_size;
+  State state;
+  Output y;
+
+  Limits checked_limits() const {
+    require(key_size > 0 && key_size <= 4096 && heads > 0 && keys.width >= key_size &&
+                keys.width % key_size == 0 && heads % (keys.width / key_size) == 0 &&
+                queries.width == keys.width && values.width > 0 && values.width % heads == 0 &&
+                values.width / heads <= 4096 && y.width == values.width,
+            "a recurrent layer's arrays don't match");
+    const int value_size = values.width / heads;
+    require(state.blocks.width == int64_t(4) * heads * delta_block_floats(key_size, value_size),
+            "the state doesn't match the heads");
+    Limits limits = state.limits();
+    limits.need_scratch(delta_scratch_floats(key_size, value_size));
+    limits.fit_rows(queries, keys, values, y);
+    return limits;
+  }
+
+  // Runs the kernel on each head and block, after set_gates(rows, r, batch row, head) for each row.
+  template <class SetGates>
+  void run(Context& context, const Batch& batch, decltype(Kernels::delta_rule) kernel,
+           const SetGates& set_gates) const {
+    const int value_size = values.width / heads, group = heads / (keys.width / key_size);
+    const size_t floats = delta_block_floats(key_size, value_size);
+    for_heads(context, batch, heads, [&](const Batch::Span& span, int head, int thread) {
+      for (int i = span.first_row, end = i + span.rows; i < end;) {
+        const Batch::Row& row = batch.rows[i];
+        const auto block_at = [&](int position) {
+          return reinterpret_cast<float*>(state.at(row, position)) + head * floats;
+        };
+        const int first = row.position % kBlockTokens, column = head / group * key_size;
+        DeltaRows d{
+            .key_size = key_size,
+            .value_size = value_size,
+            .first = first,
+            .rows = std::min(kBlockTokens - first, end - i),
+            .previous = row.position ? block_at(row.position - 1) : nullptr,
+            .block = block_at(row.position),
+            .queries = queries[i] + column,
+            .keys = keys[i] + column,
+            .values = values[i] + head * value_size,
+            .query_stride = queries.stride,
+            .key_stride = keys.stride,
+            .value_stride = values.stride,
+            .y = y[i] + head * value_size,
+            .y_stride = y.stride,
+        };
+        for (int r = 0; r < d.rows; r++, i++) set_gates(d, r, i, head);
+        kernel(d, context.scratch(thread));
+      }
+    });
+  }
+};
 
 }  // namespace
 
-Stage convolve(Input x, Input weights, int head_size, State recent, Output y) {
+Stage convolve(Input x, Input weights, Input bias, int head_size, State recent, Output y) {
   require(head_size > 0 && x.width > 0 && x.width % head_size == 0 && y.width == x.width &&
               weights.width % x.width == 0 && weights.width > 0 &&
-              weights.width / x.width <= kBlockTokens &&
+              (!bias.data || bias.width == x.width) && weights.width / x.width <= kBlockTokens &&
               recent.blocks.width == int64_t(x.width) * kBlockTokens * 4,
           "a convolution's arrays don't match");
   const int count = weights.width / x.width;
@@ -35,73 +92,60 @@ Stage convolve(Input x, Input weights, int head_size, State recent, Output y) {
   Limits limits = recent.limits();
   limits.fit_rows(x, y);
 
-  return {limits, [=](Context& context, const Batch& batch) {
-            for_heads(
-                context, batch, x.width / head_size, [&](const Batch::Span& span, int head, int) {
-                  const int column = head * head_size;
-                  for (int i = span.first_row; i < span.first_row + span.rows; i++) {
-                    const Batch::Row& row = batch.rows[i];
-                    const int used = std::min(count, row.position + 1);
-                    float* taps[kBlockTokens];
-                    for (int k = 0, position = row.position + 1 - used; k < used; k++, position++)
-                      taps[k] = reinterpret_cast<float*>(recent.at(row, position)) +
-                                column * kBlockTokens + position % kBlockTokens * head_size;
-                    std::copy_n(x[i] + column, head_size, taps[used - 1]);
-                    context.kernels.convolve(taps, used, &by_tap[(count - used) * x.width + column],
-                                             x.width, head_size, y[i] + column);
-                  }
-                });
-          }};
+  return {
+      limits, [=](Context& context, const Batch& batch) {
+        for_heads(context, batch, x.width / head_size, [&](const Batch::Span& span, int head, int) {
+          const int column = head * head_size;
+          for (int i = span.first_row; i < span.first_row + span.rows; i++) {
+            const Batch::Row& row = batch.rows[i];
+            const int used = std::min(count, row.position + 1);
+            float* taps[kBlockTokens];
+            for (int k = 0, position = row.position + 1 - used; k < used; k++, position++)
+              taps[k] = reinterpret_cast<float*>(recent.at(row, position)) + column * kBlockTokens +
+                        position % kBlockTokens * head_size;
+            std::copy_n(x[i] + column, head_size, taps[used - 1]);
+            context.kernels.convolve(taps, used, &by_tap[(count - used) * x.width + column],
+                                     x.width, head_size, y[i] + column);
+            if (bias.data)
+              context.kernels.add(y[i] + column, bias.data + column, head_size, y[i] + column);
+          }
+        });
+      }};
 }
 
 Stage delta_rule(Input queries, Input keys, Input values, Input decays, Input rates,
                  Input decay_logs, Input decay_shifts, int key_size, State state, Output y) {
   const int heads = decays.width;
-  require(key_size > 0 && key_size <= 4096 && heads > 0 && keys.width >= key_size &&
-              keys.width % key_size == 0 && heads % (keys.width / key_size) == 0 &&
-              queries.width == keys.width && values.width > 0 && values.width % heads == 0 &&
-              values.width / heads <= 4096 && y.width == values.width && rates.width == heads &&
-              decay_logs.width == heads && decay_shifts.width == heads,
-          "a delta rule's arrays don't match");
-  const int value_size = values.width / heads, group = heads / (keys.width / key_size);
-  const size_t floats = delta_block_floats(key_size, value_size);
-  require(size_t(state.blocks.width) == heads * floats * 4, "the state doesn't match the heads");
-  Limits limits = state.limits();
-  limits.need_scratch(delta_scratch_floats(key_size, value_size));
-  limits.fit_rows(queries, keys, values, decays, rates, y);
-
+  require(rates.width == heads && decay_logs.width == heads && decay_shifts.width == heads,
+          "a delta rule's gates don't match");
+  const LinearAttention layer{queries, keys, values, heads, key_size, state, y};
+  Limits limits = layer.checked_limits();
+  limits.fit_rows(decays, rates);
+  const auto set_gates = [=](DeltaRows& d, int r, int row, int head) {
+    const double step = softplus(decays[row][head] + decay_shifts.data[head]);
+    d.decays[r] = decay_of(step, decay_logs.data[head]);
+    d.rates[r] = sigmoid(rates[row][head]);
+  };
   return {limits, [=](Context& context, const Batch& batch) {
-            for_heads(context, batch, heads, [&](const Batch::Span& span, int head, int thread) {
-              for (int i = span.first_row, end = i + span.rows; i < end;) {
-                const Batch::Row& row = batch.rows[i];
-                const auto block_at = [&](int position) {
-                  return reinterpret_cast<float*>(state.at(row, position)) + head * floats;
-                };
-                const int first = row.position % kBlockTokens, column = head / group * key_size;
-                DeltaRows d{
-                    .key_size = key_size,
-                    .value_size = value_size,
-                    .first = first,
-                    .rows = std::min(kBlockTokens - first, end - i),
-                    .previous = row.position ? block_at(row.position - 1) : nullptr,
-                    .block = block_at(row.position),
-                    .queries = queries[i] + column,
-                    .keys = keys[i] + column,
-                    .values = values[i] + head * value_size,
-                    .query_stride = queries.stride,
-                    .key_stride = keys.stride,
-                    .value_stride = values.stride,
-                    .y = y[i] + head * value_size,
-                    .y_stride = y.stride,
-                };
-                for (int r = 0; r < d.rows; r++, i++) {
-                  d.decays[r] =
-                      decay_of(decays[i][head] + decay_shifts.data[head], decay_logs.data[head]);
-                  d.rates[r] = sigmoid(rates[i][head]);
-                }
-                context.kernels.delta_rule(d, context.scratch(thread));
-              }
-            });
+            layer.run(context, batch, context.kernels.delta_rule, set_gates);
+          }};
+}
+
+Stage mamba2(Input x, Input dt, Input a_log, Input dt_bias, Input skip, Input b, Input c,
+             int state_size, float dt_min, float dt_max, State state, Output y) {
+  const int heads = dt.width;
+  require(a_log.width == heads && dt_bias.width == heads && skip.width == heads && dt_min <= dt_max,
+          "Mamba-2's gates don't match");
+  const LinearAttention layer{c, b, x, heads, state_size, state, y};
+  Limits limits = layer.checked_limits();
+  limits.fit_rows(dt);
+  const auto set_gates = [=](DeltaRows& d, int r, int row, int head) {
+    d.rates[r] = std::clamp<float>(softplus(dt[row][head] + dt_bias.data[head]), dt_min, dt_max);
+    d.decays[r] = decay_of(d.rates[r], a_log.data[head]);
+    d.skip = skip.data[head];
+  };
+  return {limits, [=](Context& context, const Batch& batch) {
+            layer.run(context, batch, context.kernels.mamba2, set_gates);
           }};
 }
 

@@ -77,15 +77,20 @@ RowOp attention_temperature(float beta, int period, Output y) {
           }};
 }
 
-RowOp rope(Input x, Input angles, int head_size, Output y) {
+RowOp rope(Input x, Input angles, int head_size, bool interleaved, Output y) {
   const int rotary_size = angles.width;
   require_width(x.width, y);
   require(rotary_size > 0 && rotary_size % 2 == 0 && rotary_size <= head_size &&
               x.width % head_size == 0,
           "angles don't fit heads");
-  return {rows_of(x, angles, y), [=](const Kernels& kernels, const Row&, int i, float*) {
+  const int half = rotary_size / 2;
+  Limits limits = rows_of(x, angles, y);
+  limits.need_scratch(rotary_size);
+  return {limits, [=](const Kernels& kernels, const Row&, int i, float* halves) {
             for (int head = 0; head < x.width; head += head_size) {
-              kernels.rope(x[i] + head, angles[i], rotary_size / 2, y[i] + head);
+              for (int j = 0; interleaved && j < half; j++)
+                halves[j] = x[i][head + 2 * j], halves[half + j] = x[i][head + 2 * j + 1];
+              kernels.rope(interleaved ? halves : x[i] + head, angles[i], half, y[i] + head);
               if (y.data != x.data)
                 std::copy_n(x[i] + head + rotary_size, head_size - rotary_size,
                             y[i] + head + rotary_size);

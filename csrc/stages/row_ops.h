@@ -37,7 +37,8 @@ RowOp angles(Input frequencies, float factor, Output y);
 // Llama 4's factor on the queries: 1 + beta * ln(1 + position / period), in whole periods.
 RowOp attention_temperature(float beta, int period, Output y);
 // RoPE on the first angles.width dimensions of each head.
-RowOp rope(Input x, Input angles, int head_size, Output y);
+// Interleaved pairs (2i, 2i + 1) come out at (i, i + half), in queries and keys alike.
+RowOp rope(Input x, Input angles, int head_size, bool interleaved, Output y);
 RowOp add(Input a, Input b, Output y);
 // Of each part of x that is as wide as the weight.
 RowOp norm(int module, Input x, Input weight, Input bias, bool centre, float epsilon, Output y);

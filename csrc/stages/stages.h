@@ -43,12 +43,19 @@ Stage experts(Input route, std::vector<Experts> projections);
 // A `soft_cap` of 0 is none. `sinks` has a logit for each query head, or is absent.
 Stage attention(Input queries, Input keys, Input values, int head_size, float scale, int window,
                 int lag, State cache, CacheFormat format, Output y, float soft_cap, Input sinks);
+// The same for multi-head latent attention. Queries and outputs have a latent's width per head.
+Stage latent_attention(Input queries, Input rope_queries, Input latents, Input rope_keys,
+                       float scale, int lag, State cache, CacheFormat format, Output y);
 // A causal depthwise convolution. `weights` is [channel][tap], and the last tap is the present.
-Stage convolve(Input x, Input weights, int head_size, State recent, Output y);
+Stage convolve(Input x, Input weights, Input bias, int head_size, State recent, Output y);
 // `decays` and `rates` have an entry for each value head. The first is exp(-exp(decay_logs) *
 // softplus(decays + decay_shifts)), and the second is its sigmoid.
 Stage delta_rule(Input queries, Input keys, Input values, Input decays, Input rates,
                  Input decay_logs, Input decay_shifts, int key_size, State state, Output y);
+// Mamba-2's selective scan, with the time step softplus(dt + dt_bias), clamped. `skip` is D. Groups
+// of heads share `b` and `c`.
+Stage mamba2(Input x, Input dt, Input a_log, Input dt_bias, Input skip, Input b, Input c,
+             int state_size, float dt_min, float dt_max, State state, Output y);
 // All-gather: every rank's x, side by side. A row is `slots` vectors, of which each rank has its
 // own width.
 Stage gather(Input x, std::vector<int> widths, int slots, Output y);

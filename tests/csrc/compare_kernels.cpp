@@ -33,8 +33,12 @@ struct Trial {
           linear(format, rows, panels, 1 + random() % (format <= Format::int8 ? 520 : 70));
     for (int size : {10, 64, 80})
       for (int group : {1, 3}) {
-        for (int format = 0; format < 3; format++) attention(CacheFormat(format), size, group);
-        delta_rule(size, size + group);
+        for (int format = 0; format < 3; format++) {
+          attention(CacheFormat(format), size, group);
+          attention(CacheFormat(format), size, group, /*rope_size=*/6 * group);
+        }
+        recurrence("delta_rule", k.delta_rule, size, size + group);
+        recurrence("mamba2", k.mamba2, size, size + group);
       }
   }
 
@@ -153,7 +157,7 @@ struct Trial {
     keep("lookup", row);
   }
 
-  void delta_rule(int keys, int values) {
+  void recurrence(const char* name, decltype(Kernels::delta_rule) kernel, int keys, int values) {
     shape = tag("keys", keys) + tag("values", values);
     Floats block(delta_block_floats(keys, values)), scratch(delta_scratch_floats(keys, values));
     for (int position = 0, rows; position < 40; position += rows) {
@@ -177,22 +181,25 @@ struct Trial {
                   y.data(),
                   stride};
       for (int r = 0; r < rows; r++) d.decays[r] = std::fabs(q[r]), d.rates[r] = std::fabs(x[r]);
-      k.delta_rule(d, scratch.data());
-      keep("delta_rule", y);
+      d.skip = x[0];
+      kernel(d, scratch.data());
+      keep(name, y);
     }
   }
 
-  void attention(CacheFormat format, int size, int group) {
-    const AttentionKernels& a = k.attention[int(format)];
+  // With a `rope_size`, latent attention.
+  void attention(CacheFormat format, int size, int group, int rope_size = 0) {
+    const AttentionKernels& a = (rope_size ? k.latent_attention : k.attention)[int(format)];
     const std::string type = tag("format", int(format));
-    shape = tag("head_size", size) + tag("group", group);
+    shape = tag("head_size", size) + tag("group", group) + tag("rope_size", rope_size);
     std::vector<int32_t> blocks(18);
     std::iota(blocks.begin(), blocks.end(), 0);
     std::shuffle(blocks.begin(), blocks.end(), random);
-    const size_t block_bytes = head_cache_bytes(size, format) + 64, stride = group * size + 3;
+    const size_t block_bytes = head_cache_bytes(std::max(size, rope_size), format) + 64,
+                 stride = group * size + 3;
     Bytes memory(blocks.size() * block_bytes);
-    const HeadCache cache{memory.data(), block_bytes, blocks.data(), size};
-    Floats scratch(attention_scratch_floats(size));
+    const HeadCache cache{memory.data(), block_bytes, blocks.data(), size, rope_size};
+    Floats scratch(latent_scratch_floats(size, rope_size));
     for (int position = 0; position < int(blocks.size()) * kBlockTokens; position++) {
       const Floats head = noise(2 * size, 1 + position % 5);
       a.store(cache, position, head.data(), head.data() + size, scratch.data());
@@ -203,9 +210,11 @@ struct Trial {
       for (int tokens : {1, 2, 3, 4, 5, 6, 16}) {
         Floats x = noise(tokens * stride, 2), y = blank(tokens * stride);
         const int first_row = random() % group;
+        const Floats rope = noise(tokens * group * rope_size);
         a.attend(cache,
                  {x.data(), stride, y.data(), stride, group, first_row, tokens * group, position,
-                  tokens % 2 ? 1000 : 37, .2f, tokens % 3 ? 0 : 1.5f, tokens > 4 ? x.data() : nullptr},
+                  tokens % 2 || rope_size ? 1000 : 37, .2f, tokens % 3 ? 0 : 1.5f,
+                  tokens > 4 ? x.data() : nullptr, rope.data(), size_t(group * rope_size)},
                  scratch.data());
         keep(type + " attend" + tag("position", position) + tag("tokens", tokens), y);
       }

@@ -99,6 +99,20 @@ struct Block {
   }
 };
 
+// Writes one position of a block's keys, and returns its scale.
+template <class Cache>
+INLINE float store_key(const float* key, int n, int slot, typename Cache::Stored* keys,
+                       float* scratch) {
+  constexpr int kPerWord = Cache::kPerWord;
+  const int size = round_up(n, kLanes);
+  auto* encoded = reinterpret_cast<typename Cache::Stored*>(scratch);
+  float gain;
+  const float scale = encode_rotated<Cache>(key, n, scratch + size, encoded, gain);
+  for (int i = 0; i < size; i += kPerWord)
+    std::memcpy(keys + i * kBlockTokens + slot * kPerWord, encoded + i, kPerWord * sizeof *encoded);
+  return scale;
+}
+
 template <class Cache>
 void store_head(const HeadCache& cache, int position, const float* key, const float* value,
                 float* scratch) {
@@ -107,13 +121,7 @@ void store_head(const HeadCache& cache, int position, const float* key, const fl
   const int slot = position % kBlockTokens, size = round_up(cache.head_size, kLanes);
   auto* encoded = reinterpret_cast<typename Cache::Stored*>(scratch);
 
-  float gain;
-  block.key_scales[slot] =
-      encode_rotated<Cache>(key, cache.head_size, scratch + size, encoded, gain);
-  for (int i = 0; i < size; i += kPerWord)
-    std::memcpy(block.keys + i * kBlockTokens + slot * kPerWord, encoded + i,
-                kPerWord * sizeof *encoded);
-
+  block.key_scales[slot] = store_key<Cache>(key, cache.head_size, slot, block.keys, scratch);
   block.value_scales[slot] = encode<Cache>(value, cache.head_size, encoded);
   auto* column = block.values + (slot - slot % kPerWord) * size + slot % kPerWord;
   for (int i = 0; i < size; i++) column[i * kPerWord] = encoded[i];

@@ -256,10 +256,10 @@ class OnlineSoftmax {
   float tops_[kQueryRows], masses_[kQueryRows] = {};
 };
 
-template <class Cache>
+template <class Split>
 void attend(const HeadCache& cache, const Queries& q, float* scratch) {
   const int third = kQueryRows * partial_floats(cache.head_size);
-  const SplitAttention<Cache> split(cache, q, scratch);
+  const Split split(cache, q, scratch);
   OnlineSoftmax softmax(cache.head_size, q, scratch + third);
   for (int segment = 0; segment < q.segments(); segment++) {
     split.in_segment(segment, scratch + 2 * third);
@@ -268,10 +268,10 @@ void attend(const HeadCache& cache, const Queries& q, float* scratch) {
   softmax.write();
 }
 
-template <class Cache>
+template <class Split>
 void attend_split(const HeadCache& cache, const Queries& q, int first, int end, float* partials,
                   float* scratch) {
-  const SplitAttention<Cache> split(cache, q, scratch);
+  const Split split(cache, q, scratch);
   for (size_t segment = first; int(segment) < end; segment++)
     split.in_segment(segment, partials + segment * q.rows() * partial_floats(cache.head_size));
 }
@@ -285,7 +285,8 @@ void merge_splits(int head_size, const Queries& q, const float* partials, float*
 
 template <class Cache>
 constexpr AttentionKernels attention_kernels() {
-  return {store_head<Cache>, attend<Cache>, attend_split<Cache>, merge_splits};
+  using Split = SplitAttention<Cache>;
+  return {store_head<Cache>, attend<Split>, attend_split<Split>, merge_splits};
 }
 
 }  // namespace

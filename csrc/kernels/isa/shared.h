@@ -1,6 +1,7 @@
 // The kernels that all instruction sets share, compiled over the including file's vectors.
 #pragma once
 
+#include "kernels/attention/latent_attention.h"
 #include "kernels/attention/paged_attention.h"
 #include "kernels/delta_rule.h"
 #include "kernels/gemm/float_gemm.h"
@@ -24,6 +25,7 @@ constexpr Kernels kernels_with(const char* name, int task_panels,
       .rope = rope,
       .convolve = convolve,
       .delta_rule = delta_rule,
+      .mamba2 = mamba2,
       .hadamard_rotate = hadamard_rotate,
       .round_to_int8 = round_to_int8,
       .round_to_int4 = round_to_int4,
@@ -33,6 +35,9 @@ constexpr Kernels kernels_with(const char* name, int task_panels,
       .float_gemm = float_gemm,
       .attention = {attention_kernels<Int8Cache>(), attention_kernels<Int16Cache>(),
                     attention_kernels<Float32Cache>()},
+      .latent_attention = {latent_attention_kernels<Int8Cache>(),
+                           latent_attention_kernels<Int16Cache>(),
+                           latent_attention_kernels<Float32Cache>()},
       .peak = peak,
       .exponentiate = exponentiate,
   };

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
-ActivationKind = Literal["none", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "relu"]
+ActivationKind = Literal["none", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "relu", "relu2"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,20 @@ class Part(NamedTuple):
     of: int  # rows in the whole
 
 
+class FusedIn(NamedTuple):
+    """Where a matrix lies in a larger one, which transformers has in its place."""
+
+    name: str
+    rows: Part
+    stride: int = 0  # in rows, from one head's matrix to the next
+    transposed: bool = False  # those rows are the matrix's columns
+
+    def of_head(self, head: int) -> "FusedIn":
+        shift = head * self.stride
+        runs = tuple(range(run.start + shift, run.stop + shift) for run in self.rows.runs)
+        return self._replace(rows=Part(runs, self.rows.of))
+
+
 @dataclass(frozen=True)
 class Tensor:
     """A weight that the checkpoint must hold. A matrix's shape is (outputs, inputs)."""
@@ -31,14 +45,22 @@ class Tensor:
     shape: tuple[int, ...]
     transposed: bool = False  # stored as (inputs, outputs)
     tied_to: str | None = None  # the tensor to use if the checkpoint leaves this one out
-    fill: float | None = None  # makes it a constant, which no checkpoint holds
+    fill: float | tuple[float, ...] | None = None  # makes it a constant, which no checkpoint holds
     plus: float = 0  # added to the stored values, as for Gemma's RMSNorm, which scales by 1 + w
     part: Part | None = None
+    fused_in: FusedIn | None = None
 
     @property
     def whole(self) -> "Tensor":
         shape = (self.part.of, *self.shape[1:]) if self.part else self.shape
         return replace(self, shape=shape, part=None)
+
+    @property
+    def fused_rows(self) -> "Tensor":
+        """The part of the fused matrix that holds the whole of this one."""
+        assert self.fused_in
+        shape = self.whole.shape[::-1] if self.fused_in.transposed else self.whole.shape
+        return Tensor(self.fused_in.name, shape, part=self.fused_in.rows)
 
 
 class CacheGroup(IntEnum):
@@ -70,6 +92,13 @@ class PagedState(State):
     @property
     def group(self) -> CacheGroup:
         return CacheGroup.WINDOW if self.window else CacheGroup.FULL
+
+
+@dataclass(frozen=True)
+class LatentState(PagedState):
+    """MLA's cache: for each position, one latent of `head_size` and one RoPE key, for all heads."""
+
+    rope_size: int
 
 
 @dataclass(frozen=True)
@@ -151,7 +180,11 @@ class Experts(Module):
 
     def _for_each_expert(self, first: Tensor) -> list[Tensor]:
         head, _, tail = first.name.rpartition(".0.")
-        return [replace(first, name=f"{head}.{i}.{tail}") for i in range(self.count)]
+        fused = first.fused_in
+        return [
+            replace(first, name=f"{head}.{i}.{tail}", fused_in=fused and fused.of_head(i))
+            for i in range(self.count)
+        ]
 
 
 @dataclass(frozen=True)
@@ -180,6 +213,7 @@ class Rope(Op):
     """Applies RoPE (rotate-half) to each head's first channels. The second input is a table."""
 
     head_size: int
+    interleaved: bool = False  # reads pairs (2i, 2i + 1), and writes them in rotate-half order
 
 
 @dataclass(frozen=True)
@@ -273,8 +307,18 @@ class Attention(Stateful):
 
 
 @dataclass(frozen=True)
+class LatentAttention(Stateful):
+    """MLA with absorbed weights. Inputs: each head's latent query and RoPE query, then the latent
+    and the RoPE key. Each head's output is a weighted sum of latents."""
+
+    state: LatentState
+    scale: float
+    lag: int = 0  # as in `Attention`
+
+
+@dataclass(frozen=True)
 class CausalConv1d(Stateful):
-    """Depthwise. The second input has each channel's taps, the current position's last."""
+    """Depthwise. Inputs: x, each channel's taps (the current position's last), and any bias."""
 
 
 @dataclass(frozen=True)
@@ -282,6 +326,14 @@ class DeltaRule(Stateful):
     """Gated DeltaNet. Inputs: queries, keys, values, the gates a and b, A_log and dt_bias."""
 
     state: RecurrentState
+
+
+@dataclass(frozen=True)
+class Mamba2(Stateful):
+    """The selective scan (SSD). Inputs: x, dt, A_log, dt_bias and D by head; B and C by group."""
+
+    state: RecurrentState
+    dt_limit: tuple[float, float]  # the time step is clamped to these
 
 
 @dataclass(frozen=True)

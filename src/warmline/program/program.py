@@ -82,7 +82,9 @@ class Program:
 
     def renamed(self, rename: Callable[[str], str]) -> "Program":
         def tensor(old: Tensor) -> Tensor:
-            return replace(old, name=rename(old.name), tied_to=old.tied_to and rename(old.tied_to))
+            fused = old.fused_in and old.fused_in._replace(name=rename(old.fused_in.name))
+            tied_to = old.tied_to and rename(old.tied_to)
+            return replace(old, name=rename(old.name), tied_to=tied_to, fused_in=fused)
 
         def op(old: Op) -> Op:
             if not isinstance(old, Module):

@@ -34,13 +34,23 @@ def _units(op: Op) -> int | None:
             return op.inputs[0].width // op.period
         case ops.DeltaRule():
             return op.inputs[1].width // op.state.key_size
+        case ops.Mamba2() if not _has_one_group(op):
+            return op.inputs[-1].width // op.state.key_size
+        case ops.LatentAttention():  # by query head; every rank caches the whole latent
+            return op.output.width // op.state.head_size
         case ops.Stateful():
             return op.state.heads
     return None
 
 
+def _has_one_group(op: ops.Mamba2) -> bool:
+    return op.inputs[-1].width == op.state.key_size
+
+
 def _split_inputs(op: Op) -> tuple[Value, ...]:
     """The inputs that are sharded like the output. They come first; the rest are replicated."""
+    if isinstance(op, ops.LatentAttention) or (isinstance(op, ops.Mamba2) and _has_one_group(op)):
+        return op.inputs[:-2]  # all heads share the last two
     is_scaling = isinstance(op, ops.Activate) and op.inputs[-1].width == 1
     return (
         op.inputs[:1] if is_scaling or isinstance(op, ops.Rope | ops.CombineExperts) else op.inputs
@@ -100,12 +110,15 @@ class _Shard:
         units = self._units.get(op.output.source)
         split = _split_inputs(op) if units else ()
         inputs = [self._read_own(value, units or 1) for value in split]
+        if split and isinstance(op, ops.LatentAttention):
+            # Its queries come from a grouped GEMM, which is split within each head.
+            inputs[0] = self._own_columns(split[0], units or 1)
         inputs += map(self._read_whole, op.inputs[len(split) :])
         own = replace(op, inputs=tuple(inputs))
         if isinstance(own, ops.Linear | ops.Experts):
             self._add_linear(own)
         elif units:
-            if isinstance(own, ops.Stateful):
+            if isinstance(own, ops.Stateful) and not isinstance(own, ops.LatentAttention):
                 heads = self._cuts(own.state.heads, units)[self._rank]
                 own = replace(
                     own, state=replace(own.state, heads=len(heads), first_head=heads.start)
@@ -143,8 +156,9 @@ class _Shard:
         return replace(value, source=self._whole[value.source].source)
 
     def _read_own(self, value: Value, units: int) -> Value:
-        if own := self._own.get((value, units)):
-            return own
+        return self._own.get((value, units)) or self._own_columns(value, units)
+
+    def _own_columns(self, value: Value, units: int) -> Value:
         columns = self._cuts(value.width, units, value.offset)[self._rank]
         return Value(self._read_whole(value).source, len(columns), columns.start)
 

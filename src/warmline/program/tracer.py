@@ -47,9 +47,10 @@ class Tracer:
         bias: bool = False,
         transposed: bool = False,
         tied_to: str | None = None,
+        fused_in: ops.FusedIn | None = None,
     ) -> Value:
-        shape = (width, x.width)
-        weight = Tensor(f"{name}.weight", shape, transposed, tied_to and f"{tied_to}.weight")
+        shape, twin = (width, x.width), tied_to and f"{tied_to}.weight"
+        weight = Tensor(f"{name}.weight", shape, transposed, twin, fused_in=fused_in)
         offsets = Tensor(f"{name}.bias", (width,)) if bias else None
         return self._record(ops.Linear((x,), self._next(width), name, weight, offsets))
 
@@ -73,6 +74,22 @@ class Tracer:
         offsets = Tensor(f"{first}.bias", shape[:1]) if bias else None
         output = self._next(route.width // 2 * shape[0])
         return self._record(ops.Experts((x, route), output, name, weight, offsets, count))
+
+    def route_to_all(self, name: str, count: int) -> Value:
+        """A constant route that chooses each of `count` experts, in order."""
+        constant = Tensor(name, (2 * count,), fill=(*range(count), *[1] * count))
+        return self.concat(
+            self._record(ops.Vector((), self._next(2 * count), name, constant, None))
+        )
+
+    def per_head_linear(
+        self, x: Value, each_head: Value, name: str, width: int, fused_in: ops.FusedIn
+    ) -> Value:
+        """A batched matmul: the grouped GEMM, with heads as experts, routed by `route_to_all`."""
+        heads, first = each_head.width // 2, name.replace("*", "0")
+        weight = Tensor(f"{first}.weight", (width, x.width // heads), fused_in=fused_in)
+        output = self._next(heads * width)
+        return self._record(ops.Experts((x, each_head), output, name, weight, None, heads))
 
     def combine_experts(self, x: Value, route: Value) -> Value:
         return self._record(ops.CombineExperts((x, route), self._next(2 * x.width // route.width)))
@@ -106,8 +123,8 @@ class Tracer:
         output = self._next(2 * len(frequencies))
         return self._record(ops.RopeTable((), output, tuple(frequencies), factor))
 
-    def rope(self, x: Value, table: Value, head_size: int) -> Value:
-        return self._record(ops.Rope((x, table), self._next(x.width), head_size))
+    def rope(self, x: Value, table: Value, head_size: int, interleaved: bool = False) -> Value:
+        return self._record(ops.Rope((x, table), self._next(x.width), head_size, interleaved))
 
     def attention_temperature(self, beta: float, period: int) -> Value:
         return self._record(ops.AttentionTemperature((), self._next(1), beta, period))
@@ -162,10 +179,22 @@ class Tracer:
             replace(self._ops[earlier.source], inputs=(q,), output=self._next(q.width))
         )
 
-    def causal_conv1d(self, x: Value, weights: Value, head_size: int) -> Value:
-        state = ops.ConvState(x.width // head_size, head_size, weights.width // x.width)
+    def latent_attention(
+        self, q: Value, q_rope: Value, latent: Value, k_rope: Value, scale: float, lag: int = 0
+    ) -> Value:
+        inputs, output = (q, q_rope, latent, k_rope), self._next(q.width)
+        state = ops.LatentState(1, latent.width, None, k_rope.width)
         return self._record(
-            ops.CausalConv1d((x, weights), self._next(x.width), next(self._layers), state)
+            ops.LatentAttention(inputs, output, next(self._layers), state, scale, lag)
+        )
+
+    def causal_conv1d(
+        self, x: Value, weights: Value, head_size: int, bias: Value | None = None
+    ) -> Value:
+        state = ops.ConvState(x.width // head_size, head_size, weights.width // x.width)
+        inputs = (x, weights, bias) if bias else (x, weights)
+        return self._record(
+            ops.CausalConv1d(inputs, self._next(x.width), next(self._layers), state)
         )
 
     def delta_rule(
@@ -175,6 +204,22 @@ class Tracer:
         state = ops.RecurrentState(heads, v.width // heads, 1, key_size)
         return self._record(
             ops.DeltaRule((q, k, v, *gates), self._next(v.width), next(self._layers), state)
+        )
+
+    def mamba2(
+        self,
+        x: Value,
+        gates: Sequence[Value],
+        b: Value,
+        c: Value,
+        state_size: int,
+        dt_limit: tuple[float, float],
+    ) -> Value:
+        """`gates` are dt, A_log, dt_bias and D."""
+        heads, output = gates[0].width, self._next(x.width)
+        state = ops.RecurrentState(heads, x.width // heads, 1, state_size)
+        return self._record(
+            ops.Mamba2((x, *gates, b, c), output, next(self._layers), state, dt_limit)
         )
 
     def concat(self, *parts: Value, factor: float = 1) -> Value:

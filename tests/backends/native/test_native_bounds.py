@@ -195,9 +195,26 @@ def route(a, n, k):
     return RowOp.route(a.each(experts), routing, bias, scales, a.each(2 * k))
 
 
+def latent_attention(a, n, k):
+    format, rope = a.choice(list(native.CacheFormat)), a.size()
+    cache = a.state(native.latent_cache_bytes(n, rope, format))
+    q, q_rope, latents, keys, y = map(a.each, (n * k, rope * k, n, rope, n * k))
+    numbers = map(a.number, (0.1, a.choice([0, 1])))
+    return Stage.latent_attention(q, q_rope, latents, keys, *numbers, cache, format, y)
+
+
+def mamba2(a, n, k):
+    size, heads = a.size(), k * a.choice([1, 2])
+    x, dt, b, c, y = map(a.each, (size * heads, heads, n * k, n * k, size * heads))
+    vectors = [a.vector(heads) for _ in range(3)]
+    state = a.state(4 * heads * native.delta_block_floats(n, size))
+    return Stage.mamba2(x, dt, *vectors, b, c, *map(a.number, (n, 0.0, 1.0)), state, y)
+
+
 def convolve(a, n, k):
     taps, recent = a.vector(n * k * a.choice([1, 4, 16])), a.state(n * k * 64)
-    return Stage.convolve(a.each(n * k), taps, a.number(n), recent, a.each(n * k))
+    bias = a.vector(n * k, is_optional=True)
+    return Stage.convolve(a.each(n * k), taps, bias, a.number(n), recent, a.each(n * k))
 
 
 def delta_rule(a, n, k):
@@ -214,9 +231,10 @@ def store(a, n):
 OPS = {
     **{f.__name__: f for f in (embed, norm, quantize, activate, route)},
     **{f.__name__: f for f in (linears, experts, attention, convolve, delta_rule)},
+    **{f.__name__: f for f in (latent_attention, mamba2)},
     "angles": lambda a, n, k: RowOp.angles(a.vector(n), a.number(1.0), a.each(2 * n)),
     "rope": lambda a, n, k: RowOp.rope(
-        a.each(k * (2 * n + 1)), a.each(2 * n), a.number(2 * n + 1), a.each(k * (2 * n + 1))
+        a.each(k * (2 * n + 1)), a.each(2 * n), a.number(2 * n + 1), k == 2, a.each(k * (2 * n + 1))
     ),
     "add": lambda a, n, k: RowOp.add(a.each(n), a.each(n), a.each(n)),
     "pick": lambda a, n, k: RowOp.pick(

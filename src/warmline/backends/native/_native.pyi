@@ -18,6 +18,7 @@ EXCHANGE_COUNT_BYTES: int
 def padded_width(width: int, /) -> int: ...
 def quantized_row_bytes(width: int, /) -> int: ...
 def head_cache_bytes(head_size: int, format: CacheFormat, /) -> int: ...
+def latent_cache_bytes(latent_size: int, rope_size: int, format: CacheFormat, /) -> int: ...
 def delta_block_floats(key_size: int, value_size: int, /) -> int: ...
 def instruction_sets() -> list[str]: ...
 
@@ -40,6 +41,7 @@ class Activation(enum.Enum):
     silu = ...
     gelu = ...
     gelu_tanh = ...
+    relu2 = ...
     relu = ...
 
 class Weights:
@@ -111,7 +113,9 @@ class RowOp:
     @staticmethod
     def attention_temperature(beta: float, period: int, y: _Array, /) -> RowOp: ...
     @staticmethod
-    def rope(x: _Array, angles: _Array, head_size: int, y: _Array, /) -> RowOp: ...
+    def rope(
+        x: _Array, angles: _Array, head_size: int, interleaved: bool, y: _Array, /
+    ) -> RowOp: ...
     @staticmethod
     def add(a: _Array, b: _Array, y: _Array, /) -> RowOp: ...
     @staticmethod
@@ -182,8 +186,37 @@ class Stage:
         sinks: _Array | None = None,
     ) -> Stage: ...
     @staticmethod
+    def latent_attention(
+        queries: _Array,
+        rope_queries: _Array,
+        latents: _Array,
+        rope_keys: _Array,
+        scale: float,
+        lag: int,
+        cache: State,
+        format: CacheFormat,
+        y: _Array,
+        /,
+    ) -> Stage: ...
+    @staticmethod
+    def mamba2(
+        x: _Array,
+        dt: _Array,
+        a_log: _Array,
+        dt_bias: _Array,
+        skip: _Array,
+        b: _Array,
+        c: _Array,
+        state_size: int,
+        dt_min: float,
+        dt_max: float,
+        state: State,
+        y: _Array,
+        /,
+    ) -> Stage: ...
+    @staticmethod
     def convolve(
-        x: _Array, weights: _Array, head_size: int, recent: State, y: _Array, /
+        x: _Array, weights: _Array, bias: _Array | None, head_size: int, recent: State, y: _Array, /
     ) -> Stage: ...
     @staticmethod
     def delta_rule(

@@ -17,6 +17,7 @@ from warmline.program.ops import (
     CacheGroup,
     Embed,
     Experts,
+    LatentState,
     Linear,
     Module,
     Norm,
@@ -129,6 +130,8 @@ class PackedWeights:
 
 def head_bytes(state: State, format: _native.CacheFormat) -> int:
     """In one block."""
+    if isinstance(state, LatentState):
+        return _native.latent_cache_bytes(state.head_size, state.rope_size, format)
     if isinstance(state, PagedState):
         return _native.head_cache_bytes(state.head_size, format)
     if isinstance(state, RecurrentState):

@@ -53,7 +53,18 @@ class Lowering:
                     sinks,
                 )
             case ops.CausalConv1d():
-                return Stage.convolve(x[0], x[1], op.state.head_size, self._state(op), y)
+                bias = x[2] if x[2:] else None
+                return Stage.convolve(x[0], x[1], bias, op.state.head_size, self._state(op), y)
+            case ops.LatentAttention():
+                q, q_rope, latent, k_rope = x
+                cache, format = self._state(op), self.cache_format
+                return Stage.latent_attention(
+                    q, q_rope, latent, k_rope, op.scale, op.lag, cache, format, y
+                )
+            case ops.Mamba2():
+                v, dt, a_log, dt_bias, skip, b, c = x
+                size, state = op.state.key_size, self._state(op)
+                return Stage.mamba2(v, dt, a_log, dt_bias, skip, b, c, size, *op.dt_limit, state, y)
             case ops.DeltaRule():
                 q, k, v, decays, rates, logs, shifts = x
                 return Stage.delta_rule(
@@ -104,7 +115,7 @@ class Lowering:
             case ops.RopeTable():
                 return RowOp.angles(np.array(op.frequencies, np.float32), op.factor, y)
             case ops.Rope():
-                return RowOp.rope(x[0], x[1], op.head_size, y)
+                return RowOp.rope(x[0], x[1], op.head_size, op.interleaved, y)
             case ops.Add():
                 return RowOp.add(x[0], x[1], y)
             case ops.Norm():

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from warmline.backends.torch.adapters import AdapterBank, DevicePatch, LoraScope
 from warmline.backends.torch.batch import Rows
+from warmline.backends.torch.recurrent import causal_conv1d, delta_inputs, mamba2_inputs
 from warmline.backends.torch.router import route
 from warmline.backends.torch.weights import Weight
 from warmline.engine.step import BLOCK_TOKENS
@@ -25,6 +26,7 @@ _ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "relu2": lambda x: functional.relu(x).square(),
 }
 
 
@@ -43,7 +45,12 @@ class Interpreter:
         cut, device = program.ops.index(program.head), bank.directory.device
         self.program, self._body, self._tail = program, program.ops[:cut], program.ops[cut:]
         # RoPE is fused into the attention that reads it: one kernel rotates and writes the cache.
-        self._ropes = {op.output.source: op for op in program.ops if isinstance(op, ops.Rope)}
+        attended = {x for op in program.ops if isinstance(op, ops.Attention) for x in op.inputs}
+        self._ropes = {
+            op.output.source: op
+            for op in program.ops
+            if isinstance(op, ops.Rope) and op.output in attended and not op.interleaved
+        }
         self._last_reader = {value.source: op for op in program.ops for value in self._inputs(op)}
         self._constants = {
             op.output.source: torch.tensor(
@@ -70,7 +77,7 @@ class Interpreter:
         self, section: Sequence[Op], values: dict[int, Tensor], rows: Rows, scope: LoraScope
     ) -> dict[int, Tensor]:
         for op in section:
-            if isinstance(op, ops.Rope):
+            if op.output.source in self._ropes:
                 continue
             inputs = self._inputs(op)
             x = [_read(values, value) for value in inputs]
@@ -154,8 +161,16 @@ class Interpreter:
                 sinks = x.pop()[0] if op.has_sinks else None
                 queries = self._kernels.rope_and_store(op, x, angles, cache, rows)
                 return self._kernels.paged_attention(op, queries, cache, rows, sinks)
+            case ops.LatentAttention():
+                position = rows.position - op.lag
+                blocks = rows.blocks(cache, op.state.group, position)
+                cache[blocks, position % BLOCK_TOKENS] = torch.cat(x[2:], 1).to(cache.dtype)
+                return self._kernels.latent_attention(op, x[0], x[1], cache, rows)
+            case ops.Mamba2():
+                y = self._kernels.delta_rule(op, *mamba2_inputs(op, *x), cache, rows)
+                return y + x[0] * x[4].repeat_interleave(op.state.head_size, 1)
             case ops.DeltaRule():
-                return self._kernels.delta_rule(op, *_delta_inputs(op.state, *x), cache, rows)
+                return self._kernels.delta_rule(op, *delta_inputs(op.state, *x), cache, rows)
             case ops.Keep():
                 cache[
                     rows.blocks(cache, CacheGroup.FULL, rows.position), rows.position % BLOCK_TOKENS
@@ -166,7 +181,8 @@ class Interpreter:
                 return cache[
                     rows.blocks(cache, CacheGroup.FULL, position), position % BLOCK_TOKENS
                 ].float()
-        return _convolve(x[0], x[1][0], cache, rows)
+        y = causal_conv1d(x[0], x[1][0], cache, rows)
+        return y + x[2] if x[2:] else y
 
     def _plain(self, op: Op, x: list[Tensor], rows: Rows) -> Tensor:
         match op:
@@ -184,6 +200,8 @@ class Interpreter:
             case ops.RopeTable():
                 angles = rows.position[:, None].float() * self._constants[op.output.source]
                 return torch.cat([angles.cos(), angles.sin()], 1) * op.factor
+            case ops.Rope():
+                return _rope(op, x[0], x[1])
             case ops.Concat():
                 return torch.cat(x, 1) * op.factor
             case ops.StridedSlice():
@@ -214,39 +232,9 @@ def _read(values: Mapping[int, Tensor], value: Value) -> Tensor:
     return values[value.source][:, value.offset : value.offset + value.width]
 
 
-def _delta_inputs(state: ops.RecurrentState, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """Per value head: the L2-normalised query, and a record of key, value, decay and beta."""
-    q, k, v, decays, rates, logs, shifts = inputs
-
-    def unit(x: Tensor) -> Tensor:
-        x = x.unflatten(1, (-1, 1, state.key_size))
-        x = x * (x.square().sum(3, keepdim=True) + 1e-6).rsqrt()
-        return x.expand(-1, -1, state.heads // x.shape[1], -1).flatten(1, 2)
-
-    gates = torch.stack(
-        [(-logs.exp() * functional.softplus(decays + shifts)).exp(), rates.sigmoid()], 2
-    )
-    return unit(q) * state.key_size**-0.5, torch.cat(
-        [unit(k), v.unflatten(1, (state.heads, -1)), gates], 2
-    )
-
-
-def _convolve(x: Tensor, weights: Tensor, cache: Tensor, rows: Rows) -> Tensor:
-    taps, y = weights.view(x.shape[1], -1).flip(1), torch.zeros_like(x)
-    start, end = rows.starts[rows.sequence], (rows.starts + rows.counts)[rows.sequence]
-    for back in range(taps.shape[1]):
-        position = rows.position - back
-        stored = cache[
-            rows.blocks(cache, CacheGroup.RECURRENT, position), :, position % BLOCK_TOKENS
-        ].flatten(1)
-        stored = torch.where((position >= 0)[:, None], stored, 0)
-        y += torch.where((position >= start)[:, None], x.roll(back, 0), stored) * taps[:, back]
-    # A recurrent block table may repeat a block, so two rows can share a slot: the later one wins.
-    blocks, later = (
-        rows.blocks(cache, CacheGroup.RECURRENT, rows.position),
-        rows.position + BLOCK_TOKENS,
-    )
-    is_replaced = (later < end) & (rows.blocks(cache, CacheGroup.RECURRENT, later) == blocks)
-    blocks = torch.where(is_replaced, len(cache) - 1, blocks)
-    cache[blocks, :, rows.position % BLOCK_TOKENS] = x.unflatten(1, (cache.shape[1], -1))
-    return y
+def _rope(op: ops.Rope, x: Tensor, table: Tensor) -> Tensor:
+    heads, width = x.unflatten(1, (-1, op.head_size)), table.shape[1]
+    pairs, (cosines, sines) = heads[..., :width], table[:, None].chunk(2, 2)
+    a, b = (pairs[..., ::2], pairs[..., 1::2]) if op.interleaved else pairs.chunk(2, 2)
+    rotated = [a * cosines - b * sines, b * cosines + a * sines, heads[..., width:]]
+    return torch.cat(rotated, 2).flatten(1)

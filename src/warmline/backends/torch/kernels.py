@@ -13,7 +13,7 @@ from warmline.backends.torch.adapters import AdapterBank
 from warmline.backends.torch.batch import Rows, locate_rows
 from warmline.backends.torch.weights import Weight
 from warmline.lora.peft_config import MAX_RANK
-from warmline.program.ops import Attention, DeltaRule
+from warmline.program.ops import Attention, DeltaRule, LatentAttention, Mamba2
 
 TILE = 64
 
@@ -92,8 +92,36 @@ def paged_attention(
     return y
 
 
+def latent_attention(
+    op: LatentAttention, queries: Tensor, rope_queries: Tensor, cache: Tensor, rows: Rows
+) -> Tensor:
+    size, rope_size, table = op.state.head_size, op.state.rope_size, rows.tables[op.state.group]
+    y, heads = queries.new_empty(queries.shape), queries.shape[1] // size
+    places = torch.arange(len(queries), device=queries.device)
+    sequence, index, is_live = locate_rows(rows.counts, places)
+    lengths = (rows.starts[sequence] + index + 1 - op.lag) * is_live
+    sources.latent_attention[(len(queries), cdiv(heads, 16))](
+        queries.contiguous(),
+        rope_queries.contiguous(),
+        y,
+        cache,
+        table,
+        sequence,
+        lengths,
+        op.scale,
+        cache.stride(0),
+        table.stride(0),
+        heads,
+        size,
+        rope_size,
+        max(16, next_power_of_2(size)),
+        max(16, next_power_of_2(rope_size)),
+    )
+    return y
+
+
 def delta_rule(
-    op: DeltaRule, queries: Tensor, records: Tensor, cache: Tensor, rows: Rows
+    op: DeltaRule | Mamba2, queries: Tensor, records: Tensor, cache: Tensor, rows: Rows
 ) -> Tensor:
     state, table, firsts = (
         op.state,
@@ -118,6 +146,7 @@ def delta_rule(
         values,
         next_power_of_2(keys),
         next_power_of_2(values),
+        isinstance(op, DeltaRule),
         num_warps=8,
     )
     return y

@@ -10,7 +10,7 @@ from warmline.backends.torch.adapters import AdapterBank
 from warmline.backends.torch.batch import Rows
 from warmline.backends.torch.weights import Weight
 from warmline.engine.step import BLOCK_TOKENS
-from warmline.program.ops import Attention, CacheGroup, DeltaRule
+from warmline.program.ops import Attention, CacheGroup, DeltaRule, LatentAttention, Mamba2
 
 GOLDEN = 0x9E3779B97F4A7C15 - 2**64  # SplitMix64's increment, signed since torch has no uint64
 
@@ -82,8 +82,24 @@ def _eager_attention(
     return (scores - total).exp() @ values
 
 
+def latent_attention(
+    op: LatentAttention, queries: Tensor, rope_queries: Tensor, cache: Tensor, rows: Rows
+) -> Tensor:
+    """Over a cache that already holds these rows' latents and RoPE keys."""
+    y, size = torch.zeros_like(queries), op.state.head_size
+    heads = [queries.unflatten(1, (-1, size)), rope_queries.unflatten(1, (-1, op.state.rope_size))]
+    for own, start, table in _sequences(rows, op.state.group):
+        asking = torch.arange(own.stop - own.start, device=y.device) + start - op.lag
+        seen = torch.arange(int(asking[-1]) + 1, device=y.device)
+        keys = cache[table[seen // BLOCK_TOKENS], seen % BLOCK_TOKENS].float()
+        scores = torch.cat([part[own] for part in heads], 2) @ keys.T * op.scale
+        scores = scores.masked_fill(asking[:, None, None] < seen, -torch.inf)
+        y[own] = (scores.softmax(2) @ keys[:, :size]).flatten(1)
+    return y
+
+
 def delta_rule(
-    op: DeltaRule, queries: Tensor, records: Tensor, cache: Tensor, rows: Rows
+    op: DeltaRule | Mamba2, queries: Tensor, records: Tensor, cache: Tensor, rows: Rows
 ) -> Tensor:
     """Gated DeltaNet. Both inputs are [row][head]; a record is key, value, decay and beta."""
     keys, values = op.state.key_size, op.state.head_size
@@ -92,7 +108,9 @@ def delta_rule(
 
     def advanced(matrix: Tensor, record: Tensor) -> Tensor:
         key, value, decay, rate = record[:, None].split([keys, values, 1, 1], 2)
-        return decay * matrix + key.mT * (rate * (value - key @ (decay * matrix)))
+        if isinstance(op, DeltaRule):  # Mamba-2 has no such correction
+            value = value - key @ (decay * matrix)
+        return decay * matrix + key.mT * (rate * value)
 
     y = records.new_zeros((*records.shape[:2], values))
     for own, start, table in _sequences(rows, op.state.group):

@@ -7,12 +7,14 @@ from torch import Tensor
 
 from warmline.backends.blocks import BlockLayout
 from warmline.engine.step import BLOCK_TOKENS
-from warmline.program.ops import PagedState, RecurrentState, State
+from warmline.program.ops import LatentState, PagedState, RecurrentState, State
 from warmline.program.program import Program
 
 
 def head_bytes(state: State, element: int) -> int:
     """Bytes per head and block. `element` is the size in bytes of the KV cache's dtype."""
+    if isinstance(state, LatentState):
+        return BLOCK_TOKENS * (state.head_size + state.rope_size) * element
     if isinstance(state, PagedState):
         return 2 * BLOCK_TOKENS * state.head_size * element
     if isinstance(state, RecurrentState):
@@ -44,7 +46,7 @@ class Caches:
 
 
 def _shaped(part: Tensor, state: State | None, dtype: torch.dtype) -> Tensor:
-    if state is None:
+    if state is None or isinstance(state, LatentState):
         return part.view(dtype).unflatten(1, (BLOCK_TOKENS, -1))
     if isinstance(state, PagedState):
         return part.view(dtype).unflatten(1, (state.heads, 2, BLOCK_TOKENS, -1))

@@ -140,6 +140,52 @@ def paged_attention(
 
 
 @triton.jit
+def latent_attention(
+    q: Array,
+    q_rope: Array,
+    y: Array,
+    cache: Array,
+    tables: Array,
+    sequences: Array,
+    lengths: Array,
+    scale: Array,
+    BLOCK_STRIDE: constexpr,
+    TABLE_STRIDE: constexpr,
+    HEADS: constexpr,
+    SIZE: constexpr,
+    ROPE: constexpr,
+    WIDTH: constexpr,
+    ROPE_WIDTH: constexpr,
+):
+    """A tile is 16 heads of one token. Each block of latents is loaded once, as keys and values."""
+    row, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * 16 + tl.arange(0, 16)[:, None]
+    table, end = tables + tl.load(sequences + row) * TABLE_STRIDE, tl.load(lengths + row)
+    columns, rope_columns = tl.arange(0, WIDTH)[None, :], tl.arange(0, ROPE_WIDTH)[None, :]
+    at, inside = (row * HEADS + heads) * SIZE + columns, (heads < HEADS) & (columns < SIZE)
+    queries = tl.load(q + at, inside, 0.0).to(cache.dtype.element_ty)
+    rope_at = q_rope + (row * HEADS + heads) * ROPE + rope_columns
+    rope_queries = tl.load(rope_at, (heads < HEADS) & (rope_columns < ROPE), 0.0).to(queries.dtype)
+
+    top, mass = tl.full((16,), -1e30, tl.float32), tl.zeros((16,), tl.float32)
+    total, slots, start = tl.zeros((16, WIDTH), tl.float32), tl.arange(0, 16), 0
+    while start < end:
+        block = cache + tl.load(table + start // 16).to(tl.int64) * BLOCK_STRIDE
+        stored, seen = block + slots[:, None] * (SIZE + ROPE), start + slots < end
+        latents = tl.load(stored + columns, seen[:, None] & (columns < SIZE), 0.0)
+        keys = tl.load(stored + SIZE + rope_columns, seen[:, None] & (rope_columns < ROPE), 0.0)
+        scores = tl.dot(queries, tl.trans(latents), input_precision="ieee")
+        scores = tl.dot(rope_queries, tl.trans(keys), scores, input_precision="ieee")
+        scores = tl.where(seen[None, :], scores * scale, float("-inf"))
+        highest = tl.maximum(top, tl.max(scores, 1))
+        old, weights = tl.exp(top - highest), tl.exp(scores - highest[:, None])
+        total = total * old[:, None] + tl.dot(
+            weights.to(latents.dtype), latents, input_precision="ieee"
+        )
+        top, mass, start = highest, mass * old + tl.sum(weights, 1), start + 16
+    tl.store(y + at, total / tl.maximum(mass, 1e-30)[:, None], inside)
+
+
+@triton.jit
 def _advanced(
     matrix: Array,
     record: Array,
@@ -147,11 +193,14 @@ def _advanced(
     VALUES: constexpr,
     HEIGHT: constexpr,
     WIDTH: constexpr,
+    CORRECTS: constexpr,
 ):
     lines, columns = tl.arange(0, HEIGHT), tl.arange(0, WIDTH)
     key = tl.load(record + lines, lines < KEYS, 0.0)[:, None]
     matrix *= tl.load(record + KEYS + VALUES)
-    delta = tl.load(record + KEYS + columns, columns < VALUES, 0.0) - tl.sum(key * matrix, 0)
+    delta = tl.load(record + KEYS + columns, columns < VALUES, 0.0)
+    if CORRECTS:  # the delta rule does, and Mamba-2 does not
+        delta -= tl.sum(key * matrix, 0)
     return matrix + key * (delta * tl.load(record + KEYS + VALUES + 1))[None, :]
 
 
@@ -172,6 +221,7 @@ def delta_rule(
     VALUES: constexpr,
     HEIGHT: constexpr,
     WIDTH: constexpr,
+    CORRECTS: constexpr,
 ):
     """Gated DeltaNet. A block stores the state at its start, and records to replay from there."""
     sequence, head = tl.program_id(0), tl.program_id(1)
@@ -190,7 +240,13 @@ def delta_rule(
         for slot in range(16):
             if slot <= (position - 1) % 16:
                 matrix = _advanced(
-                    matrix, before + KEYS * VALUES + slot * RECORD, KEYS, VALUES, HEIGHT, WIDTH
+                    matrix,
+                    before + KEYS * VALUES + slot * RECORD,
+                    KEYS,
+                    VALUES,
+                    HEIGHT,
+                    WIDTH,
+                    CORRECTS,
                 )
     while position < end:
         tl.debug_barrier()  # this block may be the memory that was just read or written
@@ -203,7 +259,7 @@ def delta_rule(
         )
         kept = block + KEYS * VALUES + position % 16 * RECORD
         tl.store(kept + fields, tl.load(record + fields, fields < RECORD), fields < RECORD)
-        matrix = _advanced(matrix, record, KEYS, VALUES, HEIGHT, WIDTH)
+        matrix = _advanced(matrix, record, KEYS, VALUES, HEIGHT, WIDTH, CORRECTS)
         query = tl.load(q + row * KEYS + lines, lines < KEYS, 0.0)
         tl.store(y + row * VALUES + columns, tl.sum(query[:, None] * matrix, 0), columns < VALUES)
         position, row = position + 1, row + HEADS
