@@ -20,6 +20,7 @@ from warmline.program.program import Program
 from warmline.spec_decode.heads import eagle, eagle3, medusa, mlp_speculator, mtp
 from warmline.spec_decode.heads.head import HeadSource
 from warmline.weights.checkpoint import Checkpoint
+from warmline.weights.fused import Unfuser
 from warmline.weights.network import Network
 from warmline.weights.precision import PrecisionConfig, plan_precision
 from warmline.weights.sources.files import read_json
@@ -138,8 +139,9 @@ def _read_model(
     stored = family.trace(config).renamed(stored_naming(tensors))
     if not own_tokenizer.is_present:
         _check_vocabulary(stored.logits.width, target)
-    checkpoint: Checkpoint = SafetensorsCheckpoint(
-        folder, tensors, stored.tensors, family.base_prefix
+    unfuser = Unfuser(stored.tensors)
+    checkpoint = unfuser.wrap(
+        SafetensorsCheckpoint(folder, tensors, unfuser.stored, family.base_prefix)
     )
     # The same tokenizer may be padded to another size.
     program = family.trace(Config({**config.fields, "vocab_size": target.logits.width}))

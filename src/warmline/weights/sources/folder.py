@@ -13,6 +13,7 @@ from warmline.inputs.tokenizer import Tokenizer, read_tokenizer, special_tokens
 from warmline.models.family import Family
 from warmline.program.program import Program
 from warmline.weights.checkpoint import Checkpoint
+from warmline.weights.fused import Unfuser
 from warmline.weights.sources.files import read_json
 from warmline.weights.sources.safetensors import (
     SafetensorsCheckpoint,
@@ -70,14 +71,15 @@ class FolderSource:
         rename = stored_naming(stored)
         program = program.renamed(rename)
         self._check_layout(stored, program, family)
-        checkpoint = SafetensorsCheckpoint(self.path, stored, program.tensors, family.base_prefix)
+        unfuser = Unfuser(program.tensors)
+        checkpoint = SafetensorsCheckpoint(self.path, stored, unfuser.stored, family.base_prefix)
         own = "".join(re.findall(r"(?:language|text)_model\.", rename("model.")))
         unused = [n for n in checkpoint.unused if own in n and not re.fullmatch(family.spare, n)]
         if unused:
             logger.warning(
                 "config.json has no use for %d of the tensors, such as %s", len(unused), unused[0]
             )
-        return program, checkpoint
+        return program, unfuser.wrap(checkpoint)
 
     def _check_layout(self, stored: Collection[str], program: Program, family: Family) -> None:
         """If no tensor is where we look, the architecture is to blame, not the download."""
@@ -108,6 +110,8 @@ class FolderSource:
 def stored_naming(stored: Mapping[str, StoredTensor]) -> Callable[[str], str]:
     """From the names of a text model alone to those that this checkpoint has."""
     prefix = next((p for p in _PREFIXES if f"{p}embed_tokens.weight" in stored), "model.")
+    if "backbone.embeddings.weight" in stored:  # as NVIDIA publishes Nemotron
+        prefix = "backbone."
 
     def rename(name: str) -> str:
         if name.startswith("model."):
