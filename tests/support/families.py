@@ -53,6 +53,44 @@ LONGROPE = {
     "long_factor": [2.0, 3.0, 4.0],
     "factor": 2.0,
 }
+DEEPSEEK_MOE = {
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 36,
+    "n_group": 3,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+}
+MLA = DEEPSEEK_MOE | {
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 84,
+    "q_lora_rank": 40,
+    "qk_nope_head_dim": 14,
+    "qk_rope_head_dim": 12,
+    "head_dim": 12,
+    "v_head_dim": 34,
+}
+GRANITE4 = GRANITE | {
+    "layer_types": [RECURRENT, FULL],
+    "mamba_n_heads": 8,
+    "mamba_d_state": 12,
+    "mamba_chunk_size": 32,
+    "intermediate_size": 36,
+    "shared_intermediate_size": 50,
+    "num_local_experts": 5,
+}
+NEMOTRON = DEEPSEEK_MOE | {
+    "num_hidden_layers": 4,
+    "layers_block_type": [RECURRENT, "moe", FULL, "mlp"],
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 20,
+    "ssm_state_size": 12,
+    "n_groups": 2,
+    "chunk_size": 32,
+    "moe_shared_expert_intermediate_size": 50,
+}
+LFM2 = {"layer_types": ["conv", FULL]}
 
 FAMILIES = {
     "llama": ("llama", {}),
@@ -105,6 +143,27 @@ FAMILIES = {
     ),
     "qwen3_5": ("qwen3_5_text", QWEN35),
     "qwen3_5_moe": ("qwen3_5_moe_text", QWEN35 | EXPERTS | {"shared_expert_intermediate_size": 50}),
+    "qwen3_next": (
+        "qwen3_next",
+        QWEN35 | EXPERTS | {"shared_expert_intermediate_size": 50, "mlp_only_layers": [0, 1]},
+    ),
+    "deepseek_v2": (
+        "deepseek_v2",
+        MLA
+        | {
+            "q_lora_rank": None,
+            "topk_method": "group_limited_greedy",
+            "rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
+        },
+    ),
+    "deepseek_v3": ("deepseek_v3", MLA),
+    "glm4": ("glm4", {}),
+    "glm4_moe": ("glm4_moe", DEEPSEEK_MOE | {"attention_bias": True, "use_qk_norm": True}),
+    "glm4_moe_lite": ("glm4_moe_lite", MLA | {"n_group": 1, "topk_group": 1}),
+    "granitemoehybrid": ("granitemoehybrid", GRANITE4),
+    "nemotron_h": ("nemotron_h", NEMOTRON),
+    "lfm2": ("lfm2", LFM2 | {"conv_bias": True, "block_multiple_of": 30}),
+    "lfm2_moe": ("lfm2_moe", LFM2 | EXPERTS | {"num_dense_layers": 1}),
 }
 
 

@@ -18,14 +18,17 @@ _NEUTRAL: Mapping[str, object] = {
     "attention_chunk_size": None,
     "attn_logit_softcapping": None,
     "attn_output_gate": True,
+    "block_use_swiglu": True,
     "clip_qkv": None,
     "dual_chunk_attention_config": None,
     "final_logit_softcapping": None,
     "is_causal": True,
     "llama_4_scaling": None,
+    "normalization_function": "rmsnorm",
     "per_layer_config": {},
     "rope_interleaved": False,
     "use_bidirectional_attention": False,
+    "use_pos_enc": True,
 }
 
 _ACTIVATIONS: Mapping[str, ActivationKind] = {
@@ -36,6 +39,7 @@ _ACTIVATIONS: Mapping[str, ActivationKind] = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
+    "relu2": "relu2",
 }
 
 
@@ -92,6 +96,12 @@ class Config:
         if value not in (True, False):
             raise self.refuse(name, "it must be true or false")
         return bool(value)
+
+    def choice(self, name: str, known: tuple[str, ...]) -> str:
+        """The first is the default."""
+        if (value := self.get(name, known[0])) not in known:
+            raise self.refuse(name, f"the supported ones are {', '.join(known)}")
+        return str(value)
 
     def activation(self, name: str, default: str) -> ActivationKind:
         if kind := _ACTIVATIONS.get(str(self.get(name, default))):

@@ -1,10 +1,8 @@
 """Qwen3.5: Gated DeltaNet (linear attention) in most layers, and gated attention in the rest."""
 
 from warmline.models.family import Family
-from warmline.models.layers.decoder import FULL, Decoder
+from warmline.models.layers.decoder import FULL, LINEAR, Decoder
 from warmline.program.ops import Value
-
-RECURRENT = "linear_attention"
 
 
 class Qwen35(Decoder):
@@ -13,10 +11,8 @@ class Qwen35(Decoder):
     has_partial_rope = True
 
     def token_mixer(self, x: Value, layer: str, index: int) -> Value:
-        default = (
-            RECURRENT if (index + 1) % self.config.size("full_attention_interval", 4) else FULL
-        )
-        if self.layer_type(index, default, (FULL, RECURRENT)) == RECURRENT:
+        default = LINEAR if (index + 1) % self.config.size("full_attention_interval", 4) else FULL
+        if self.layer_type(index, default, (FULL, LINEAR)) == LINEAR:
             return self._gated_delta_net(x, f"{layer}.linear_attn")
         t, name, size = self.t, f"{layer}.self_attn", self.head_size(index)
         bias = self.config.flag("attention_bias", False)
@@ -37,9 +33,8 @@ class Qwen35(Decoder):
         widths = (key_width, key_width, heads * value_size)
         taps = config.size("linear_conv_kernel_dim", 4, most=16)
 
-        parts = t.split(t.linear(x, f"{name}.in_proj_qkv", sum(widths)), *widths)
-        gate = t.linear(x, f"{name}.in_proj_z", widths[2])
-        gates = [t.linear(x, f"{name}.in_proj_{part}", heads) for part in "ab"]
+        qkv, gate, *gates = self.delta_net_projections(x, name, widths, heads)
+        parts = t.split(qkv, *widths)
         gates += [t.vector(f"{name}.{part}", heads) for part in ("A_log", "dt_bias")]
         weights = t.vector(f"{name}.conv1d.weight", sum(widths), 1, taps)
         filters = t.split(weights, *(width * taps for width in widths))
@@ -48,6 +43,13 @@ class Qwen35(Decoder):
         mixed = t.delta_rule(q, k, v, gates, key_size)
         mixed = t.rms_norm(mixed, f"{name}.norm", self.epsilon, head_size=value_size)
         return t.linear(t.activate(gate, "silu", times=mixed), f"{name}.out_proj", self.hidden)
+
+    def delta_net_projections(
+        self, x: Value, name: str, widths: tuple[int, int, int], heads: int
+    ) -> list[Value]:
+        """q, k and v together, which have these `widths`; the output gate z; the gates a and b."""
+        outputs = {"qkv": sum(widths), "z": widths[2], "a": heads, "b": heads}
+        return [self.t.linear(x, f"{name}.in_proj_{part}", n) for part, n in outputs.items()]
 
 
 DEFAULTS = {

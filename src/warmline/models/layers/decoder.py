@@ -9,7 +9,7 @@ from warmline.program.ops import Value
 from warmline.program.program import Program
 from warmline.program.tracer import Tracer
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
 
 class Decoder:
@@ -17,13 +17,14 @@ class Decoder:
     has_qk_norm = False  # an RMSNorm on each head of the queries and keys
     has_attention_sinks = False  # a learned logit per head, which takes a share of the softmax
     has_partial_rope = False  # whether it honours partial_rotary_factor
-    activation_field = "hidden_act"
+    activation_field, epsilon_field = "hidden_act", "rms_norm_eps"
+    embedding_name = "model.embed_tokens"
 
     def __init__(self, config: Config, t: Tracer | None = None, lag: int = 0) -> None:
         """A draft head passes its own tracer, and `lag`: the first positions that it never sees."""
         self.config, self.t, self.lag = config, t or Tracer(), lag
         self.hidden, self.heads = config.size("hidden_size"), config.size("num_attention_heads")
-        self.epsilon = config.number("rms_norm_eps", 1e-6)
+        self.epsilon = config.number(self.epsilon_field, 1e-6)
         self.activation = config.activation(self.activation_field, "silu")
         self._rope_tables: dict[Hashable, Value] = {}
 
@@ -50,12 +51,12 @@ class Decoder:
     def embed(self) -> Value:
         vocabulary = self.config.size("vocab_size")
         return self.t.embed(
-            "model.embed_tokens", vocabulary, self.hidden, tied_to=self._tied("lm_head")
+            self.embedding_name, vocabulary, self.hidden, tied_to=self._tied("lm_head")
         )
 
     def logits(self, x: Value) -> Value:
         vocabulary = self.config.size("vocab_size")
-        return self.t.linear(x, "lm_head", vocabulary, tied_to=self._tied("model.embed_tokens"))
+        return self.t.linear(x, "lm_head", vocabulary, tied_to=self._tied(self.embedding_name))
 
     def layer(self, x: Value, normed: Value, name: str, index: int) -> Value:
         x = self.residual(x, self.token_mixer(normed, name, index))
@@ -110,7 +111,13 @@ class Decoder:
         if (kind := self.rope_kind(index)) not in self._rope_tables:
             rope = self.rope(index)
             self._rope_tables[kind] = self.t.rope_table(rope.frequencies, rope.factor)
-        return self.t.rope(x, self._rope_tables[kind], self.head_size(index))
+        table, size = self._rope_tables[kind], self.head_size(index)
+        return self.t.rope(x, table, size, self.has_interleaved_rope)
+
+    @property
+    def has_interleaved_rope(self) -> bool:
+        """Whether RoPE pairs neighbouring channels, as in GPT-J, and not a head's two halves."""
+        return False
 
     def rope_kind(self, index: int) -> Hashable:
         """Layers with equal keys share one RoPE table."""
@@ -157,5 +164,9 @@ class Decoder:
     def glu(self, gate: Value, up: Value) -> Value:
         return self.t.activate(gate, self.activation, times=up)
 
+    @property
+    def ties_embeddings(self) -> bool:
+        return self.config.flag("tie_word_embeddings", False)
+
     def _tied(self, other: str) -> str | None:
-        return other if self.config.flag("tie_word_embeddings", False) else None
+        return other if self.ties_embeddings else None
