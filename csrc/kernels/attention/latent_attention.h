@@ -174,11 +174,12 @@ class SplitLatentAttention {
     UNROLL for (int c = 0; c < kTileColumns; c++) columns[c] =
         values + std::min(c * kLanes, width - kLanes) * Cache::kPerWord;
     for_tiles<kTileRows>(q_.rows(), [&](int row, auto height) {
-      typename Cache::Words tile[height][kTileColumns] = {};
+      constexpr int kRows = height;
+      typename Cache::Words tile[kRows][kTileColumns] = {};
       multiply<Strip>(weights + row * kSegment, kSegment, columns, kStrip, end, tile);
       UNROLL for (int c = 0; c < kTileColumns; c++) {
         if (c * kLanes >= width) break;
-        UNROLL for (int r = 0; r < height; r++)
+        UNROLL for (int r = 0; r < kRows; r++)
             store(sums + (row + r) * stride + c * kLanes, Cache::total(tile[r][c]));
       }
     });
