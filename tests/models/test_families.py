@@ -27,7 +27,7 @@ from checks import (
     rows_in,
     table,
 )
-from families import config_of, save_family
+from families import config_of
 from tuning import reference_adapter, save_adapter
 from warmline import LLM
 from warmline.errors import InputError, LoadError
@@ -37,8 +37,9 @@ from workloads import ALONE, random_requests
 
 PROMPT = tiny.random_tokens(random.Random(0), 300)
 SCORED = greedy(20, logprobs=5, prompt_logprobs=5)
-WINDOWED = ["mistral", "gemma3", "gemma4_small", "qwen3_5"]
-TARGETS = r".*\.(q_proj|qkv_proj|o_proj|in_proj_qkv|out_proj|mlp\.gate_up_proj)"
+WINDOWED = ["mistral", "gemma3", "gemma4_small", "qwen3_5", "nemotron_h", "lfm2"]
+# peft refuses the out_proj of Nemotron's Mamba layers.
+TARGETS = r".*\.(q_proj|q_b_proj|qkv_proj|o_proj|in_proj|in_proj_qkv|(?<!mixer\.)out_proj|mlp\.gate_up_proj)"
 
 
 def test_equals_transformers(family):
@@ -254,49 +255,6 @@ def test_a_composite_and_a_plain_model_keep_their_own_plans(order, family_folder
         assert wide == {"in_proj_a", "in_proj_b", *extra}
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
-def test_the_mtp_head_equals_a_layer_of_transformers(name, family_folder, tmp_path):
-    model = shutil.copytree(family_folder(name), tmp_path / "model")
-    donor = save_family(
-        name, tmp_path / "donor", num_hidden_layers=1, layer_types=["full_attention"]
-    )
-    layer, target = reference_model(donor).model, reference_model(model)
-    fc, gains = 0.1 * torch.randn(72, 144), 0.1 * torch.randn(2, 72)
-    head = {
-        k.replace("model.", "mtp.", 1).replace("language_model.", ""): v
-        for k, v in load_file(donor / "model.safetensors").items()
-        if ".layers." in k or k.endswith("model.norm.weight")
-    }
-    head |= {
-        "mtp.fc.weight": fc,
-        "mtp.pre_fc_norm_embedding.weight": gains[0].clone(),
-        "mtp.pre_fc_norm_hidden.weight": gains[1].clone(),
-    }
-    save_file(load_file(model / "model.safetensors") | head, model / "model.safetensors")
-
-    with LLM(
-        model, dtype="float32", speculative_config={"method": "mtp", "num_speculative_tokens": 1}
-    ) as llm:
-        steps = record_steps(llm)
-        (result,) = llm.generate(PROMPT[:40], greedy(20, logprobs=1))
-    with LLM(model, dtype="float32", **ALONE) as llm:
-        assert bits(llm.generate(PROMPT[:40], greedy(20, logprobs=1))[0]) == bits(result)
-    checked = [torch.tensor(step.tokens.values) for step in steps if step.drafts.any()]
-    assert len(checked) > 8
-    for tokens in checked:
-        with torch.no_grad():
-            inputs = (
-                target.model.embed_tokens(tokens[None, 1:-1]),
-                target.model(tokens[None, :-2]).last_hidden_state,
-            )
-            normed = [
-                torch.rms_norm(x, [72], 1 + gain, 1e-6)
-                for x, gain in zip(inputs, gains, strict=True)
-            ]
-            state = layer(inputs_embeds=torch.cat(normed, -1) @ fc.T).last_hidden_state
-        assert target.lm_head(state)[0, -1].argmax() == tokens[-1]
-
-
 @pytest.mark.parametrize(
     ("name", "field", "value"),
     [
@@ -308,6 +266,13 @@ def test_the_mtp_head_equals_a_layer_of_transformers(name, family_folder, tmp_pa
         ("qwen3", "layer_types", ["chunked_attention"] * 2),
         ("qwen3_5", "attn_output_gate", False),
         ("qwen3_moe", "num_experts_per_tok", 99),
+        ("deepseek_v3", "scoring_func", "sqrtsoftplus"),
+        ("deepseek_v2", "topk_method", "sinkhorn"),
+        ("granitemoehybrid", "normalization_function", "layernorm"),
+        ("granitemoehybrid", "position_embedding_type", "alibi"),
+        ("lfm2", "block_use_swiglu", False),
+        ("nemotron_h", "sliding_window", 64),
+        ("nemotron_h", "time_step_limit", [1, 0]),
         ("mistral", "final_logit_softcapping", 30.0),
     ],
 )

@@ -80,6 +80,7 @@ def read_drafter(
         named = {
             _PREFIX.sub("", n).replace("midlayer.", "layers.0."): t for n, t in tensors.items()
         }
+        named = mtp.with_qwen_names(named)
         # A model that has a head of its own is still a draft model for another.
         named = {n: t for n, t in named.items() if n.startswith("mtp.") == (name == "mtp")}
         if name == "mtp" and not named:
@@ -102,12 +103,13 @@ def _read_head(
         folder, tuple(head.programs), target.checkpoint, {}, frozenset(source.borrowed), True
     )
     declared = [t for module in network.modules for t in (*module.weights, *module.biases)]
-    used = {tensor.name for tensor in declared}
+    unfuser = Unfuser(declared, lambda tensor: tensor.name in source.tensors)
+    used = {tensor.name for tensor in unfuser.stored}
     has_copies = source.config.flag("tie_weights", False)
     for name in () if has_copies else source.tensors:
         if name not in used and not _NOT_WEIGHTS.fullmatch(name):
             raise LoadError(f"its layout is not known: {kind} has no place for the tensor {name}")
-    checkpoint = SafetensorsCheckpoint(folder, source.tensors, declared, "")
+    checkpoint = unfuser.wrap(SafetensorsCheckpoint(folder, source.tensors, unfuser.stored, ""))
     own = plan_precision(network.modules, checkpoint, dtypes, ("mlp.gate", "shared_expert_gate"))
     precision = {**target.precision, **own}
     network = replace(network, checkpoint=checkpoint, precision=MappingProxyType(precision))

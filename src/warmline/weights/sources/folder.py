@@ -32,6 +32,7 @@ _PREFIXES = (
     "language_model.",
     "model.text_model.",
 )
+_MTP_INPUT = "eh_proj.weight"  # marks the layers that DeepSeek and GLM store after the model's own
 
 
 class FolderSource:
@@ -75,7 +76,8 @@ class FolderSource:
         checkpoint = SafetensorsCheckpoint(self.path, stored, unfuser.stored, family.base_prefix)
         own = "".join(re.findall(r"(?:language|text)_model\.", rename("model.")))
         unused = [n for n in checkpoint.unused if own in n and not re.fullmatch(family.spare, n)]
-        if unused:
+        mtp_layers = tuple(n.removesuffix(_MTP_INPUT) for n in stored if n.endswith(_MTP_INPUT))
+        if unused := [name for name in unused if not name.startswith(mtp_layers)]:
             logger.warning(
                 "config.json has no use for %d of the tensors, such as %s", len(unused), unused[0]
             )
