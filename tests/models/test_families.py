@@ -38,8 +38,10 @@ from workloads import ALONE, random_requests
 PROMPT = tiny.random_tokens(random.Random(0), 300)
 SCORED = greedy(20, logprobs=5, prompt_logprobs=5)
 WINDOWED = ["mistral", "gemma3", "gemma4_small", "qwen3_5", "nemotron_h", "lfm2"]
-# peft refuses the out_proj of Nemotron's Mamba layers.
-TARGETS = r".*\.(q_proj|q_b_proj|qkv_proj|o_proj|in_proj|in_proj_qkv|(?<!mixer\.)out_proj|mlp\.gate_up_proj)"
+TARGETS = (
+    r".*\.(q_proj|q_b_proj|qkv_proj|o_proj|in_proj|in_proj_qkv|mlp\.gate_up_proj"
+    r"|(?<!mixer\.)out_proj)"  # peft refuses Nemotron's
+)
 
 
 def test_equals_transformers(family):
