@@ -101,7 +101,10 @@ class Interpreter:
             case ops.Experts():
                 slots = x[0].unflatten(1, (-1, op.weight.shape[1])).expand(-1, op.slots, -1)
                 chosen = x[1][:, : op.slots].long()
-                y = kernels.experts(slots, chosen, weight)
+                if weight.quantized:
+                    y = kernels.quantized_linear(_narrowed(slots), weight.quantized, chosen)
+                else:
+                    y = kernels.experts(slots, chosen, weight)
                 return y if weight.bias is None else y + weight.bias[chosen].flatten(1)
             case ops.Norm():
                 y = kernels.norm(x[0], weight.values, weight.bias, op.centre, op.epsilon)
@@ -114,7 +117,8 @@ class Interpreter:
                 return y
             case ops.Embed():
                 ids = (rows.position if op.by_position else rows.token).long()
-                y = weight.values[0, ids].float()
+                stored = weight.quantized
+                y = stored.decode(0, ids) if stored else weight.values[0, ids].float()
                 for patch, uses_patch in self._patches(op, rows, scope):
                     found = y if patch.weight is None else patch.weight[ids].float()
                     y = torch.where(
@@ -142,8 +146,10 @@ class Interpreter:
 
     def _matmul(self, x: Tensor, weight: Weight) -> Tensor:
         dtype = weight.values.dtype
-        if weight.scales is not None:
-            y = self._kernels.int8_linear(x.bfloat16() if x.is_cuda else x, weight)
+        if weight.quantized:
+            y = self._kernels.quantized_linear(_narrowed(x), weight.quantized)
+        elif weight.scales is not None:
+            y = self._kernels.int8_linear(_narrowed(x), weight)
         elif dtype == torch.float16:  # scale each row, since activations can overflow float16
             size = x.abs().amax(1, keepdim=True).clamp(min=1)
             y = functional.linear((x / size).half(), weight.values[0]) * size
@@ -226,6 +232,11 @@ class Interpreter:
                     [part[..., :n] for part, n in zip(every, op.widths, strict=True)], 2
                 ).flatten(1)
         raise NotImplementedError(f"no torch version of {type(op).__name__}")
+
+
+def _narrowed(x: Tensor) -> Tensor:
+    """For tensor cores. Kernels decode quantised weights to the dtype of their input."""
+    return x.bfloat16() if x.is_cuda else x
 
 
 def _read(values: Mapping[int, Tensor], value: Value) -> Tensor:

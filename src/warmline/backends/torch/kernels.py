@@ -11,6 +11,7 @@ from triton import cdiv, next_power_of_2
 from warmline.backends.torch import triton_sources as sources
 from warmline.backends.torch.adapters import AdapterBank
 from warmline.backends.torch.batch import Rows, locate_rows
+from warmline.backends.torch.quantized import QuantizedMatrix
 from warmline.backends.torch.weights import Weight
 from warmline.lora.peft_config import MAX_RANK
 from warmline.program.ops import Attention, DeltaRule, LatentAttention, Mamba2
@@ -168,6 +169,32 @@ def int8_linear(x: Tensor, weight: Weight) -> Tensor:
         2 * TILE,
     )
     return y
+
+
+def quantized_linear(x: Tensor, matrix: QuantizedMatrix, chosen: Tensor | None = None) -> Tensor:
+    (_, outputs, inputs), fields = matrix.shape, matrix.fields
+    y, rows = torch.empty((*x.shape[:-1], outputs), device=x.device), x.numel() // inputs
+    height = 16 if rows <= 16 or chosen is not None else TILE
+    subgroups = 1 if fields.subscales is None else fields.subscales.shape[2]
+    sources.quantized_linear[(cdiv(rows, height) if chosen is None else rows, cdiv(outputs, 32))](
+        x.contiguous(),
+        None if chosen is None else chosen.contiguous(),
+        *fields,
+        matrix.table,
+        matrix.order,
+        y,
+        rows,
+        outputs,
+        inputs,
+        matrix.bits,
+        matrix.table.shape[1],
+        inputs // fields.scales.shape[2],
+        inputs // subgroups,
+        height,
+        32,
+        TILE,
+    )
+    return y.flatten(1)
 
 
 def experts(x: Tensor, chosen: Tensor, weight: Weight) -> Tensor:

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from warmline.backends.torch.adapters import AdapterBank
 from warmline.backends.torch.batch import Rows
+from warmline.backends.torch.quantized import QuantizedMatrix
 from warmline.backends.torch.weights import Weight
 from warmline.engine.step import BLOCK_TOKENS
 from warmline.program.ops import Attention, CacheGroup, DeltaRule, LatentAttention, Mamba2
@@ -131,6 +132,17 @@ def delta_rule(
 def int8_linear(x: Tensor, weight: Weight) -> Tensor:
     assert weight.scales is not None
     return x.float() @ weight.values[0].float().T * weight.scales[0]
+
+
+def quantized_linear(x: Tensor, matrix: QuantizedMatrix, chosen: Tensor | None = None) -> Tensor:
+    """For a mixture, x is [row][slot][input], and `chosen` has each slot's expert."""
+    _, outputs, inputs = matrix.shape
+    y, height = torch.zeros((*x.shape[:-1], outputs), device=x.device), max(1, 2**20 // inputs)
+    for expert in [0] if chosen is None else chosen.unique().tolist():
+        own = ... if chosen is None else chosen == expert
+        runs = (slice(start, start + height) for start in range(0, outputs, height))
+        y[own] = torch.cat([x[own].float() @ matrix.decode(expert, run).T for run in runs], 1)
+    return y.flatten(1)
 
 
 def experts(x: Tensor, chosen: Tensor, weight: Weight) -> Tensor:

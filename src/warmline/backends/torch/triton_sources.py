@@ -297,6 +297,77 @@ def int8_linear(
 
 
 @triton.jit
+def _field(
+    field: Array, line: Array, at: Array, inside: Array, INPUTS: constexpr, GROUP: constexpr
+):
+    return tl.load(field + line * (INPUTS // GROUP) + at // GROUP, inside, 0)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def quantized_linear(
+    x: Array,
+    chosen: Array,
+    codes: Array,
+    scales: Array,
+    subscales: Array,
+    offsets: Array,
+    suboffsets: Array,
+    zeros: Array,
+    signs: Array,
+    table: Array,
+    order: Array,
+    y: Array,
+    rows: Array,
+    OUTPUTS: constexpr,
+    INPUTS: constexpr,
+    BITS: constexpr,
+    VECTOR: constexpr,
+    GROUP: constexpr,
+    SUBGROUP: constexpr,
+    HEIGHT: constexpr,
+    WIDTH: constexpr,
+    DEPTH: constexpr,
+):
+    """A GEMM that dequantises each tile of weights in registers, by quantized.py's formula."""
+    tile, expert = tl.program_id(0).to(tl.int64), 0
+    if chosen is None:
+        lines = tile * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+        is_live = lines < rows
+    else:  # each row has an expert of its own, and so a tile of its own
+        lines, expert = tile + tl.arange(0, HEIGHT)[:, None], tl.load(chosen + tile)
+        is_live = lines == tile
+    columns = (tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)).to(tl.int64)[:, None]
+    own, total = expert * OUTPUTS + columns, tl.zeros((HEIGHT, WIDTH), tl.float32)
+    for start in range(0, INPUTS, DEPTH):
+        at = start + tl.arange(0, DEPTH)[None, :]
+        inside, bit = (columns < OUTPUTS) & (at < INPUTS), at // VECTOR * BITS
+        stream = codes + own * (INPUTS // VECTOR * BITS // 8)
+        code = tl.load(stream + bit // 8, inside, 0).to(tl.int32)
+        if 8 % BITS:
+            code |= tl.load(stream + (bit + BITS - 1) // 8, inside, 0).to(tl.int32) << 8
+        weights = tl.load(table + (code >> bit % 8 & (1 << BITS) - 1) * VECTOR + at % VECTOR)
+        if zeros is not None:
+            weights -= _field(zeros, own, at, inside, INPUTS, GROUP)
+        weights *= _field(scales, own, at, inside, INPUTS, GROUP).to(tl.float32)
+        if subscales is not None:
+            weights *= _field(subscales, own, at, inside, INPUTS, SUBGROUP)
+        if signs is not None:
+            weights *= 1 - 2 * (
+                _field(signs, own, at, inside, INPUTS, 8).to(tl.int32) >> at % 8 & 1
+            )
+        if offsets is not None:
+            offset = _field(offsets, own, at, inside, INPUTS, GROUP).to(tl.float32)
+            if suboffsets is not None:
+                offset *= _field(suboffsets, own, at, inside, INPUTS, SUBGROUP)
+            weights += offset
+        source = at if order is None else tl.load(order + expert * INPUTS + at, at < INPUTS, 0)
+        left = tl.load(x + lines * INPUTS + source, is_live & (at < INPUTS), 0.0)
+        total = tl.dot(left, tl.trans(weights.to(left.dtype)), total, input_precision="ieee")
+    outputs = tl.trans(columns)
+    tl.store(y + lines * OUTPUTS + outputs, total, is_live & (outputs < OUTPUTS))
+
+
+@triton.jit
 def _times_vector(
     matrix: Array, lines: Array, inside: Array, x: Array, INPUTS: constexpr, DEPTH: constexpr
 ):

@@ -7,10 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from warmline.backends.torch.quantized import QuantizedMatrix
+from warmline.backends.torch.stored_formats import block_bytes_on_device, code_table, split_fields
 from warmline.errors import LoadError
 from warmline.lora.patch import row_runs
 from warmline.program.ops import Experts, Module, Norm, Vector
 from warmline.system.progress import track
+from warmline.weights.formats.format import WeightFormat
 from warmline.weights.network import Network
 
 
@@ -20,6 +23,7 @@ class Weight(NamedTuple):
     values: Tensor
     scales: Tensor | None = None  # for int8: one per output channel
     bias: Tensor | None = None
+    quantized: QuantizedMatrix | None = None  # for a stored format; `values` is then its codes
 
 
 def _key(module: Module, network: Network) -> object:
@@ -30,11 +34,21 @@ def _key(module: Module, network: Network) -> object:
 
 def weight_bytes(network: Network) -> int:
     distinct = {_key(module, network): module for module in network.modules}.values()
-    element = {m.name: np.dtype(network.precision[m.name]).itemsize for m in distinct}
-    return sum(
-        len(m.weights) * m.weight.shape[0] * (math.prod(m.weight.shape[1:]) * element[m.name] + 8)
-        for m in distinct
-    )
+    return sum(len(m.weights) * m.weight.shape[0] * _row_bytes(m, network) for m in distinct)
+
+
+def _row_bytes(module: Module, network: Network) -> int:
+    """With room for a bias, and for int8's scale."""
+    inputs = math.prod(module.weight.shape[1:])
+    if format := _stored_format(module, network):
+        return inputs // format.block_inputs * block_bytes_on_device(format) + 8
+    return inputs * np.dtype(network.precision[module.name]).itemsize + 8
+
+
+def _stored_format(module: Module, network: Network) -> WeightFormat | None:
+    """If the precision plan leaves the module as it is stored."""
+    format = network.checkpoint.format(module.weight)
+    return format if format and format.name == network.precision[module.name] else None
 
 
 def load_weights(network: Network, device: torch.device) -> dict[str, Weight]:
@@ -53,7 +67,31 @@ def load_weights(network: Network, device: torch.device) -> dict[str, Weight]:
     return weights
 
 
+def _quantized(
+    module: Module, network: Network, format: WeightFormat, device: torch.device
+) -> QuantizedMatrix:
+    checkpoint, (outputs, inputs) = network.checkpoint, module.weight.shape
+    one_row = torch.zeros((1, format.row_bytes(inputs)), dtype=torch.uint8, device=device)
+    fields = split_fields(format, one_row).map(
+        lambda field: field.new_empty((len(module.weights), outputs, field.shape[1]))
+    )
+    for index, tensor in enumerate(module.weights):
+        for run in row_runs(module):
+            rows = torch.tensor(checkpoint.read_blocks(tensor, run), device=device)
+            for whole, part in zip(fields, split_fields(format, rows), strict=True):
+                if whole is not None and part is not None:
+                    whole[index, run] = part
+    orders, order = [*map(checkpoint.input_order, module.weights)], None
+    if any(own is not None for own in orders):
+        listed = [np.arange(inputs) if own is None else own for own in orders]
+        order = torch.tensor(np.array(listed, np.int32), device=device)
+    return QuantizedMatrix(fields, code_table(format).to(device), order)
+
+
 def _matrix(module: Module, network: Network, device: torch.device) -> Weight:
+    if format := _stored_format(module, network):
+        matrix = _quantized(module, network, format, device)
+        return Weight(matrix.fields.codes, quantized=matrix)
     dtype = getattr(torch, network.precision[module.name])
     values = torch.empty((len(module.weights), *module.weight.shape), dtype=dtype, device=device)
     scales = torch.empty(values.shape[:2], device=device) if dtype == torch.int8 else None
