@@ -17,6 +17,7 @@ from checks import (
     reference_model,
 )
 from drafting import save_head
+from serving import MODEL, serving
 from tuning import KINDS, reference_adapter, save_adapter
 from warmline import LLM, SamplingParams, StructuredOutputsParams
 from warmline.backends.torch import batch as batches
@@ -182,6 +183,26 @@ def test_logits_that_are_not_finite_fail_the_request(load, llama):
             llm.generate(PROMPT[:5])
 
 
+@pytest.mark.parametrize("is_sticky", [False, True])
+def test_a_device_fault_fails_the_health_check(is_sticky, llama, monkeypatch):
+    def fail(*arguments):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    monkeypatch.setenv("WARMLINE_BACKEND", "torch")
+    body = {"model": MODEL, "prompt": PROMPT[:5], "max_tokens": 2}
+    with serving(llama, kv_cache_memory_bytes=10**6) as server:
+        backend = server._loaded.engine.backend
+        with monkeypatch.context() as gpu:
+            gpu.setattr(backend, "_device", torch.device("cuda"))
+            gpu.setattr(backend._rounds, "launch", fail)
+            gpu.setattr(torch.cuda, "set_device", lambda device: None)
+            gpu.setattr(torch.cuda, "synchronize", fail if is_sticky else lambda device: None)
+            assert server.http.post("/v1/completions", json=body).is_server_error
+        later = server.http.post("/v1/completions", json=body)
+        assert later.is_server_error == is_sticky
+        assert server.http.get("/health").status_code == (503 if is_sticky else 200)
+
+
 def test_what_cannot_run_is_refused_with_its_cause(llama, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(LoadError, match=r"no GPU|CPUs only"):
@@ -193,6 +214,16 @@ def test_what_cannot_run_is_refused_with_its_cause(llama, monkeypatch):
         LLM(llama, device="cuda")
     with pytest.raises(LoadError, match="2 ranks need a GPU each"):
         LLM(llama, device="cuda", tensor_parallel_size=2)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(LoadError, match=r"margin 2\.50 GB"):  # with a rank's context and NCCL
+        LLM(llama, device="cuda", tensor_parallel_size=2)
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(LoadError, match="needs a C compiler"):
+        LLM(llama, device="cuda")
+    monkeypatch.setattr("warmline.errors.find_spec", {"torch": True}.get)
+    with pytest.raises(LoadError, match=r"needs triton: .* pip install '\.\[torch\]'"):
+        LLM(llama, device="cuda")
     monkeypatch.setattr("warmline.errors.find_spec", lambda module: None)
     with pytest.raises(LoadError, match=r"pip install '\.\[torch\]'"):
         LLM(llama, device="cuda")

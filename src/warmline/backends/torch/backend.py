@@ -1,7 +1,8 @@
 """Holds the target, its drafter and its adapters on a device, and runs steps."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from hashlib import sha256
 from types import ModuleType
 
@@ -21,7 +22,7 @@ from warmline.backends.torch.rounds import PendingStep, Rounds
 from warmline.backends.torch.state import Caches
 from warmline.backends.torch.weights import Weight, load_weights
 from warmline.engine.step import BLOCK_TOKENS, Backend, Outcome, Step
-from warmline.errors import LoadError
+from warmline.errors import EngineError, LoadError
 from warmline.lora.adapter import Adapter
 from warmline.program.ops import CacheGroup
 from warmline.weights.network import Network
@@ -77,6 +78,7 @@ class TorchBackend(Backend):
         self._rounds = Rounds(programs, batch, self._graphs, kernels)
         self._pending: list[tuple[PendingStep, int, float]] = []
         self._seconds_per_round = 0.01
+        self._fault: str | None = None
         self._warm_up(taken_before)
 
     @property
@@ -86,6 +88,14 @@ class TorchBackend(Backend):
     @property
     def progress(self) -> int:
         return self._graphs.launches
+
+    @property
+    def is_lost(self) -> bool:
+        return self._fault is not None
+
+    def restart(self) -> dict[int, Exception]:
+        """Only a new process gets a new CUDA context. Ranks are restarted by their driver."""
+        raise EngineError(f"the GPU has faulted, and this process must be restarted: {self._fault}")
 
     def block_bytes(self, group: CacheGroup) -> int:
         return int(self._caches[0].blocks[group].shape[1])
@@ -103,21 +113,37 @@ class TorchBackend(Backend):
         self._bank.drop(slot)
 
     def submit(self, step: Step) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)  # the current device is per thread
-        rounds, started = self._rounds_for(step), time.monotonic()
-        scope = self._bank.begin_step(step.adapter_slots.tolist())
-        self._pending.append((self._rounds.launch(step, rounds, scope), rounds, started))
+        with self._on_device():
+            rounds, started = self._rounds_for(step), time.monotonic()
+            scope = self._bank.begin_step(step.adapter_slots.tolist())
+            self._pending.append((self._rounds.launch(step, rounds, scope), rounds, started))
 
     def result(self) -> list[Outcome]:
         pending, rounds, started = self._pending.pop(0)
-        outcomes = pending.outcomes()
+        with self._on_device():
+            outcomes = pending.outcomes()
         if pending.step.rounds > 1:
             self._seconds_per_round = (time.monotonic() - started) / rounds
         return outcomes
 
     def interrupt(self) -> None:
         """The rounds are all queued at once, so a step can't end early."""
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        """After a fault such as an illegal address, every later CUDA call fails too."""
+        if self._device.type != "cuda":
+            yield
+            return
+        try:
+            torch.cuda.set_device(self._device)  # the current device is per thread
+            yield
+        except Exception:
+            try:
+                torch.cuda.synchronize(self._device)
+            except RuntimeError as error:
+                self._fault = str(error).partition("\n")[0]
+            raise
 
     def _rounds_for(self, step: Step) -> int:
         rounds = min(step.rounds, max(1, int(step.limits.max())))

@@ -2,7 +2,10 @@
 
 import gc
 import math
+import os
+import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -23,6 +26,7 @@ from warmline.system.machine import free_memory
 from warmline.weights.network import Network
 
 GRAPHS_MARGIN = 10**9  # bytes on a GPU, for CUDA graphs, compiled kernels and library workspaces
+RANK_MARGIN = 15 * 10**8  # for a rank's CUDA context and NCCL buffers, outside PyTorch's allocator
 
 
 class TorchPlan:
@@ -44,13 +48,15 @@ class TorchPlan:
             "device": "cpu" if self.shares_memory else "cuda",
             "cache_dtype": "float32" if is_float32 else "bfloat16",
         }
+        is_rank = config.ranks > 1 or not config.are_ranks_local
+        self._rank_bytes = RANK_MARGIN if is_rank and not self.shares_memory else 0
         self.needs = MemoryPlan(
             weights=weight_bytes(target),
             drafter=sum(map(weight_bytes, self._networks[1:])),
             adapters=0,
             scratch=self._scratch_bytes(),
             block_bytes=block_bytes([self.blocks, *drafters]),
-            margin=MARGIN if self.shares_memory else GRAPHS_MARGIN,
+            margin=MARGIN if self.shares_memory else GRAPHS_MARGIN + self._rank_bytes,
             cache_share=0.25 if self.shares_memory else 0.9,
         )
 
@@ -62,6 +68,7 @@ class TorchPlan:
 
     def load(self, context: LoadContext) -> TorchBackend:
         layouts = [self._layouts(network.programs) for network in self._networks]
+        context = replace(context, usable_memory=context.usable_memory - self._rank_bytes)
         return TorchBackend(self._networks, layouts, self._cache_dtype, self._config, context)
 
     def _layouts(self, programs: Sequence[Program]) -> list[BlockLayout]:
@@ -90,7 +97,12 @@ def _free_on_gpu(config: BackendConfig) -> int:
             else "this PyTorch is built for CPUs only"
         )
         raise LoadError(f'device is "cuda", but {why}')
-    require_extra("torch", "triton")
+    require_extra('device "cuda"', "torch", "triton")
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        raise LoadError(
+            'device "cuda" needs a C compiler, with which Triton builds its launchers: '
+            "install gcc or clang, or name one in CC"
+        )
     ranks, cards = config.ranks, torch.cuda.device_count()
     if config.are_ranks_local and ranks > cards:
         raise LoadError(f"{ranks} ranks need a GPU each, but this host has {cards}")
