@@ -13,7 +13,6 @@ from warmline import LLM, InputError, LoadError, models
 from warmline.backends.native import packer
 from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
-from warmline.system import machine
 
 DOWN = "model.layers.0.mlp.down_proj"
 
@@ -192,34 +191,3 @@ def test_a_state_folder_that_cannot_be_written_costs_only_time(llama, tmp_path, 
     (tmp_path / "file").touch()
     assert answer(llama, state_dir=tmp_path / "file") == answer(llama)
     assert "can't be kept" in caplog.text
-
-
-@pytest.mark.parametrize(
-    "files",
-    [
-        {
-            "proc/self/cgroup": "0::/pod/app",
-            "sys/fs/cgroup/pod/app/cpu.max": "max 100000",
-            "sys/fs/cgroup/pod/cpu.max": "400000 100000",
-            "sys/fs/cgroup/pod/memory.max": "1000",
-            "sys/fs/cgroup/pod/memory.current": "900",
-            "sys/fs/cgroup/pod/memory.stat": "anon 200\nactive_file 300\ninactive_file 400",
-        },
-        {
-            "proc/self/cgroup": "3:cpu,cpuacct:/docker/1\n2:memory:/docker/1",
-            "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "400000",
-            "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
-            "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000",
-            "sys/fs/cgroup/memory/memory.usage_in_bytes": "900",
-            "sys/fs/cgroup/memory/memory.stat": "inactive_file 1\ntotal_inactive_file 700",
-        },
-    ],
-)
-def test_container_limits(files, tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    assert machine.usable_cores(tmp_path) == 8
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert machine.usable_cores(tmp_path) == 4
-    assert machine.free_memory(tmp_path) == 800

@@ -122,7 +122,9 @@ class Router:
         # Ranks on Ray reserve their own.
         ranks = options.tensor_parallel_size * (options.distributed_executor_backend == "mp")
         on_gpu = options.device == "cuda"
-        threads = fit_threads(count, "replicas", options.threads, on_gpu, ranks) if ranks else 0
+        threads, cpus = (
+            fit_threads(count, "replicas", options.threads, on_gpu, ranks) if ranks else (0, 0)
+        )
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         keeping = ray.remote(Transcripts).options(
             num_cpus=0, max_restarts=-1, scheduling_strategy=here
@@ -133,7 +135,7 @@ class Router:
         self._numbers, self._ending = itertools.count(1), list[Exception]()
         self._underway: set[asyncio.Task[Any]] = set()
 
-        resources = {"num_cpus": threads * ranks, "num_gpus": ranks * on_gpu}
+        resources = {"num_cpus": cpus * ranks, "num_gpus": ranks * on_gpu}
         deployment = serve.deployment(
             _Replica,
             name="warmline",

@@ -3,7 +3,9 @@
 It imports nothing of Warmline, so that a sandbox starts quickly.
 """
 
+import ctypes
 import os
+import signal
 import sys
 import threading
 from concurrent.futures import Future
@@ -11,6 +13,8 @@ from functools import partial
 from importlib.machinery import SourceFileLoader
 from multiprocessing.connection import Connection
 from types import ModuleType
+
+PR_SET_PDEATHSIG = 1
 
 
 def serve(module: ModuleType, connection: Connection) -> None:
@@ -38,6 +42,8 @@ def serve(module: ModuleType, connection: Connection) -> None:
 
 
 if __name__ == "__main__":
+    if sys.platform == "linux":  # a stopped or hung process would never see its socket close
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     served = ModuleType("served")
     SourceFileLoader(served.__name__, sys.argv[1]).exec_module(served)
     try:

@@ -8,7 +8,8 @@ import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import count
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -29,21 +30,27 @@ class ChildProcess:
         self, module: Path, python_flags: Sequence[str] = (), shared_files: Sequence[int] = ()
     ) -> None:
         ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", *python_flags, _CHILD_MAIN, module, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=(theirs.fileno(), *shared_files),
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-                start_new_session=True,  # out of Ctrl-C's reach; it ends when its socket closes
-            )
+        start = partial(
+            subprocess.Popen[bytes],
+            [sys.executable, "-P", *python_flags, _CHILD_MAIN, module, str(theirs.fileno())],
+            stdin=subprocess.DEVNULL,
+            pass_fds=(theirs.fileno(), *shared_files),
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            start_new_session=True,  # out of Ctrl-C's reach; it ends when its socket closes
+        )
+        # A child that has hung reads nothing, and must not block whoever calls it.
+        self._sender = JobThread("warmline-child-sender")
+        with theirs, ExitStack() as on_failure:
+            on_failure.callback(ours.close)
+            on_failure.callback(self._sender.close)
+            # Linux kills the child when the thread that started it ends, as the caller's may.
+            self._process = self._sender.submit(start).result()
+            on_failure.pop_all()
         self.pid = self._process.pid
         self._connection = Connection(ours.detach())
         self._calls: dict[int, Future[Any]] = {}
         self._numbers, self._lock = count(), threading.Lock()
         self._death: ConnectionError | None = None
-        # A child that has hung reads nothing, and must not block whoever calls it.
-        self._sender = JobThread("warmline-child-sender")
         threading.Thread(target=self._receive, name="warmline-child", daemon=True).start()
 
     @property

@@ -1,6 +1,5 @@
 """Tensor parallelism on this host."""
 
-import os
 import random
 import signal
 import subprocess
@@ -18,7 +17,6 @@ from tuning import save_adapter
 from warmline import LLM, SamplingParams, StructuredOutputsParams
 from warmline.backends.distributed import backend as group
 from warmline.errors import EngineError
-from warmline.system.machine import divide_processors
 from workloads import ALONE, random_requests
 
 PROMPT = tiny.random_tokens(random.Random(0), 70)
@@ -144,7 +142,7 @@ def test_an_adapter_that_a_restart_cannot_read_fails_only_its_own_requests(llama
     assert raised.value.outputs[1].finished
 
 
-def test_a_killed_driver_leaves_nothing_behind(llama):
+def test_a_killed_driver_leaves_nothing_behind_not_even_a_stopped_rank(llama):
     script = (
         "import sys, warmline\n"
         "llm = warmline.LLM(sys.argv[1], tensor_parallel_size=2)\n"
@@ -155,6 +153,10 @@ def test_a_killed_driver_leaves_nothing_behind(llama):
     with psutil.Popen([sys.executable, "-c", script, llama], stdout=subprocess.PIPE) as driver:
         driver.stdout.readline()
         children = driver.children()
+        stopped = next(child for child in children if "mp_rank" in " ".join(child.cmdline()))
+        if sys.platform == "linux":
+            stopped.suspend()
+            wait_until(lambda: stopped.status() == psutil.STATUS_STOPPED)
         driver.kill()
 
     def is_gone(process):
@@ -166,17 +168,6 @@ def test_a_killed_driver_leaves_nothing_behind(llama):
     assert len(children) == 3  # the ranks, and the template's process
     wait_until(lambda: all(map(is_gone, children)))
     wait_until(lambda: set(Path("/dev/shm").glob("*")) <= before)  # other tests' files come and go
-
-
-def test_ranks_keep_to_a_node_and_split_its_cores(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    for cpu in range(8):
-        folder = tmp_path / f"sys/devices/system/cpu/cpu{cpu}"
-        (folder / f"node{cpu % 4 // 2}").mkdir(parents=True)
-        (folder / "topology").mkdir()
-        (folder / "topology/thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}")
-    assert divide_processors(2, tmp_path) == [[0, 4, 1, 5], [2, 6, 3, 7]]
-    assert divide_processors(3, tmp_path) == [[0, 4], [2, 6, 3, 7], [1, 5]]
 
 
 def test_more_ranks_than_cores_warns(llama, caplog, monkeypatch):

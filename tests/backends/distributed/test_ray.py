@@ -5,6 +5,7 @@ import random
 import re
 import subprocess
 import sys
+from functools import partial
 
 import httpx
 import psutil
@@ -15,6 +16,7 @@ import tiny
 from checks import bits, greedy, wait_until
 from tuning import save_adapter
 from warmline import LLM
+from warmline.backends.distributed import ray_executor
 from warmline.errors import EngineError, LoadError
 from workloads import ALONE, random_requests
 
@@ -53,6 +55,25 @@ def test_ranks_give_the_bits_of_one_and_restart(cluster, llama):
         with pytest.raises(EngineError, match="rank 1 died"):
             llm.generate(tiny.random_tokens(random.Random(1), 9), greedy(4))
         assert [*map(bits, llm.generate(prompts, params))] == alone
+
+
+def test_threads_are_shared_out_by_cores_and_not_by_smt_siblings(monkeypatch):
+    nodes = [{"Alive": True, "Resources": {"CPU": cpus}} for cpus in (0, 32, 8)]
+    monkeypatch.setattr(ray, "nodes", lambda: nodes)
+    monkeypatch.setattr(ray_executor, "_usable_cores_of", lambda nodes: [16, 4])
+    fit = partial(ray_executor.fit_threads, what="replicas", threads=None, needs_gpu=False)
+    assert [fit(count) for count in (1, 2, 5, 40)] == [(16, 32), (8, 16), (4, 8), (1, 1)]
+    assert fit(2, ranks=2) == (4, 8)
+    assert fit(1, threads=32) == (32, 32)
+
+
+def test_ranks_get_the_drivers_nccl_settings(cluster, monkeypatch):
+    monkeypatch.setenv("NCCL_DEBUG", "INFO")
+    (rank,) = ray_executor.launch(1, 1, needs_gpu=False)
+    try:
+        assert ray.get(rank._actor.__ray_call__.remote(lambda _: os.getenv("NCCL_DEBUG"))) == "INFO"
+    finally:
+        rank.kill()
 
 
 def test_replicas_keep_conversations_and_outlive_each_other(cluster, llama, tmp_path):

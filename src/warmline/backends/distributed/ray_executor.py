@@ -4,23 +4,32 @@ import os
 import socket
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from operator import floordiv
+from typing import Any, NamedTuple
 
 import psutil
 import ray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
 
 from warmline.backends.distributed.rank import Handle, Rank
 from warmline.backends.plan import RankInfo
 from warmline.errors import LoadError
+from warmline.system.machine import usable_cores
 
 PLACING_SECONDS = 60
+_NCCL_SETTINGS = ("NCCL_", "TORCH_NCCL_")
 
 
 class _Actor(Rank):
     def prepare(self, environment: dict[str, str]) -> str:
         """Returns the address for torch.distributed's rendezvous, should this be rank 0."""
-        os.environ.update(environment)
+        for name, value in environment.items():
+            # A host's own NCCL settings stand, since they may name its interfaces.
+            if name not in os.environ or not name.startswith(_NCCL_SETTINGS):
+                os.environ[name] = value
         host = ray.util.get_node_ip_address()
         # Left alone, gloo goes by the host's name, which often stands for the loopback address.
         for interface, addresses in psutil.net_if_addrs().items():
@@ -35,32 +44,55 @@ def connect() -> None:
         ray.init(log_to_driver=False)
 
 
-def fit_threads(count: int, what: str, threads: int | None, needs_gpu: bool, ranks: int = 1) -> int:
-    """For each rank of `count` actors: `threads`, or else the most that the nodes have room for.
+class Share(NamedTuple):
+    """What each rank gets."""
+
+    threads: int
+    cpus: int  # to reserve; Ray counts each SMT thread as one
+
+
+def fit_threads(
+    count: int, what: str, threads: int | None, needs_gpu: bool, ranks: int = 1
+) -> Share:
+    """For each rank of `count` actors: `threads`, or else the most that the nodes have cores for.
 
     Ray itself would wait for ever for an actor that fits nowhere.
     """
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    cpus, gpus = ([int(node.get(kind, 0)) for node in nodes] for kind in ("CPU", "GPU"))
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]
+    cpus, gpus = ([int(node["Resources"].get(k, 0)) for node in nodes] for k in ("CPU", "GPU"))
 
-    def fits(each: int) -> bool:
-        places = [min(c // each, g if needs_gpu else c) for c, g in zip(cpus, gpus, strict=True)]
+    def fits(each: int, sizes: list[int]) -> bool:
+        places = [min(n // each, g if needs_gpu else n) for n, g in zip(sizes, gpus, strict=True)]
         return sum(place // ranks for place in places) >= count
 
-    chosen = threads or max(filter(fits, range(1, max(cpus) + 1)), default=1)
-    if not fits(chosen):
+    if not fits(threads or 1, cpus):
         raise LoadError(
-            f"the Ray cluster has no room for {count} {what} of {chosen * ranks} CPUs"
+            f"the Ray cluster has no room for {count} {what} of {(threads or 1) * ranks} CPUs"
             f"{' and a GPU for each rank' * needs_gpu}: its nodes have {cpus} CPUs"
             f"{f' and {gpus} GPUs' * needs_gpu}"
         )
-    return chosen
+    if threads:
+        return Share(threads, threads)
+    cores = [*map(min, cpus, _usable_cores_of(nodes))]
+    chosen = max((each for each in range(1, max(cores) + 1) if fits(each, cores)), default=0)
+    siblings = min(map(floordiv, cpus, cores))
+    return Share(chosen, chosen * siblings) if chosen else Share(1, 1)
+
+
+def _usable_cores_of(nodes: list[dict[str, Any]]) -> list[int]:
+    task = ray.remote(usable_cores)
+    places = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes)
+    calls = [task.options(num_cpus=0, scheduling_strategy=place).remote() for place in places]
+    try:
+        return list(ray.get(calls, timeout=PLACING_SECONDS))
+    except ray.exceptions.RayError as error:
+        raise LoadError(f"Ray could not run Warmline on every node: {error}") from error
 
 
 def launch(ranks: int, threads: int | None, needs_gpu: bool) -> list[Handle]:
     connect()
-    cores = fit_threads(ranks, "ranks", threads, needs_gpu)
-    bundle = {"CPU": cores} | ({"GPU": 1} if needs_gpu else {})
+    cores, cpus = fit_threads(ranks, "ranks", threads, needs_gpu)
+    bundle = {"CPU": cpus} | ({"GPU": 1} if needs_gpu else {})
     group = ray.util.placement_group([bundle] * ranks, "PACK" if needs_gpu else "SPREAD")
     if not group.wait(PLACING_SECONDS):
         ray.util.remove_placement_group(group)
@@ -68,7 +100,7 @@ def launch(ranks: int, threads: int | None, needs_gpu: bool) -> list[Handle]:
     actors = [
         ray.remote(_Actor)
         .options(
-            num_cpus=cores,
+            num_cpus=cpus,
             num_gpus=int(needs_gpu),
             max_concurrency=8,
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
@@ -76,9 +108,8 @@ def launch(ranks: int, threads: int | None, needs_gpu: bool) -> list[Handle]:
         .remote()
         for rank in range(ranks)
     ]
-    environment = {
-        name: value for name, value in os.environ.items() if name.startswith("WARMLINE_")
-    }
+    passed_on = ("WARMLINE_", *_NCCL_SETTINGS)
+    environment = {name: value for name, value in os.environ.items() if name.startswith(passed_on)}
     try:
         rendezvous, *_ = ray.get([actor.prepare.remote(environment) for actor in actors])
     except ray.exceptions.RayError as error:
