@@ -196,6 +196,7 @@ class Transcripts:
             self._file or ":memory:", BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
         connection.execute("PRAGMA synchronous = EXTRA")
+        connection.execute("PRAGMA fullfsync = ON")  # macOS's fsync stops at the drive's cache
         connection.execute("PRAGMA secure_delete = ON")
         connection.execute("PRAGMA cache_size = -256")  # KiB; the system caches the file anyway
         (version,) = connection.execute("PRAGMA user_version").fetchone()
