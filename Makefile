@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 VENV ?= .venv
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: run test lint compare gpu
+.PHONY: run test lint compare gpu survey
 
 run: $(VENV)/installed
 	$(VENV)/bin/warmline chat $(MODEL)
@@ -22,8 +22,12 @@ compare: $(VENV)/installed-dev
 
 # With whichever Python has Warmline, its test tools and a CUDA build of PyTorch.
 gpu:
-	$(PYTHON) -m pytest tests/backends/torch/test_triton.py tests/backends/torch/test_torch_backend.py -k 'not every_feature or qwen3_5'
+	$(PYTHON) -m pytest tests/backends/torch -k 'not every_feature or qwen3_5'
 	$(PYTHON) benchmarks/gpu.py
+
+# The same Python. Offline, in under ten minutes: a sweep of threads, and with a GPU, its checks.
+survey:
+	$(PYTHON) benchmarks/survey.py
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -102,7 +102,10 @@ def _least_seconds(plan: ModelPlan, ops: Iterable[Op], load: Load, ceilings: Cei
         is_one_each = load.new_tokens or op.name == plan.program.head.name
         rows = load.streams * (1 if is_one_each else load.prompt_tokens)
         dtype, size = plan.precision[op.name], math.prod(op.weight.shape)
-        read = size * (0.5 if dtype == "int4" else np.dtype(dtype).itemsize)
+        if (format := plan.checkpoint.format(op.weight)) and format.name == dtype:
+            read = size * format.block_bytes / format.block_inputs
+        else:
+            read = size * (0.5 if dtype == "int4" else np.dtype(dtype).itemsize)
         seconds += max(read / ceilings.bytes_a_second, size * rows / ceilings.products_a_second)
     return seconds * max(1, load.new_tokens)
 

@@ -1,0 +1,40 @@
+"""`warmline bench`'s sweep and its table."""
+
+import json
+import re
+
+import pytest
+
+from commands import warmline
+from warmline.cli import bench
+from warmline.runtime.options import Options
+
+QUICK = ("--prompt-tokens", "32", "--streams", "2", "--new-tokens", "2", "--repeats", "1")
+
+
+@pytest.mark.parametrize(
+    ("options", "counts"),
+    [
+        ({}, [1, 2, 4, 6, 8, 14]),
+        ({"threads": 5}, [1, 2, 4, 5]),
+        ({"tensor_parallel_size": 2}, [1, 2, 3, 4, 7]),
+    ],
+)
+def test_a_sweep_has_the_default_and_ends_at_all_cores(options, counts, monkeypatch):
+    monkeypatch.setattr(bench, "all_cores", lambda: 14)
+    monkeypatch.setattr(bench, "usable_cores", lambda: 6)
+    assert bench._thread_counts(Options(**options), is_sweep=True) == counts
+
+
+def test_a_sweep_prints_a_table_to_post(llama):
+    flags = (*QUICK, "--threads-sweep", "--threads", "2")
+    printed = warmline("bench", llama, *flags)
+    titles, _, *rows = (line.split("|")[1:-1] for line in re.findall(r"(?m)^\|.*", printed))
+    assert [title.strip() for title in titles] == ["Threads", "prompt", "2 streams"]
+    assert [int(row[0]) for row in rows] == [1, 2]
+    assert all(float(cell.split()[0]) > 0 for row in rows for cell in row[1:])
+    assert re.search(rf"- {llama.name}: .* MB, .*% int8", printed)
+    assert str(llama.parent) not in printed
+    rates = json.loads(warmline("bench", llama, *flags, "--json"))
+    assert list(rates["threads"]) == ["1", "2"]
+    assert rates["threads"]["2"]["prompt"] == rates["prompt"]
