@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
+from itertools import count
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -35,6 +36,7 @@ class Engine:
         self._proposer = proposer
         self._listeners: dict[Request, Listener] = {}
         self._choices: dict[Sequence, Choice] = {}  # the unfinished ones
+        self._submissions = count()
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._closing = threading.RLock()  # so that no request is queued behind the close command
         self._closed = False
@@ -206,9 +208,11 @@ class Engine:
                 del self._listeners[request]
 
     def _add(self, requests: list[Request], listener: Listener) -> None:
+        submission = next(self._submissions)
         for request in requests:
             self._listeners[request] = listener
             for choice in request.choices:
+                choice.sequence.submission = submission
                 self._choices[choice.sequence] = choice
                 self.scheduler.add(choice.sequence)
 

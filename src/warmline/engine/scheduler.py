@@ -6,14 +6,14 @@ Nothing here reads the disk or runs a model: the loop does both, between these c
 """
 
 import math
-from collections import deque
+from collections import Counter
 from dataclasses import dataclass
-from itertools import islice
 
 from warmline.engine.kv_cache.manager import KVCacheManager
 from warmline.engine.lora_slots import LoRASlots
 from warmline.engine.sequence import Sequence
 from warmline.engine.step import Entry, Step
+from warmline.engine.waiting_queue import WaitingQueue
 
 # Multi-step scheduling: by default a step decodes for this long. That is short enough to look like
 # a stream, and long enough to hide Python's time between steps.
@@ -43,7 +43,8 @@ class Scheduler:
         self, kv_cache: KVCacheManager, lora_slots: LoRASlots, config: SchedulerConfig
     ) -> None:
         self.kv_cache, self.lora_slots, self._config = kv_cache, lora_slots, config
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = WaitingQueue()
+        self._waiting_with_slots: dict[Sequence, None] = {}  # that have pinned a LoRA slot
         self.running: list[Sequence] = []  # oldest first
         self._seconds_per_row = math.inf
 
@@ -54,6 +55,7 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
+        self._waiting_with_slots.pop(sequence, None)
         self.kv_cache.finish(sequence)
         if sequence.adapter:
             self.lora_slots.release(sequence.adapter, sequence.lora_slot)
@@ -64,6 +66,8 @@ class Scheduler:
         sequence.preemptions += 1
         self.kv_cache.free(sequence)
         self.waiting.appendleft(sequence)
+        if sequence.lora_slot:
+            self._waiting_with_slots[sequence] = None
 
     def reset_kv_cache(self) -> None:
         """After the backend has lost its contents."""
@@ -72,11 +76,15 @@ class Scheduler:
         self.kv_cache.reset_prefix_cache()
 
     def next_in_line(self) -> list[Sequence]:
-        """The waiting sequences that a step considers."""
-        return list(islice(self.waiting, 2 * self._config.max_num_seqs))
+        """The waiting sequences that a step considers.
+
+        One with a LoRA slot stays among them, since those that pass it may be waiting for its slot.
+        """
+        first = self.waiting.first(2 * self._config.max_num_seqs, self.running)
+        return list(dict.fromkeys(first) | self._waiting_with_slots)
 
     def admit(self) -> None:
-        """Decides who runs: first come, first served, and only with blocks for the whole prompt."""
+        """Decides who runs: in the queue's order, and only with blocks for the whole prompt."""
         self._assign_lora_slots()
         if self._allocate_or_preempt() and self.running:
             return  # the pool is full
@@ -88,6 +96,7 @@ class Scheduler:
             if not self.kv_cache.admit(sequence):
                 return
             self.waiting.remove(sequence)
+            self._waiting_with_slots.pop(sequence, None)
             self.running.append(sequence)
 
     def schedule(self, max_draft_tokens: int) -> Schedule:
@@ -156,15 +165,17 @@ class Scheduler:
         return chunks
 
     def _allocate_or_preempt(self) -> bool:
-        """Gives running sequences blocks for their tokens. True if it had to preempt the newest."""
-        has_preempted = False
-        for sequence in self.running:  # which loses only entries that are still ahead
-            while not self.kv_cache.allocate_all(sequence):
-                has_preempted, newest = True, self.running[-1]
-                self.preempt(newest)
-                if newest is sequence:
-                    break
-        return has_preempted
+        """Gives running sequences blocks for their tokens. True if it had to preempt any."""
+        preempted = set[Sequence]()
+        for sequence in list(self.running):
+            while sequence not in preempted and not self.kv_cache.allocate_all(sequence):
+                preempted.add(victim := self._newest_of_largest_submission())
+                self.preempt(victim)
+        return bool(preempted)
+
+    def _newest_of_largest_submission(self) -> Sequence:
+        shares = Counter(sequence.submission for sequence in self.running)
+        return max(reversed(self.running), key=lambda sequence: shares[sequence.submission])
 
     def _assign_lora_slots(self) -> None:
         """In order. Sequences whose adapters have slots may overtake one that can't get a slot.
@@ -180,7 +191,9 @@ class Scheduler:
             sequence.lora_slot = self.lora_slots.pin(sequence.adapter)
             if not sequence.lora_slot:
                 blocked = blocked or sequence
-            elif blocked:
+                continue
+            self._waiting_with_slots[sequence] = None
+            if blocked:
                 blocked.times_skipped += 1
 
     def _allocate_lookahead(self, sequence: Sequence, tokens: int) -> int:

@@ -22,6 +22,7 @@ class Sequence:
     stop_tokens: tuple[int, ...] = ()
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     is_streamed: bool = False  # someone is waiting on each token
+    submission: int = 0  # numbers the call that it came in, for a fair share of the batch
     owner: str | None = None  # the stored conversation whose deletion takes its blocks off disk
     adapter: Adapter | None = None
     prediction: tuple[int, ...] = ()  # the caller's predicted output, to draft from
