@@ -102,6 +102,15 @@ def test_a_changing_billing_header_costs_no_cache_hit(server, path):
     assert details.get("cached_tokens", usage.get("cache_read_input_tokens")) > 64
 
 
+@pytest.mark.parametrize("path", CHATS)
+def test_truncation_says_how_many_messages_it_dropped(server, path):
+    roles = ["user", "assistant"] * 12 + ["user"]
+    messages = [{"role": role, "content": "Many words. " * 8} for role in roles]
+    fields = {"cap": 1, "messages": messages, "input": messages}
+    assert post(server, path, **fields).status_code == 400
+    assert 0 < post(server, path, truncation="auto", **fields).json()["dropped_messages"] < 25
+
+
 def test_calls_in_older_and_custom_forms_are_history_like_any_other(server):
     function = {"name": "f", "arguments": '{"input": "x"}'}
     custom = {"id": "c", "type": "custom", "custom": {"name": "f", "input": "x"}}

@@ -11,7 +11,7 @@ import pytest
 
 from checks import assert_idle, wait_until
 from serving import serving
-from warmline.server import guard
+from warmline.inputs import chat_template
 from warmline.server.openai import completions
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
@@ -52,6 +52,40 @@ def test_slow_grammars_are_counted_as_waiting_and_a_plain_chat_passes_them(serve
     assert all(each.result().is_success for each in slow)
 
 
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("/v1/chat/completions", "/tokenize", "/v1/messages", "/v1/messages/count_tokens"),
+        *("/v1/responses", "/v1/responses/input_tokens", "/v1/responses/compact"),
+    ],
+)
+def test_long_conversations_are_rendered_apart_from_short_ones(server, monkeypatch, path):
+    called, released = blocked(monkeypatch, chat_template._LONG_CHAT_WORKER, "call")
+    monkeypatch.setattr(chat_template, "MANY_MESSAGES", 2)
+    asked = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
+    body = CHAT | {"messages": asked, "input": asked, "max_output_tokens": 1, "user": "a" * 10**4}
+    with ThreadPoolExecutor(3) as pool:
+        slow = [pool.submit(server.http.post, path, json=body) for _ in range(3)]
+        wait_until(lambda: called.is_set() and metric(server, "num_requests_waiting") == 3)
+        assert server.http.post("/v1/chat/completions", json=CHAT).is_success
+        released.set()
+    assert all(each.result().is_success for each in slow)
+
+
+def test_an_echo_is_written_once_for_all_choices(server, monkeypatch):
+    lengths, write = [], completions._Completion._logprobs
+
+    def counting(self, offset, tokens, rows):
+        lengths.append(len(tokens))
+        return write(self, offset, tokens, rows)
+
+    monkeypatch.setattr(completions._Completion, "_logprobs", counting)
+    body = LARGE | {"prompt": [5] * 30, "echo": True, "max_tokens": 1}
+    choices = server.http.post("/v1/completions", json=body).json()["choices"]
+    assert [len(choice["logprobs"]["text_offset"]) for choice in choices] == [31] * 8
+    assert lengths == [30] + [1] * 8
+
+
 def test_log_probabilities_are_written_off_the_event_loop(server, monkeypatch):
     called, released = blocked(monkeypatch, completions._Completion, "_logprobs")
     with ThreadPoolExecutor(1) as pool:
@@ -71,15 +105,10 @@ def unread_stream(server):
     return closing(connection)
 
 
-def test_an_unread_stream_is_counted_and_dropped_quietly(server, monkeypatch, capfd):
-    monkeypatch.setattr(guard, "UNREAD_SECONDS", 0.5)
-    engine, requests = server._loaded.engine, []
-    submit = engine.submit
-    monkeypatch.setattr(engine, "submit", lambda new, to: (requests.extend(new), submit(new, to)))
+def test_an_unread_stream_is_counted_and_dropped_quietly(server, capfd):
     with unread_stream(server):
-        lengths = [len(choice.sequence.tokens) - 1 for choice in requests[0].choices]
-        # The step in flight at a cancellation may add a little more.
-        wait_until(lambda: metric(server, "generation_tokens_total") >= 0.8 * sum(lengths))
+        assert metric(server, "generation_tokens_total") < 8 * 200
+    wait_until(lambda: metric(server, "generation_tokens_total") == 8 * 200)
     assert "ERROR" not in capfd.readouterr().err
 
 

@@ -14,7 +14,10 @@ from warmline.system.sandbox import OverLimit, Sandbox, WorkerError
 SECONDS, SECONDS_PER_MESSAGE, MOST_SECONDS = 0.5, 0.001, 5.0
 MAX_CHARACTERS = 2**25
 
-_WORKER = Sandbox(Path(__file__).with_name("template_child.py"))
+# A rendering that may take seconds has a process of its own, so that it holds up no short chat.
+MANY_MESSAGES = 500
+_CHILD = Path(__file__).with_name("template_child.py")
+_WORKER, _LONG_CHAT_WORKER = Sandbox(_CHILD), Sandbox(_CHILD)
 
 Message = Mapping[str, Any]
 
@@ -53,8 +56,9 @@ class ChatTemplate:
         }
         seconds = min(SECONDS + SECONDS_PER_MESSAGE * len(messages), MOST_SECONDS)
         moment = (now or datetime.now()).isoformat()
+        worker = _LONG_CHAT_WORKER if len(messages) > MANY_MESSAGES else _WORKER
         try:
-            text = _WORKER.call(
+            text = worker.call(
                 "render", seconds, self.sources, name, context, moment, MAX_CHARACTERS + 1
             )
         except WorkerError as error:

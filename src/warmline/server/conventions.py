@@ -79,6 +79,7 @@ class ChatOptions(Body):
     enable_thinking: bool | None = None
     cache_salt: str | None = None
     max_tool_calls: int | None = None
+    truncation: Literal["auto", "disabled"] = "disabled"
     thinking_token_budget: int | None = None  # vLLM's
 
     def chat_options(
@@ -92,6 +93,7 @@ class ChatOptions(Body):
         return {
             "variables": variables | self.chat_template_kwargs,
             "cache_salt": self.cache_salt,
+            "truncate": self.truncation == "auto",
             "max_tool_calls": self.max_tool_calls,
             "thinking_budget": self.thinking_token_budget if budget is None else budget,
         }

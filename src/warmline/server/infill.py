@@ -8,14 +8,14 @@ from functools import partial, reduce
 from operator import getitem
 from typing import ClassVar
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from warmline.engine.request import RequestOptions
 from warmline.inputs.fim import FimFormat, SourceFile
 from warmline.outputs import RequestOutput
 from warmline.server.openai.fields import Sampled
-from warmline.server.served import Served, Server, Usage
+from warmline.server.served import Served, Server, Usage, prepare
 from warmline.server.wire import Body, EventStream, Json, json_response
 
 router = APIRouter()
@@ -39,8 +39,8 @@ class InfillBody(Sampled):
 
 
 @router.post("/infill")
-async def infill(body: InfillBody, served: Server) -> Response:
-    run = await served.prepare(partial(_Infill, served, body), body)
+async def infill(body: InfillBody, served: Server, request: Request) -> Response:
+    run = await prepare(request, partial(_Infill, served, body))
     if body.stream:
         return EventStream(run.chunks())
     *pieces, last = [chunk async for chunk in run.chunks()]

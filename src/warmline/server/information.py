@@ -1,16 +1,17 @@
 """Routes that tell about the server and its model, in vLLM's shapes."""
 
 from datetime import UTC, datetime
+from functools import partial
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import StrictInt
 
 from warmline.chat.prompt import prompt_tokens
 from warmline.server.failures import Failure
 from warmline.server.openai.chat_completions import ChatFields
-from warmline.server.served import Served, Server
+from warmline.server.served import Served, Server, prepare
 from warmline.server.wire import Body, Json, json_response
 
 router = APIRouter()
@@ -76,7 +77,11 @@ async def read_model(name: str, served: Server) -> Response:
 
 
 @router.post("/tokenize")
-def tokenize(body: TokenizeText | TokenizeChat, served: Server) -> Response:
+async def tokenize(body: TokenizeText | TokenizeChat, served: Server, request: Request) -> Response:
+    return await prepare(request, partial(_tokenize, served, body))
+
+
+def _tokenize(served: Served, body: TokenizeText | TokenizeChat) -> Response:
     served.pick(body.model)
     plan = served.loaded.plan
     if isinstance(body, TokenizeChat):

@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 
 from warmline.outputs import RequestOutput
 from warmline.runtime.loaded_model import LoadedModel
+from warmline.server.preparation import PreparationPools
 
 _SECONDS = (0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
 _COUNTERS = {
@@ -27,16 +28,15 @@ _HISTOGRAMS = {
 
 
 class Metrics:
-    def __init__(self, loaded: LoadedModel, model: str) -> None:
+    def __init__(self, loaded: LoadedModel, model: str, preparation: PreparationPools) -> None:
         self._model, scheduler = model, loaded.engine.scheduler
-        self.preparing = 0  # HTTP requests whose prompts and grammars are still being made
         self._registry = registry = CollectorRegistry()
         labels, pool = ["model_name"], scheduler.kv_cache.full.pool
         gauges: dict[str, tuple[str, Callable[[], float]]] = {
             "num_requests_running": ("Sequences in the batch.", lambda: len(scheduler.running)),
             "num_requests_waiting": (
                 "Sequences in the queue, and requests on their way to it.",
-                lambda: len(scheduler.waiting) + self.preparing,
+                lambda: len(scheduler.waiting) + preparation.pending,
             ),
             "kv_cache_usage_perc": (
                 "Blocks in use; 1 is all.",

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,15 +20,11 @@ from warmline.runtime.loaded_model import LoadedModel
 from warmline.server.background import BackgroundResponses
 from warmline.server.failures import Failure
 from warmline.server.metrics import Metrics
-from warmline.server.wire import Body, T
+from warmline.server.preparation import PreparationPools
+from warmline.server.wire import T
 
 MAX_SEQUENCES = 256  # in one HTTP request: prompts times n
 MAX_LOGPROBS = 20
-# Where any of the APIs takes something that may become a grammar.
-_GRAMMAR_FIELDS = frozenset({
-    "tools", "response_format", "text", "output_config", "output_format", "structured_outputs",
-    "grammar", "json_schema",
-})  # fmt: skip
 
 
 @dataclass
@@ -63,9 +58,9 @@ class Served:
         self.loaded, self.names = loaded, list(names)
         self.lora_dir = lora_dir.resolve() if lora_dir else None
         self.background = BackgroundResponses(loaded.sessions)
-        self._compiling = ThreadPoolExecutor(2, "warmline-grammar")
+        self.preparation = PreparationPools()
         self.started = int(time.time())
-        self.metrics = Metrics(loaded, self.names[0])
+        self.metrics = Metrics(loaded, self.names[0], self.preparation)
         for name in loaded.adapters.by_name:
             self.check_adapter_name(name)
 
@@ -84,15 +79,6 @@ class Served:
                 "model",
             )
         return Model(asked, asked)
-
-    async def prepare(self, make: Callable[[], T], body: Body) -> T:
-        """Runs `make` in a thread. Grammars can be slow, so they have threads of their own."""
-        executor = self._compiling if body.model_fields_set & _GRAMMAR_FIELDS else None
-        self.metrics.preparing += 1
-        try:
-            return await asyncio.get_running_loop().run_in_executor(executor, make)
-        finally:
-            self.metrics.preparing -= 1
 
     async def run(
         self, requests: list[Request], usage: Usage
@@ -130,3 +116,9 @@ async def _served(request: fastapi.Request) -> Served:
 
 
 Server = Annotated[Served, fastapi.Depends(_served)]
+
+
+async def prepare(request: fastapi.Request, make: Callable[[], T]) -> T:
+    """Runs `make`, which renders, tokenizes or compiles what the request sent, in a thread."""
+    pools = (await _served(request)).preparation
+    return await pools.run(make, await request.json(), len(await request.body()))

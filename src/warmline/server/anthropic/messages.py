@@ -6,7 +6,7 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 
 from warmline.chat.prompt import prompt_tokens
 from warmline.chat.reply import Part
@@ -14,7 +14,7 @@ from warmline.chat.turn import Turn
 from warmline.inputs.model_json import read_model_json
 from warmline.outputs import CompletionOutput
 from warmline.server.anthropic.messages_input import SIGNATURE_PREFIX, CountBody, MessageBody
-from warmline.server.served import Served, Server, Usage
+from warmline.server.served import Served, Server, Usage, prepare
 from warmline.server.wire import EventStream, Json, json_response
 
 router = APIRouter()
@@ -27,14 +27,15 @@ _DELTAS = {
 
 
 @router.post("/v1/messages/count_tokens")
-def count_tokens(body: CountBody, served: Server) -> Response:
+async def count_tokens(body: CountBody, served: Server, request: Request) -> Response:
     served.pick(body.model)
-    return json_response({"input_tokens": len(prompt_tokens(served.loaded, body.chat()))})
+    tokens = await prepare(request, lambda: prompt_tokens(served.loaded, body.chat()))
+    return json_response({"input_tokens": len(tokens)})
 
 
 @router.post("/v1/messages")
-async def create_message(body: MessageBody, served: Server) -> Response:
-    message = await served.prepare(partial(_Message, served, body), body)
+async def create_message(body: MessageBody, served: Server, request: Request) -> Response:
+    message = await prepare(request, partial(_Message, served, body))
     return EventStream(message.events()) if body.stream else json_response(await message.whole())
 
 
@@ -47,6 +48,8 @@ class _Message:
         self._omits_thinking = body.thinking.display == "omitted"
         id = f"msg_{self._turn.request.id}"
         self._head: Json = {"id": id, "type": "message", "role": "assistant", "model": model.name}
+        if chat.truncate:
+            self._head["dropped_messages"] = self._turn.request.options.dropped_messages
 
     async def whole(self) -> Json:
         ((output, _),) = [piece async for piece in self._served.converse(self._turn, self._usage)]

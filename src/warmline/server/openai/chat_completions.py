@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import ClassVar, Literal
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from warmline.chat.conversation import Chat
@@ -26,7 +26,7 @@ from warmline.server.openai.fields import (
     spoken_text,
     usage_body,
 )
-from warmline.server.served import MAX_LOGPROBS, Served, Server, Usage
+from warmline.server.served import MAX_LOGPROBS, Served, Server, Usage, prepare
 from warmline.server.wire import Body, EventStream, Json, choices_response, off_loop
 
 router = APIRouter()
@@ -84,7 +84,6 @@ class ChatFields(ChatOptions):
     continue_final_message: bool = False
     reasoning_effort: str | None = None
     reasoning: Reasoning = Reasoning()
-    truncation: Literal["auto", "disabled"] = "disabled"
 
     def chat(self) -> Chat:
         if any(tool.get("type", "function") != "function" for tool in self.tools):
@@ -101,7 +100,6 @@ class ChatFields(ChatOptions):
                 self.reasoning.enabled,
                 self.reasoning.max_tokens,
             ),
-            truncate=self.truncation == "auto",
         )
 
 
@@ -126,8 +124,8 @@ class ChatBody(ChatFields, Sampled):
 
 
 @router.post("/v1/chat/completions")
-async def create_chat_completion(body: ChatBody, served: Server) -> Response:
-    completion = await served.prepare(partial(_Completion, served, body), body)
+async def create_chat_completion(body: ChatBody, served: Server, request: Request) -> Response:
+    completion = await prepare(request, partial(_Completion, served, body))
     if body.stream:
         return EventStream(completion.chunks(), DONE)
     return await choices_response(await completion.whole())

@@ -1,12 +1,12 @@
 """OpenAI's /v1/completions."""
 
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt
 
 from warmline.engine.request import RequestOptions
@@ -14,7 +14,7 @@ from warmline.errors import InputError
 from warmline.inputs.fim import FimFormat
 from warmline.outputs import CompletionOutput, Logprob, RequestOutput
 from warmline.server.openai.fields import DONE, Sampled, usage_body
-from warmline.server.served import MAX_LOGPROBS, MAX_SEQUENCES, Served, Server, Usage
+from warmline.server.served import MAX_LOGPROBS, MAX_SEQUENCES, Served, Server, Usage, prepare
 from warmline.server.wire import EventStream, Json, choices_response, off_loop
 
 router = APIRouter()
@@ -35,14 +35,20 @@ class CompletionBody(Sampled):
 
 
 @router.post("/v1/completions")
-async def create_completion(body: CompletionBody, served: Server) -> Response:
-    completion = await served.prepare(partial(_Completion, served, body), body)
+async def create_completion(body: CompletionBody, served: Server, request: Request) -> Response:
+    completion = await prepare(request, partial(_Completion, served, body))
     if body.stream:
         return EventStream(completion.chunks(), DONE)
     choices = sorted([choice async for choice in completion.choices()], key=lambda c: c["index"])
     return await choices_response(
         completion.head | {"choices": choices, "usage": usage_body(completion.usage)}
     )
+
+
+class _Echo(NamedTuple):
+    text: str
+    logprobs: Json
+    characters: int
 
 
 class _Completion:
@@ -71,6 +77,7 @@ class _Completion:
         self._requests = loaded.requests(prompts, params, model.adapter, delivery)
         self._served, self._body, self._tokenizer = served, body, loaded.tokenizer
         self._first_outputs: dict[str, RequestOutput] = {}  # which have the prompt's scores
+        self._echoes: dict[str, _Echo] = {}
         self._offsets: dict[int, int] = {}  # characters so far, by choice
         self.usage = Usage()
         self.head = {
@@ -99,29 +106,38 @@ class _Completion:
             yield self.head | {"choices": [], "usage": usage_body(self.usage)}
 
     def _choice(self, index: int, first: RequestOutput, piece: CompletionOutput) -> Json:
-        text, tokens = piece.text, piece.token_ids
-        rows: list[dict[int, Logprob] | None] = [*(piece.logprobs or ())]
+        echo = _Echo("", {}, 0)
         if self._body.echo and index not in self._offsets:
-            text = (first.prompt or self._tokenizer.decode(first.prompt_token_ids)) + text
-            tokens, rows = first.prompt_token_ids + tokens, (first.prompt_logprobs or []) + rows
-        self._offsets.setdefault(index, 0)
+            echo = self._echo(first)
+        offset, logprobs = self._offsets.setdefault(index, echo.characters), None
+        if piece.logprobs is not None:
+            own, self._offsets[index] = self._logprobs(offset, piece.token_ids, piece.logprobs)
+            logprobs = {name: echo.logprobs.get(name, []) + column for name, column in own.items()}
         return {
             "index": index,
-            "text": text,
-            "logprobs": None if piece.logprobs is None else self._logprobs(index, tokens, rows),
+            "text": echo.text + piece.text,
+            "logprobs": logprobs,
             "finish_reason": piece.finish_reason,
         }
 
+    def _echo(self, first: RequestOutput) -> _Echo:
+        """Made once for all `n` choices of a prompt."""
+        if first.request_id not in self._echoes:
+            tokens, rows = first.prompt_token_ids, first.prompt_logprobs
+            scores = self._logprobs(0, tokens, rows) if rows else ({}, 0)
+            text = first.prompt or self._tokenizer.decode(tokens)
+            self._echoes[first.request_id] = _Echo(text, *scores)
+        return self._echoes[first.request_id]
+
     def _logprobs(
-        self, index: int, tokens: list[int], rows: list[dict[int, Logprob] | None]
-    ) -> Json:
+        self, offset: int, tokens: list[int], rows: Sequence[dict[int, Logprob] | None]
+    ) -> tuple[Json, int]:
+        """With the offset in characters at which the tokens end."""
         offsets = []
         for token in tokens:
-            offsets.append(self._offsets[index])
+            offsets.append(offset)
             # A character counts where its first byte is.
-            self._offsets[index] += sum(
-                byte >> 6 != 2 for byte in self._tokenizer.token_bytes(token)
-            )
+            offset += sum(byte >> 6 != 2 for byte in self._tokenizer.token_bytes(token))
         return {
             "tokens": [*map(self._name, tokens)],
             "token_logprobs": [
@@ -131,7 +147,7 @@ class _Completion:
                 r and {self._name(id): e.logprob for id, e in r.items()} for r in rows
             ],
             "text_offset": offsets,
-        }
+        }, offset
 
     def _name(self, token: int) -> str:
         """Different for each token, since names are keys."""

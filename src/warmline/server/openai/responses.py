@@ -1,28 +1,27 @@
 """OpenAI's /v1/responses. A stored response is a transcript of its own, which children copy."""
 
-import asyncio
 from functools import partial
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 
 from warmline.chat.prompt import PromptBuilder
 from warmline.errors import NotFoundError
-from warmline.server.openai.compaction import compact
+from warmline.server.openai.compaction import Compaction
 from warmline.server.openai.response_events import ResponseRun
 from warmline.server.openai.response_items import input_items
 from warmline.server.openai.responses_input import Context, ContextBody, ResponseBody
-from warmline.server.served import Server
+from warmline.server.served import Server, prepare
 from warmline.server.wire import EventStream, json_response
 
 router = APIRouter(prefix="/v1/responses")
 
 
 @router.post("")
-async def create_response(body: ResponseBody, served: Server) -> Response:
+async def create_response(body: ResponseBody, served: Server, request: Request) -> Response:
     if body.background:
         served.background.check_room()
-    run = await served.prepare(partial(ResponseRun, served, body), body)
+    run = await prepare(request, partial(ResponseRun, served, body))
     if run.pending:
         served.background.start(run.pending, run.events(), run.failed, body.stream)
         if body.stream:
@@ -34,16 +33,20 @@ async def create_response(body: ResponseBody, served: Server) -> Response:
 
 
 @router.post("/input_tokens")
-def count_input_tokens(body: ContextBody, served: Server) -> Response:
-    context = Context(served, body)
-    builder = PromptBuilder(served.loaded, context.chat, context.transcript)
-    prompt = builder.build(context.instructions + context.messages, max_tokens=None)
-    return json_response({"object": "response.input_tokens", "input_tokens": len(prompt.token_ids)})
+async def count_input_tokens(body: ContextBody, served: Server, request: Request) -> Response:
+    def count() -> int:
+        context = Context(served, body)
+        builder = PromptBuilder(served.loaded, context.chat, context.transcript)
+        return len(builder.build(context.instructions + context.messages, None).token_ids)
+
+    tokens = await prepare(request, count)
+    return json_response({"object": "response.input_tokens", "input_tokens": tokens})
 
 
 @router.post("/compact")
-async def compact_conversation(body: ContextBody, served: Server) -> Response:
-    return json_response(await compact(served, await asyncio.to_thread(Context, served, body)))
+async def compact_conversation(body: ContextBody, served: Server, request: Request) -> Response:
+    compaction = await prepare(request, partial(Compaction, served, body))
+    return json_response(await compaction.whole())
 
 
 @router.get("/{id}")

@@ -3,7 +3,7 @@
 import logging
 import uuid
 from dataclasses import replace
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -76,7 +76,6 @@ class ContextBody(ChatOptions):
     parallel_tool_calls: bool = True
     reasoning: ReasoningOptions = ReasoningOptions()
     prompt_cache_options: CacheOptions = CacheOptions()
-    truncation: Literal["auto", "disabled"] = "disabled"
 
     def functions(self) -> Functions:
         functions = {}
@@ -109,7 +108,6 @@ class ContextBody(ChatOptions):
             **read_tool_choice(self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
             **self.chat_options(self.reasoning.effort),
-            truncate=self.truncation == "auto",
         )
 
     def _items(self, transcripts: Transcripts) -> list[Item]:
