@@ -1,7 +1,6 @@
 """Draft heads and models: their arithmetic, their layouts, and what is refused."""
 
 import json
-import random
 import re
 import shutil
 
@@ -13,35 +12,11 @@ from safetensors.torch import load_file, save_file
 import tiny
 from checks import bits, greedy, reference_model
 from commands import warmline
-from drafting import draft_logprobs, save_head
+from drafting import PROMPT, draft_logprobs, drafts_of, save_head
 from warmline import LLM, LoadError
 from warmline.tools.drafter_training.heads import KINDS
 
-PROMPT = tiny.random_tokens(random.Random(0), 45)
 WEIGHTS = "model.safetensors"
-
-
-def drafts_of(model, drafter, **options):
-    """For each draft: the tokens before it, and its draft tokens with their log probabilities."""
-    drafts = []
-    fixed = {"speculative_model": drafter, "num_speculative_tokens": 3, "dtype": "float32"}
-    with LLM(model, **fixed | options) as llm:
-        backend = llm._loaded.engine.backend
-        result = backend.result
-
-        def recording():
-            step = backend._submitted[0]
-            (outcome,) = outcomes = result()
-            if step.program == 1 and outcome.tokens:
-                drafts.append((step.tokens.values.tolist(), []))
-            if step.program and outcome.tokens:
-                drafts[-1][1].append((outcome.tokens[0], outcome.scores[0].logprobs[0]))
-            return outcomes
-
-        backend.result = recording
-        (output,) = llm.generate(PROMPT, greedy(12))
-    assert len(drafts) > 5
-    return drafts, output
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

@@ -1,12 +1,19 @@
 """Random heads of each kind, and what they draft according to PyTorch and transformers."""
 
-import torch
+import random
 
-from checks import reference_model
+import torch
+from safetensors.torch import load_file, save_file
+
+import tiny
+from checks import greedy, reference_model
+from families import save_family
+from warmline import LLM
 from warmline.tools.drafter_training import training
 from warmline.tools.drafter_training.heads import KINDS, Eagle3, Target
 
 LAYER_IDS = [1, 0, 1]
+PROMPT = tiny.random_tokens(random.Random(0), 45)
 
 
 def save_head(model, kind, folder):
@@ -22,6 +29,47 @@ def save_head(model, kind, folder):
             parameter.add_(0.1 * torch.randn_like(parameter))
     training.save(head, folder)
     return head
+
+
+def add_mtp_layer(family, folder, **changes):
+    """To a Qwen3.5 checkpoint. The one layer of the model in its subfolder `donor` is taken."""
+    one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    donor = save_family(family, folder / "donor", **changes | one_layer)
+    head = {
+        name.replace("model.", "mtp.", 1).replace("language_model.", ""): values
+        for name, values in load_file(donor / "model.safetensors").items()
+        if ".layers." in name or name.endswith("model.norm.weight")
+    }
+    width = len(head["mtp.norm.weight"])
+    head["mtp.fc.weight"] = 0.1 * torch.randn(width, 2 * width)
+    for part in ("embedding", "hidden"):
+        head[f"mtp.pre_fc_norm_{part}.weight"] = 0.1 * torch.randn(width)
+    file = folder / "model.safetensors"
+    save_file(load_file(file) | head, file, {"format": "pt"})
+    return folder
+
+
+def drafts_of(model, drafter, **options):
+    """For each draft: the tokens before it, and its draft tokens with their log probabilities."""
+    drafts = []
+    fixed = {"speculative_model": drafter, "num_speculative_tokens": 3, "dtype": "float32"}
+    with LLM(model, **fixed | options) as llm:
+        backend = llm._loaded.engine.backend
+        result = backend.result
+
+        def recording():
+            step = backend._submitted[0]
+            (outcome,) = outcomes = result()
+            if step.program == 1 and outcome.tokens:
+                drafts.append((step.tokens.values.tolist(), []))
+            if step.program and outcome.tokens:
+                drafts[-1][1].append((outcome.tokens[0], outcome.scores[0].logprobs[0]))
+            return outcomes
+
+        backend.result = recording
+        (output,) = llm.generate(PROMPT, greedy(12))
+    assert len(drafts) > 5
+    return drafts, output
 
 
 @torch.no_grad()

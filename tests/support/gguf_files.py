@@ -53,9 +53,9 @@ RENAMED = {
     r"\.dt_bias$": ".dt_proj.bias",
     r"(layer_scalar|experts\.\w+_proj)$": r"\1.weight",
     r"^mtp\.layers\.0": "model.layers.MTP",
-    r"^mtp\.fc": "model.layers.MTP.eh_proj",
-    r"^mtp\.pre_fc_norm_(.)\w+": r"model.layers.MTP.\1norm",
-    r"^mtp\.norm": "model.layers.MTP.shared_head.norm",
+    r"^mtp\.fc": "blk.MTP.nextn.eh_proj",
+    r"^mtp\.pre_fc_norm_(.)\w+": r"blk.MTP.nextn.\1norm",
+    r"^mtp\.norm": "blk.MTP.nextn.shared_head_norm",
     r"model\.(layers\.\d+)\.block_sparse_moe\.experts": r"\1.feed_forward.experts",
 }
 GEMMA4_SCALES = {"scale": "ffn_gate_inp.scale", "per_expert_scale": "ffn_down_exps.scale"}
@@ -124,7 +124,7 @@ class Contents:
             elif expert := re.fullmatch(r"(.*experts)\.(\d+)(.*)", name):
                 experts[expert[1] + expert[3]][int(expert[2])] = values
             else:
-                found[names.get_name(name, (".weight", ".bias"))] = values
+                found[names.get_name(name, (".weight", ".bias")) or name] = values
         for name, each in experts.items():
             found[names.get_name(name, (".weight",))] = np.stack([each[i] for i in sorted(each)])
         return found

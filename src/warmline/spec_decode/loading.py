@@ -1,36 +1,32 @@
 """Reads a draft model or a head, and checks it against its target."""
 
-import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from hashlib import sha256
 from pathlib import Path
 from types import MappingProxyType
 
-import numpy as np
-from numpy.typing import NDArray
-
-from warmline.errors import InputError, LoadError, require_extra
-from warmline.inputs.tokenizer import Tokenizer, read_tokenizer
+from warmline.errors import InputError, LoadError
+from warmline.inputs.tokenizer import Tokenizer
 from warmline.models import read_family
 from warmline.models.family import Config
 from warmline.program.ops import Tensor, Value
 from warmline.program.program import Program
+from warmline.spec_decode.head_files import drafter_tensors
 from warmline.spec_decode.heads import eagle, eagle3, medusa, mlp_speculator, mtp
 from warmline.spec_decode.heads.head import HeadSource
+from warmline.spec_decode.resized_checkpoint import ResizedCheckpoint
 from warmline.weights.checkpoint import Checkpoint
 from warmline.weights.fused import Unfuser
 from warmline.weights.network import Network
 from warmline.weights.precision import PrecisionConfig, plan_precision
 from warmline.weights.sources.files import read_json
-from warmline.weights.sources.folder import stored_naming
+from warmline.weights.sources.folder import FolderSource, stored_naming
+from warmline.weights.sources.gguf.source import GGUFSource
 from warmline.weights.sources.safetensors import (
     SafetensorsCheckpoint,
-    StoredTensor,
-    list_tensors,
-    stored_tensors,
 )
+from warmline.weights.sources.source import ModelSource
 
 # EAGLE-3 has all the tensors that EAGLE is known by, so it comes first.
 HEADS = MappingProxyType(
@@ -45,7 +41,6 @@ HEADS = MappingProxyType(
 UNLIMITED = 2**31
 MOST_PADDING = 512  # by which the sizes of one vocabulary differ
 
-_PICKLES = ("pytorch_model.bin", "medusa_lm_head.pt")
 _PREFIX = re.compile(r"^(model|speculator|medusa_heads?)\.")
 _NOT_WEIGHTS = re.compile(r"d2t|t2d|token_map|verifier_.*|.*\.inv_freq")
 
@@ -68,151 +63,109 @@ class DraftNetwork:
 
 
 def read_drafter(
-    speculative: SpeculativeConfig, folder: Path, target: Network, tokenizer: Tokenizer
+    speculative: SpeculativeConfig, path: Path, target: Network, tokenizer: Tokenizer
 ) -> DraftNetwork:
-    """`folder` has the drafter's files, or is its GGUF. For MTP it is the target's own."""
-    name, dtypes = speculative.model, speculative.precision
+    """`path` is the drafter's folder or GGUF. For MTP it is the target's own."""
+    reader = _DrafterReader(speculative, path, target, tokenizer)
     try:
-        config, tensors = (
-            Config(read_json(folder / "config.json")),
-            _tensors(folder, speculative.folder),
-        )
+        return reader.from_folder() if path.is_dir() else reader.from_gguf()
+    except InputError as error:
+        raise LoadError(f"the drafter {speculative.model} can't be used: {error}") from error
+
+
+@dataclass(frozen=True)
+class _DrafterReader:
+    config: SpeculativeConfig
+    path: Path
+    target: Network
+    tokenizer: Tokenizer  # the target's
+
+    def from_folder(self) -> DraftNetwork:
+        tensors, is_mtp = drafter_tensors(self.path, self.config.folder), self.config.model == "mtp"
         named = {
             _PREFIX.sub("", n).replace("midlayer.", "layers.0."): t for n, t in tensors.items()
         }
         named = mtp.with_qwen_names(named)
         # A model that has a head of its own is still a draft model for another.
-        named = {n: t for n, t in named.items() if n.startswith("mtp.") == (name == "mtp")}
-        if name == "mtp" and not named:
+        named = {n: t for n, t in named.items() if n.startswith("mtp.") == is_mtp}
+        if is_mtp and not named:
             raise LoadError("this model's checkpoint has no mtp tensors")
-        source = HeadSource(config, named, target.programs[0])
-        if kind := next((kind for kind, head in HEADS.items() if head.is_in(source)), None):
-            return _read_head(kind, folder, source, target, dtypes)
-        return _read_model(folder, config, tensors, target.programs[0], tokenizer, dtypes)
-    except InputError as error:
-        raise LoadError(f"the drafter {name} can't be used: {error}") from error
+        config = Config(read_json(self.path / "config.json"))
+        source = HeadSource(config, named, self.target.programs[0])
+        if not (kind := next((kind for kind, head in HEADS.items() if head.is_in(source)), None)):
+            return self._model(FolderSource(self.path, tensors), stored_naming(tensors))
 
+        def open_checkpoint(declared: list[Tensor]) -> Checkpoint:
+            unfuser = Unfuser(declared, lambda tensor: tensor.name in named)
+            used = {tensor.name for tensor in unfuser.stored}
+            has_copies = config.flag("tie_weights", False)
+            for name in () if has_copies else named:
+                if name not in used and not _NOT_WEIGHTS.fullmatch(name):
+                    raise LoadError(
+                        f"its layout is not known: {kind} has no place for the tensor {name}"
+                    )
+            return unfuser.wrap(SafetensorsCheckpoint(self.path, named, unfuser.stored, ""))
 
-def _read_head(
-    kind: str, folder: Path, source: HeadSource, target: Network, dtypes: PrecisionConfig
-) -> DraftNetwork:
-    head = HEADS[kind].trace(source)
-    if size := eagle.layer_config(source).get("vocab_size"):
-        _check_vocabulary(size, target.programs[0])
-    network = Network(
-        folder, tuple(head.programs), target.checkpoint, {}, frozenset(source.borrowed), True
-    )
-    declared = [t for module in network.modules for t in (*module.weights, *module.biases)]
-    unfuser = Unfuser(declared, lambda tensor: tensor.name in source.tensors)
-    used = {tensor.name for tensor in unfuser.stored}
-    has_copies = source.config.flag("tie_weights", False)
-    for name in () if has_copies else source.tensors:
-        if name not in used and not _NOT_WEIGHTS.fullmatch(name):
-            raise LoadError(f"its layout is not known: {kind} has no place for the tensor {name}")
-    checkpoint = unfuser.wrap(SafetensorsCheckpoint(folder, source.tensors, unfuser.stored, ""))
-    own = plan_precision(network.modules, checkpoint, dtypes, ("mlp.gate", "shared_expert_gate"))
-    precision = {**target.precision, **own}
-    network = replace(network, checkpoint=checkpoint, precision=MappingProxyType(precision))
-    most = UNLIMITED if head.repeats_last else len(head.programs)
-    return DraftNetwork(kind, network, head.reads, most)
+        return self._head(kind, source, open_checkpoint)
 
+    def from_gguf(self) -> DraftNetwork:
+        file = GGUFSource(self.path)
+        if self.config.model != "mtp" and not file.is_mtp_alone:
+            return self._model(file, rename=str)
+        source = HeadSource(Config(file.config()), file.mtp_tensors(), self.target.programs[0])
+        if not mtp.is_in(source):
+            raise LoadError(
+                "this GGUF has no MTP layer; if its publisher has one apart, as mtp-NAME.gguf, "
+                "give that file as speculative_model"
+            )
+        return self._head("mtp", source, file.open_mtp)
 
-def _read_model(
-    folder: Path,
-    config: Config,
-    tensors: Mapping[str, StoredTensor],
-    target: Program,
-    tokenizer: Tokenizer,
-    dtypes: PrecisionConfig,
-) -> DraftNetwork:
-    try:
-        family, config = read_family(config)
-    except LoadError as error:
-        raise LoadError(
-            f"its layout is not that of {', '.join(HEADS)} or a model: {error}"
-        ) from error
-    own_tokenizer = read_tokenizer(folder / "tokenizer.json", {})
-    if (
-        own_tokenizer.is_present
-        and tokenizer.is_present
-        and not own_tokenizer.agrees_with(tokenizer)
-    ):
-        raise LoadError("it has another tokenizer than the model")
-    stored = family.trace(config).renamed(stored_naming(tensors))
-    if not own_tokenizer.is_present:
-        _check_vocabulary(stored.logits.width, target)
-    unfuser = Unfuser(stored.tensors)
-    checkpoint = unfuser.wrap(
-        SafetensorsCheckpoint(folder, tensors, unfuser.stored, family.base_prefix)
-    )
-    # The same tokenizer may be padded to another size.
-    program = family.trace(Config({**config.fields, "vocab_size": target.logits.width}))
-    # It may prefill long after the target, when the sliding-window blocks have been released.
-    program = program.renamed(stored_naming(tensors)).with_full_kv_cache()
-    checkpoint = _Resized(checkpoint, stored)
-    precision = plan_precision(program.modules, checkpoint, dtypes, family.keep_in_fp32)
-    positions = min((table.shape[0] for table in program.position_tables), default=UNLIMITED)
-    return DraftNetwork(
-        "model", Network(folder, (program,), checkpoint, precision), positions=positions
-    )
+    def _head(
+        self, kind: str, source: HeadSource, open_checkpoint: Callable[[list[Tensor]], Checkpoint]
+    ) -> DraftNetwork:
+        head, target = HEADS[kind].trace(source), self.target
+        if size := eagle.layer_config(source).get("vocab_size"):
+            _check_vocabulary(size, target.programs[0])
+        network = Network(
+            self.path, tuple(head.programs), target.checkpoint, {}, frozenset(source.borrowed), True
+        )
+        modules = network.modules
+        checkpoint = open_checkpoint([t for m in modules for t in (*m.weights, *m.biases)])
+        routers = ("mlp.gate", "shared_expert_gate")
+        own = plan_precision(modules, checkpoint, self.config.precision, routers)
+        precision = MappingProxyType({**target.precision, **own})
+        network = replace(network, checkpoint=checkpoint, precision=precision)
+        most = UNLIMITED if head.repeats_last else len(head.programs)
+        return DraftNetwork(kind, network, head.reads, most)
+
+    def _model(self, source: ModelSource, rename: Callable[[str], str]) -> DraftNetwork:
+        """`rename` gives the names that the source has for a program's tensors."""
+        try:
+            family, config = read_family(Config(source.config()))
+        except LoadError as error:
+            raise LoadError(
+                f"its layout is not that of {', '.join(HEADS)} or a model: {error}"
+            ) from error
+        own, target = source.tokenizer(), self.target.programs[0]
+        if own.is_present and self.tokenizer.is_present and not own.agrees_with(self.tokenizer):
+            raise LoadError("it has another tokenizer than the model")
+        stored = family.trace(config)
+        if not own.is_present:
+            _check_vocabulary(stored.logits.width, target)
+        stored, checkpoint = source.open_checkpoint(stored, family)
+        # The same tokenizer may be padded to another size.
+        program = family.trace(Config({**config.fields, "vocab_size": target.logits.width}))
+        # It may prefill long after the target, when the sliding-window blocks have been released.
+        program = program.renamed(rename).with_full_kv_cache()
+        checkpoint = ResizedCheckpoint(checkpoint, stored)
+        dtypes = self.config.precision
+        precision = plan_precision(program.modules, checkpoint, dtypes, family.keep_in_fp32)
+        positions = min((table.shape[0] for table in program.position_tables), default=UNLIMITED)
+        network = Network(self.path, (program,), checkpoint, precision)
+        return DraftNetwork("model", network, positions=positions)
 
 
 def _check_vocabulary(size: object, target: Program) -> None:
     """Where there is no tokenizer to compare."""
     if not isinstance(size, int) or abs(size - target.logits.width) > MOST_PADDING:
         raise LoadError(f"it is for another tokenizer, of {size!r:.20} tokens")
-
-
-class _Resized(Checkpoint):
-    """Gives a tensor fewer rows than are stored, or more, as zeros."""
-
-    def __init__(self, checkpoint: Checkpoint, program: Program) -> None:
-        self._inner, self._stored = checkpoint, {t.name: t for t in program.tensors}
-        self.files = checkpoint.files
-
-    def digest(self) -> bytes:
-        return self._inner.digest()
-
-    def stored_name(self, tensor: Tensor) -> str:
-        return self._inner.stored_name(tensor)
-
-    def dtype(self, tensor: Tensor) -> str:
-        return self._inner.dtype(tensor)
-
-    def read_stored(self, whole: Tensor, start: int, stop: int) -> NDArray[np.float32]:
-        stored = self._stored[whole.name]
-        values = np.zeros((stop - start, *whole.shape[1:]), np.float32)
-        if start < (end := min(stop, stored.shape[0])):
-            values[: end - start] = self._inner.read_stored(stored, start, end)
-        return values
-
-
-def _tensors(folder: Path, cache: Path) -> dict[str, StoredTensor]:
-    if (medusas := folder / "medusa_lm_head.safetensors").exists():
-        return list_tensors(medusas)
-    pickles = [folder / name for name in _PICKLES if (folder / name).exists()]
-    if pickles and not any(folder.glob("*.safetensors")):
-        return list_tensors(_unpickled(pickles[0], cache))
-    return stored_tensors(folder)
-
-
-def _unpickled(file: Path, cache: Path) -> Path:
-    """The original Medusa and EAGLE heads are pickles. `weights_only` runs none of their code."""
-    stat = file.stat()
-    stamp = repr((file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-    copy = cache / f"{sha256(stamp.encode()).hexdigest()[:32]}.safetensors"
-    if copy.exists():
-        return copy
-    require_extra(f"{file.name}, a pickle,", "torch", "torch")
-    import torch
-    from safetensors.torch import save_file
-
-    try:
-        loaded = torch.load(file, map_location="cpu", weights_only=True)
-        tensors = {name: tensor.contiguous().clone() for name, tensor in loaded.items()}
-    except Exception as error:  # torch raises no narrower type
-        raise LoadError(f"{file} is damaged, or holds more than tensors") from error
-    cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-    partial = copy.with_suffix(f".{os.getpid()}.partial")
-    save_file(tensors, partial)
-    return partial.replace(copy)

@@ -9,6 +9,7 @@ from warmline.models.family import Config
 from warmline.program.ops import Concat, Embed, Module, Value
 from warmline.program.program import Program
 from warmline.program.tracer import Tracer
+from warmline.weights.sources.gguf.file import GGUFTensor
 from warmline.weights.sources.safetensors import StoredTensor
 
 HIDDEN = "hidden"  # the store of the target's last hidden state, after its final norm
@@ -27,7 +28,7 @@ class HeadSource:
     """A head's files. Sizes come from its tensors where they can, since configs are often wrong."""
 
     config: Config
-    tensors: Mapping[str, StoredTensor]
+    tensors: Mapping[str, StoredTensor | GGUFTensor]
     target: Program
     borrowed: set[str] = field(default_factory=set)  # the target's modules that it uses, so far
 

@@ -36,8 +36,9 @@ _MTP_INPUT = "eh_proj.weight"  # marks the layers that DeepSeek and GLM store af
 
 
 class FolderSource:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, tensors: Mapping[str, StoredTensor] | None = None) -> None:
+        """`tensors` stand in for those of the folder's own safetensors."""
+        self.path, self._tensors = path, tensors
 
     def config(self) -> Mapping[str, Any]:
         read_schemes(self.path)  # refuses an unsupported quantisation before weights are fetched
@@ -68,7 +69,7 @@ class FolderSource:
         return [str(token.get("content")) for token in listed if isinstance(token, dict)]
 
     def open_checkpoint(self, program: Program, family: Family) -> tuple[Program, Checkpoint]:
-        stored = stored_tensors(self.path)
+        stored = self._tensors or stored_tensors(self.path)
         rename = stored_naming(stored)
         program = program.renamed(rename)
         self._check_layout(stored, program, family)

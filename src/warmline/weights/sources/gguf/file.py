@@ -30,6 +30,7 @@ _TYPES = GGML_FORMATS | {
     type_id: WeightFormat(dtype, 1, np.dtype(dtype).itemsize, partial(_decode_floats, dtype))
     for type_id, dtype in {0: "float32", 1: "float16", 30: "bfloat16"}.items()
 }
+FLOAT32 = _TYPES[0]
 
 
 @dataclass(frozen=True, eq=False)

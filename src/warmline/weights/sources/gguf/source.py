@@ -1,7 +1,7 @@
 """A model as llama.cpp's converter or Ollama's saves it: everything comes from the one file."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
@@ -11,13 +11,15 @@ from warmline.errors import LoadError
 from warmline.inputs.chat_template import ChatTemplate
 from warmline.inputs.tokenizer import Tokenizer
 from warmline.models.family import Config, Family
+from warmline.program.ops import Tensor
 from warmline.program.program import Program
 from warmline.weights.checkpoint import Checkpoint
 from warmline.weights.sources.gguf.architecture import Architecture
 from warmline.weights.sources.gguf.architectures import ARCHITECTURES
 from warmline.weights.sources.gguf.checkpoint import GGUFCheckpoint
-from warmline.weights.sources.gguf.file import GGUFFile
+from warmline.weights.sources.gguf.file import GGUFFile, GGUFTensor
 from warmline.weights.sources.gguf.metadata import Metadata
+from warmline.weights.sources.gguf.mtp import by_original_names, mtp_layer
 from warmline.weights.sources.gguf.placement import Placer
 from warmline.weights.sources.gguf.vocabulary import Vocabulary
 
@@ -64,6 +66,8 @@ class GGUFSource:
         return ChatTemplate(sources, tokenizer.special)
 
     def open_checkpoint(self, program: Program, family: Family) -> tuple[Program, Checkpoint]:
+        if self.is_mtp_alone:
+            raise LoadError(f"{self.path} is an MTP head alone; give it as speculative_model")
         table = self._architecture.tensors
         placer = Placer(self._file.tensors, table, self._config, program.tensors)
         if unused := [name for name in placer.unused() if not self._is_spare(name)]:
@@ -72,6 +76,26 @@ class GGUFSource:
                 f"whole or in part, such as {unused[0]:.80}"
             )
         return program, GGUFCheckpoint(self._file, placer.placements)
+
+    @property
+    def is_mtp_alone(self) -> bool:
+        """As the converter's --mtp writes it, to go with a model from which it was left out."""
+        has_layers = any(name.startswith("blk.0.") for name in self._file.tensors)
+        return not has_layers and bool(self._mtp_layer)
+
+    def mtp_tensors(self) -> Mapping[str, GGUFTensor]:
+        """By the names that Qwen3.5's checkpoints give them. Empty if the file has no MTP layer."""
+        return by_original_names(self._mtp_layer, self._architecture.tensors, self._config)
+
+    def open_mtp(self, tensors: Iterable[Tensor]) -> Checkpoint:
+        placer = Placer(self._mtp_layer, self._architecture.tensors, self._config, tensors)
+        if unused := placer.unused():
+            raise LoadError(f"its layout is not known: mtp has no place for {unused[0]:.80}")
+        return GGUFCheckpoint(self._file, placer.placements)
+
+    @cached_property
+    def _mtp_layer(self) -> dict[str, GGUFTensor]:
+        return mtp_layer(self._file.tensors, self._architecture.tensors, self._config)
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:

@@ -70,6 +70,8 @@ _TENSORS: Table = {
     "mtp.pre_fc_norm_embedding": "nextn.enorm",
     "mtp.pre_fc_norm_hidden": "nextn.hnorm",
     "mtp.norm": "nextn.shared_head_norm",
+    "mtp.embed_tokens": "nextn.embed_tokens",
+    "mtp.lm_head": "nextn.shared_head_head",
 }
 SHARED_EXPERT: Table = {
     "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
