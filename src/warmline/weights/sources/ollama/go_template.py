@@ -12,7 +12,8 @@ from itertools import count
 from warmline.errors import LoadError
 
 _STRING = r'"(?:[^"\\\n]|\\.)*+"|`[^`]*+`'
-_ACTION = re.compile(rf"\{{\{{(-\s)?(/\*.*?\*/|(?:{_STRING}|[^\"`])*?)(\s-)?\}}\}}", re.DOTALL)
+_INSIDE = rf"/\*.*?\*/|(?!/\*)(?:{_STRING}|[^\"`])*?"  # a comment, or up to the first bare "}}"
+_ACTION = re.compile(rf"\{{\{{(-\s)?+({_INSIDE})(\s-)?\}}\}}", re.DOTALL)
 _TOKEN = re.compile(rf"{_STRING}|:=|\)[.\w]*|[(|,=]|[$.\w-]+|\S", re.ASCII)
 _OPERATORS = {"ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "and": "and", "or": "or"}
 _CONSTANTS = {"true": "true", "false": "false", "nil": "none"}
@@ -59,7 +60,9 @@ def to_jinja(template: str) -> str:
         template += "{{ .Response }}"
     try:
         body = _Translator(is_by_turn).translate(template)
-    except (IndexError, ValueError, RecursionError) as error:
+    except IndexError as error:
+        raise LoadError("its Go template has an action that ends too soon") from error
+    except (ValueError, RecursionError) as error:
         raise LoadError(f"its Go template can't be translated: {error}") from error
     ending = _TURN_BY_TURN if is_by_turn else _WHOLE_CONVERSATION
     return f"{_PRELUDE}{{% macro body(root) %}}{body}{{% endmacro %}}{ending}".replace("}\n", "}")
@@ -106,6 +109,8 @@ class _Translator:
     def _action(self, source: str) -> str:
         self._tokens = tokens = deque(_TOKEN.findall(source))
         keyword = tokens[0]
+        if keyword in ("end", "else") and len(self._blocks) == 1:
+            raise ValueError(f"an {keyword} is outside any block")
         if keyword in ("break", "continue"):
             return f"{{% {keyword} %}}"
         if keyword == "end":
@@ -229,6 +234,9 @@ def _call(function: str, arguments: list[str]) -> str:
             return f'{value}|tojson(separators=(",", ":"))'
         case "print", [_, *_]:
             return " ~ ".join(f"show({value})" for value in arguments)
+        case "printf", [text, *values] if re.fullmatch('"(?:[^%]|%[svd%])*"', text):
+            shown = ", ".join(f"show({value})" for value in values)
+            return re.sub("%(%)|%.", lambda verb: f"%{verb[1] or 's'}", text) + f"|format({shown})"
         case "currentDate", _:
             return 'strftime_now("%Y-%m-%d")'
     raise ValueError(f"the function {function:.40} is not supported with these arguments")
