@@ -7,7 +7,7 @@ from collections import Counter
 from warmline.backends.memory import size_text
 from warmline.cli.flags import AsJson, Model, with_options
 from warmline.program.ops import CacheGroup
-from warmline.runtime.loader import ModelPlan
+from warmline.runtime.loader import preview_plan
 from warmline.runtime.model_files import ModelFiles
 from warmline.runtime.options import Options
 
@@ -18,8 +18,8 @@ def inspect(model: Model, as_json: AsJson = False, *, options: Options) -> None:
 
     Nothing is loaded, and no weights are downloaded.
     """
-    plan = ModelPlan(ModelFiles.find(model, options).preview(), options)
-    memory, drafter = plan.memory, plan.drafter
+    plan = preview_plan(ModelFiles.find(model, options), options)
+    memory, drafter, missing = plan.memory, plan.drafter, plan.files.download_bytes
     summary = {
         "model": model,
         "architecture": plan.hf_config.get("model_type"),
@@ -34,6 +34,7 @@ def inspect(model: Model, as_json: AsJson = False, *, options: Options) -> None:
     }
     sizes = memory.parts | {"total": memory.total, "free": memory.free}
     if as_json:
+        summary["download_bytes"] = missing
         summary["passing_blocks"] = sum(memory.num_blocks[1:])  # scripts may read this older name
         print(json.dumps(summary | {"memory": sizes, "precision": dict(plan.precision)}))
     else:
@@ -49,3 +50,6 @@ def inspect(model: Model, as_json: AsJson = False, *, options: Options) -> None:
         for (pattern, dtype), count in kinds.items():
             print(f"  {dtype:<9}{count:>4}  {pattern}")
     memory.check()
+    if not as_json:
+        download = f", after a download of {size_text(missing)}" if missing else ""
+        print(f"\nIt will run and fit{download}.")

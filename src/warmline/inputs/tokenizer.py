@@ -53,6 +53,12 @@ class Tokenizer:
         self._decoders = decoder.__getstate__().decode() if decoder else ""
         self._bytes: dict[int, bytes] = {}
 
+    @property
+    def size(self) -> int:
+        """Without the tokens that were added after training, which may have no embedding."""
+        size: int = self._inner.get_vocab_size(with_added_tokens=False)
+        return size
+
     def id_of(self, token: str | None) -> int | None:
         id: int | None = self._inner.token_to_id(token) if token else None
         return id

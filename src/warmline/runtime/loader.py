@@ -171,6 +171,11 @@ class ModelPlan:
         """A `tokenizer` brings its own chat template, if it has one."""
         named = self.files.tokenizer.downloaded().open() if self.files.tokenizer else None
         tokenizer = (named or self.source).tokenizer()
+        if named and tokenizer.size > (rows := self.program.logits.width):
+            raise LoadError(
+                f"the tokenizer {self.options.tokenizer} has {tokenizer.size:,} tokens, but the "
+                f"model has only {rows:,}"
+            )
         if named and (template := named.chat_template(tokenizer)).sources:
             return tokenizer, template
         return tokenizer, self.source.chat_template(tokenizer)
@@ -184,7 +189,8 @@ class ModelPlan:
             defaults = default_params(generation, tokenizer)
             ends = end_tokens(tokenizer, tokenizer.special, configs)
         except InputError as error:
-            raise LoadError(f"in the generation_config.json of {self.name}, {error}") from error
+            where = "generation_config.json" if self.source.path.is_dir() else "default settings"
+            raise LoadError(f"in the {where} of {self.name}, {error}") from error
         eos_tokens = frozenset(token for token in ends if token < vocabulary)
         return ModelConfig(
             tokenizer=tokenizer,
@@ -196,9 +202,18 @@ class ModelPlan:
         )
 
 
+def preview_plan(files: ModelFiles, options: Options) -> ModelPlan:
+    """From the headers of weights that have not been downloaded. It can't be run."""
+    preview = files.preview()
+    try:
+        return ModelPlan(preview, options)
+    except LoadError as error:
+        raise LoadError(preview.with_hub_names(str(error))) from error
+
+
 def _checked_download(model: str | Path, options: Options) -> ModelFiles:
     """A model that won't run or fit is refused on its headers, before any weight is fetched."""
     files = ModelFiles.find(model, options)
     if files.needs_download:
-        ModelPlan(files.preview(), replace(options, lora_modules=None)).memory.check()
+        preview_plan(files, replace(options, lora_modules=None)).memory.check()
     return files.downloaded()

@@ -8,7 +8,7 @@ from warmline.errors import LoadError
 from warmline.models import read_family
 from warmline.models.family import Config
 from warmline.runtime.options import BUILT_IN_DRAFTERS, Options
-from warmline.weights.sources.locate import Location, locate
+from warmline.weights.sources.locate import Location, Preview, locate
 from warmline.weights.sources.selection import select_drafter, select_model, select_tokenizer
 
 
@@ -46,6 +46,21 @@ class ModelFiles:
         """Enough to plan with, but not to run."""
         drafter = self.drafter and self.drafter.preview()
         return replace(self, model=self.model.preview(), drafter=drafter)
+
+    @property
+    def download_bytes(self) -> int:
+        """Of the weights that a preview stands in for."""
+        return sum(preview.size for preview in self._previews)
+
+    def with_hub_names(self, message: str) -> str:
+        """A preview's temporary folder would mean nothing to a user."""
+        for preview in self._previews:
+            message = message.replace(preview.folder.name, preview.repository)
+        return message
+
+    @property
+    def _previews(self) -> list[Preview]:
+        return [found.stand_in for found in (self.model, self.drafter) if found and found.stand_in]
 
     def downloaded(self) -> Self:
         drafter = self.drafter and self.drafter.downloaded()

@@ -16,18 +16,20 @@ MAX_HEADER_BYTES = 100 * 10**6  # safetensors' own limit; a GGUF's takes about 1
 PARALLEL_REQUESTS = 8
 
 
-def write_preview(snapshot: RemoteSnapshot, weights: tuple[str, ...], folder: Path) -> None:
+def write_preview(snapshot: RemoteSnapshot, weights: tuple[str, ...], folder: Path) -> int:
+    """Returns the size in bytes of the weights that are not cached."""
     with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
         missing = [name for name in weights if not (snapshot.folder / name).exists()]
-        [*pool.map(partial(_write_sparse, snapshot, folder), missing)]
+        size = sum(pool.map(partial(_write_sparse, snapshot, folder), missing))
     for file in snapshot.folder.rglob("*"):
         link = folder / file.relative_to(snapshot.folder)
         if file.is_file() and not link.exists():
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(file)
+    return size
 
 
-def _write_sparse(snapshot: RemoteSnapshot, folder: Path, name: str) -> None:
+def _write_sparse(snapshot: RemoteSnapshot, folder: Path, name: str) -> int:
     if ".." in Path(name).parts or Path(name).is_absolute():
         raise LoadError(f"the hub lists {name!r:.200}, which is outside its repository")
     read = _gguf_header if name.lower().endswith(".gguf") else _safetensors_header
@@ -36,6 +38,7 @@ def _write_sparse(snapshot: RemoteSnapshot, folder: Path, name: str) -> None:
     with (folder / name).open("wb") as file:
         file.write(header)
         file.truncate(size)
+    return size
 
 
 def _safetensors_header(snapshot: RemoteSnapshot, name: str) -> tuple[bytes, int]:

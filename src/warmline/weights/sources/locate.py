@@ -27,12 +27,19 @@ _REVISION = re.compile(r"(?!.*\.\.)\w[\w./+-]{0,200}")
 
 
 @dataclass(frozen=True)
+class Preview:
+    repository: str
+    folder: TemporaryDirectory[str]  # is deleted with this object
+    size: int  # in bytes, of the weights that it stands in for
+
+
+@dataclass(frozen=True)
 class Location:
     path: Path  # a folder, or a GGUF file
     pinned: str | Path  # means these same files on another host, whatever the hub gets meanwhile
     download: Download | None = None  # until it has run, `path` lacks its weights
     ollama: OllamaModel | None = None
-    scratch: TemporaryDirectory[str] | None = None  # holds a preview, for as long as this lives
+    stand_in: Preview | None = None  # that `path` is in
 
     def open(self) -> ModelSource:
         if self.ollama:
@@ -53,9 +60,10 @@ class Location:
         from warmline.weights.sources.hub_preview import write_preview  # slow to import
 
         scratch = TemporaryDirectory(prefix="warmline-preview-")
-        write_preview(download.snapshot, download.weights, Path(scratch.name))
+        size = write_preview(download.snapshot, download.weights, Path(scratch.name))
         path = scratch.name / self.path.relative_to(download.snapshot.folder)
-        return replace(self, path=path, download=None, scratch=scratch)
+        stand_in = Preview(download.repository.id, scratch, size)
+        return replace(self, path=path, download=None, stand_in=stand_in)
 
 
 def locate(
