@@ -40,6 +40,9 @@ from warmline.spec_decode.draft_state import DRAFT_STATE_BUFFERS
 from warmline.spec_decode.speculator import MAX_DRAFT_TOKENS
 from warmline.storage import block_files, transcripts
 from warmline.system import sandbox
+from warmline.weights.sources import hub, tekken
+from warmline.weights.sources.gguf import header
+from warmline.weights.sources.ollama import go_template, store
 
 ROOT = Path(__file__).parent.parent
 PAGES = {file.name: file for file in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -251,6 +254,14 @@ def test_limits_are_the_codes(llama, adapter, family_folder, tmp_path):
         "A template's output": [chat_template.MAX_CHARACTERS],
         "A child's memory": [sandbox.MAX_MEMORY_BYTES],
         "Layers": [MAX_LAYERS],
+        "A GGUF's header": [header.MAX_HEADER_BYTES],
+        "A GGUF's keys": [header.MAX_KEYS],
+        "A GGUF's tensors": [header.MAX_TENSORS],
+        "Items in a GGUF's lists": [header.MAX_ARRAY_ITEMS],
+        "An Ollama model's text layer": [store.MAX_TEXT_LAYER_BYTES],
+        "An Ollama model's Go template": [go_template.MAX_CHARACTERS],
+        "Special tokens in `tekken.json`": [tekken.MAX_SPECIAL_TOKENS],
+        "Waiting for the hub, when the cached copy may be whole": [hub.PATIENCE_SECONDS],
         "An adapter's rank": [MAX_RANK],
         "JSON in a model's tool call": [model_json.MAX_DEPTH],
         "Guesses in a step, when adaptive": [MAX_DRAFT_TOKENS],
