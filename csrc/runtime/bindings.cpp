@@ -177,8 +177,8 @@ NB_MODULE(_native, m) {
       .def(nb::init<int, Weights, Input, View<const uint8_t>, Output>(), "module"_a, "weights"_a,
            "x"_a, "quantized"_a.none(), "y"_a);
   nb::class_<Experts>(m, "Experts")
-      .def(nb::init<std::vector<Weights>, Input, View<const uint8_t>, Output>(), "weights"_a, "x"_a,
-           "quantized"_a.none(), "y"_a);
+      .def(nb::init<int, std::vector<Weights>, Input, View<const uint8_t>, Output>(), "module"_a,
+           "weights"_a, "x"_a, "quantized"_a.none(), "y"_a);
   nb::class_<State>(m, "State").def(nb::init<View<uint8_t>, int>());
 
   nb::enum_<ModuleId::Kind>(m, "Kind")
@@ -186,7 +186,7 @@ NB_MODULE(_native, m) {
       .value("embed", ModuleId::Kind::embed)
       .value("norm", ModuleId::Kind::norm);
   using Part = std::optional<Weights>;
-  nb::class_<ModuleId>(m, "ModuleId").def(nb::init<int, ModuleId::Kind, int, int>());
+  nb::class_<ModuleId>(m, "ModuleId").def(nb::init<int, ModuleId::Kind, int, int, int>());
   nb::class_<Patch>(m, "Patch")
       .def(nb::init<ModuleId, Part, Part, Part, Input, Input>(), "target"_a, "replaced"_a.none(),
            "down"_a.none(), "up"_a.none(), "scale"_a.none(), "shift"_a.none());

@@ -70,6 +70,18 @@ struct Mixture {
     }
   }
 
+  static void apply_lora(const Kernels& kernels, const Experts& projection, const Choice& choice,
+                         const Batch::Row& row, float* low) {
+    const Matrix& matrix = projection.weights[0].matrix;
+    const Patch* patch = patch_of(row, {projection.module, ModuleId::Kind::linear, matrix.inputs,
+                                        matrix.outputs, choice.expert});
+    if (!patch) return;
+    const size_t slot = projection.x.width == matrix.inputs ? 0 : choice.slot;
+    const float* x = projection.x[choice.row] + slot * matrix.inputs;
+    if (patch->down) kernels.float_gemm(float_gemm_of(patch->down->matrix, 1, x, 0, low, 0));
+    patch->finish(kernels, low, 1, projection.y[choice.row] + choice.slot * matrix.outputs, 0);
+  }
+
   void operator()(Context& context, const Batch& batch) {
     find_groups(batch.rows.size());
     const int count = groups.size(), gemms = count * projections.size();
@@ -78,6 +90,12 @@ struct Mixture {
       const int index = task / pieces;
       multiply(context.kernels, projections[index / count], groups[index % count], task % pieces,
                pieces, context.scratch(thread));
+    });
+    if (std::ranges::none_of(batch.rows, &Batch::Row::adapter)) return;
+    context.pool.run(gemms, [&](int task, int thread) {
+      for (const Choice& choice : groups[task % count])
+        apply_lora(context.kernels, projections[task / count], choice, batch.rows[choice.row],
+                   context.scratch(thread));
     });
   }
 };
@@ -88,8 +106,8 @@ Stage experts(Input route, std::vector<Experts> projections) {
   const int64_t slots = route.width / 2;
   require(slots > 0 && !projections.empty() && !projections[0].weights.empty(),
           "there are no experts");
-  Limits limits;
-  for (const auto& [weights, x, quantized, y] : projections) {
+  Limits limits{.scratch_floats = kMaxRank};
+  for (const auto& [module, weights, x, quantized, y] : projections) {
     require(weights.size() == projections[0].weights.size(), "projections differ in their experts");
     const Matrix& first = weights[0].matrix;
     const int64_t inputs = x.width == first.inputs ? 1 : slots;

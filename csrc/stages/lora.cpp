@@ -11,8 +11,9 @@ Patch::Patch(ModuleId target, std::optional<Weights> replaced, std::optional<Wei
                         weights->matrix.outputs == to);
   };
   const bool is_table = target.kind == ModuleId::Kind::embed;
-  require(target.index >= 0 && target.index < kMaxModules && bool(down) == bool(up) &&
-              rank() <= kMaxRank && maps(replaced, target.inputs, target.outputs, is_table) &&
+  require(target.index >= 0 && target.index < kMaxModules && target.expert >= 0 &&
+              target.expert < kMaxExperts && bool(down) == bool(up) && rank() <= kMaxRank &&
+              maps(replaced, target.inputs, target.outputs, is_table) &&
               maps(down, target.inputs, rank(), is_table) &&
               maps(up, rank(), target.outputs, false) &&
               (!scale.data || scale.width == target.outputs) &&
@@ -33,9 +34,10 @@ void Patch::finish(const Kernels& kernels, const float* low, int rows, float* y,
 
 Adapter::Adapter(std::vector<Patch> patches) : patches_(std::move(patches)) {
   for (size_t at = 0; at < patches_.size(); at++) {
-    const size_t index = patches_[at].target.index;
-    places_.resize(std::max(places_.size(), index + 1), -1);
-    places_[index] = at;
+    const size_t index = patches_[at].target.index, expert = patches_[at].target.expert;
+    places_.resize(std::max(places_.size(), index + 1));
+    places_[index].resize(std::max(places_[index].size(), expert + 1), -1);
+    places_[index][expert] = at;
   }
 }
 

@@ -1,5 +1,5 @@
 // A LoRA adapter as the kernels see it: a Patch for each module that it changes. linears.cpp
-// applies them to a batch whose rows have different adapters.
+// and experts.cpp apply them to a batch whose rows have different adapters.
 #pragma once
 
 #include <optional>
@@ -9,7 +9,7 @@
 namespace warmline {
 
 constexpr int kMaxRank = 1024;
-constexpr int kMaxModules = 1 << 20;
+constexpr int kMaxModules = 1 << 20, kMaxExperts = 4096;
 
 // Identifies a module that an adapter may target, with the shape that its patch must have.
 struct ModuleId {
@@ -18,6 +18,7 @@ struct ModuleId {
   int index;  // among the program's modules
   Kind kind;
   int inputs, outputs;  // an embedding's inputs are its rows
+  int expert = 0;       // each of a mixture's experts is a linear with a patch of its own
 
   bool operator==(const ModuleId&) const = default;
 };
@@ -44,13 +45,15 @@ class Adapter {
   explicit Adapter(std::vector<Patch> patches);
 
   const Patch* find(const ModuleId& target) const {
-    const int at = size_t(target.index) < places_.size() ? places_[target.index] : -1;
+    if (size_t(target.index) >= places_.size()) return nullptr;
+    const std::vector<int>& places = places_[target.index];
+    const int at = size_t(target.expert) < places.size() ? places[target.expert] : -1;
     return at >= 0 && patches_[at].target == target ? &patches_[at] : nullptr;
   }
 
  private:
   std::vector<Patch> patches_;
-  std::vector<int> places_;  // in `patches_`, by a target's index
+  std::vector<std::vector<int>> places_;  // in `patches_`, by a target's index and expert
 };
 
 inline const Patch* patch_of(const Batch::Row& row, const ModuleId& target) {

@@ -24,6 +24,7 @@ struct Linear {
 // The same for each of a row's chosen experts, whose outputs lie side by side. So do their inputs,
 // unless they share one.
 struct Experts {
+  int module;
   std::vector<Weights> weights;
   Input x;
   View<const uint8_t> quantized;

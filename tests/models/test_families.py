@@ -28,7 +28,7 @@ from checks import (
     table,
 )
 from families import config_of
-from tuning import reference_adapter, save_adapter
+from tuning import STACKS, is_mixture, reference_adapter, save_adapter
 from warmline import LLM
 from warmline.errors import InputError, LoadError
 from warmline.runtime.loader import ModelPlan
@@ -100,7 +100,8 @@ def test_every_feature_gives_the_bits_of_a_request_alone(family, precision, tmp_
     rng = random.Random(family.name)
     prompts, params = random_requests(rng, 8)
     names = [rng.choice([None, "tuned"]) for _ in prompts]
-    save_adapter(family, tmp_path / "tuned", target_modules=TARGETS)
+    stacks = STACKS if is_mixture(family) else None
+    save_adapter(family, tmp_path / "tuned", target_modules=TARGETS, target_parameters=stacks)
     shared = {"lora_modules": {"tuned": tmp_path / "tuned"}, "state_dir": tmp_path} | precision
     with LLM(family, **shared, **ALONE) as llm:
         alone = [*map(bits, llm.generate(prompts, params, names))]

@@ -4,11 +4,14 @@ import warnings
 
 import peft
 import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 from checks import reference_model
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 ENDS = ["embed_tokens", "lm_head", "q_proj"]
+STACKS = ["experts.gate_up_proj", "experts.up_proj", "experts.down_proj"]
 KINDS = {
     "plain": ("llama", {}),
     "all linears": ("llama", {"target_modules": "all-linear", "r": 37}),
@@ -49,6 +52,25 @@ def save_adapter(model, folder, seed=0, size=0.1, **settings):
                 if parameter.requires_grad:
                     parameter.add_(size * torch.randn_like(parameter))
         tuned.save_pretrained(folder)
+    return folder
+
+
+def is_mixture(model):
+    with safe_open(model / "model.safetensors", "np") as file:
+        return any(".experts." in name or ".input_linear." in name for name in list(file.keys()))
+
+
+def save_per_expert_adapter(model, folder, projections, rank=3):
+    """As peft saved them when transformers 4 had a module for each expert."""
+    peft.LoraConfig(r=rank, lora_alpha=12, target_modules=projections).save_pretrained(folder)
+    torch.manual_seed(0)
+    tensors = {}
+    for name, weight in load_file(model / "model.safetensors").items():
+        if (module := name.removesuffix(".weight")).rpartition(".")[2] in projections:
+            key, (outputs, inputs) = f"base_model.model.{module}", weight.shape
+            tensors[f"{key}.lora_A.weight"] = 0.1 * torch.randn(rank, inputs)
+            tensors[f"{key}.lora_B.weight"] = 0.1 * torch.randn(outputs, rank)
+    save_file(tensors, folder / "adapter_model.safetensors")
     return folder
 
 

@@ -1,15 +1,33 @@
 """What an adapter does to one module."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmline.program.ops import Embed, Module, Norm
+from warmline.program.ops import Embed, Experts, Linear, Module, Norm
 from warmline.weights.checkpoint import Checkpoint
 
 Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Expert(Linear):
+    """One expert of the `Experts` module named `of`. An adapter patches it as any other linear."""
+
+    of: str
+    index: int
+
+    @classmethod
+    def each_of(cls, module: Experts) -> list["Expert"]:
+        output = replace(module.output, width=module.weight.shape[0])
+        return [
+            cls((), output, module.name.replace("*", str(index)), weight, bias, module.name, index)
+            for index, (weight, bias) in enumerate(zip_longest(module.weights, module.biases))
+        ]
 
 
 @dataclass
@@ -38,6 +56,20 @@ class Patch:
             return True
         disturbs_bias = self.magnitude is not None or self.weight is not None
         return disturbs_bias and bool(self.module.bias) and not isinstance(self.module, Norm)
+
+    @property
+    def traced_name(self) -> str:
+        """Of the program's module that it changes."""
+        return self.module.of if isinstance(self.module, Expert) else self.module.name
+
+    def own_module(self, shards: Mapping[str, Module]) -> Module:
+        """One tensor-parallel rank's shard of the module, given that rank's modules by name."""
+        own = shards[self.traced_name]
+        if not isinstance(self.module, Expert):
+            return own
+        weight = replace(self.module.weight, shape=own.weight.shape, part=own.weight.part)
+        output = replace(own.output, width=weight.shape[0])
+        return replace(self.module, weight=weight, output=output)
 
     def matrices(self, own: Module) -> dict[str, Array]:
         """By field name, cut to `own`: one tensor-parallel rank's shard of the module."""

@@ -12,7 +12,7 @@ MAX_RANK = 1024
 _UNDERSTOOD = {
     *("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    "trainable_token_indices",
+    *("target_parameters", "trainable_token_indices"),
 }
 # These matter only in training, or decide which tensors are saved, and the tensors show that.
 _WITHOUT_EFFECT = {
@@ -56,6 +56,8 @@ class PeftConfig:
     def targets(self, module: str) -> bool:
         """Whether peft would apply the module's LoRA. A config may be narrowed after training."""
         get = self._fields.get
+        if self.targets_parameter(module):
+            return True
         try:
             if _matches(get("exclude_modules"), module):
                 return False
@@ -68,6 +70,13 @@ class PeftConfig:
             return is_named or (_matches(targets, module) and self._is_in_chosen_layer(module))
         except (re.error, TypeError) as error:
             raise LoadError(f"its target_modules or layers can't be read: {error}") from error
+
+    def targets_parameter(self, name: str) -> bool:
+        """Experts and routers are not nn.Linear modules, so peft reaches their parameters."""
+        names = self._fields.get("target_parameters") or []
+        if not isinstance(names, list):
+            raise LoadError("its target_parameters must be a list of names")
+        return _matches(names, name)
 
     def trained_tokens(self, module: str, vocabulary: int) -> list[int]:
         """The ids of the rows that were saved for this embedding or head."""

@@ -3,8 +3,9 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +13,12 @@ import numpy as np
 from warmline.errors import LoadError
 from warmline.lora.adapter import Adapter
 from warmline.lora.files import find_adapter, read_gguf_file, read_peft_folder
-from warmline.lora.patch import Array, Patch, row_runs
+from warmline.lora.patch import Array, Expert, Patch, row_runs
 from warmline.lora.peft_config import PeftConfig
+from warmline.lora.stacked_experts import unstack
 from warmline.lora.trained_tokens import replace_rows
 from warmline.models.family import Config
-from warmline.program.ops import Embed, Linear, Module, Norm
+from warmline.program.ops import Embed, Experts, Linear, Module, Norm
 from warmline.program.program import Program
 from warmline.weights.checkpoint import Checkpoint
 from warmline.weights.sources.selection import ADAPTER_CONFIG
@@ -41,6 +43,7 @@ _ROLES = {
     "bias": "bias",
 }
 _KEY = re.compile(rf"(.+?)\.({'|'.join(map(re.escape, _ROLES))})")
+_STACKED_KEY = re.compile(r"(.+\.experts)(?:\.base_layer)*\.(lora_[AB]\.weight)")
 # What peft and composite models add to a checkpoint's names.
 _WRAPPING = re.compile(
     r"^base_model\.model\.|(language|text)_model\.|\.(default|modules_to_save|token_adapter)\b"
@@ -68,10 +71,34 @@ class AdapterReader:
         self, program: Program, checkpoint: Checkpoint, base_prefix: str, base_config: Config
     ) -> None:
         self._program, self._checkpoint, self._base_config = program, checkpoint, base_config
-        self._modules = [m for m in program.modules if isinstance(m, Embed | Linear | Norm)]
-        plain = {_WRAPPING.sub("", module.name): module for module in self._modules}
-        self._named = {name.removeprefix(base_prefix): m for name, m in plain.items()} | plain
-        self._named |= {module.name: module for module in self._modules}
+        self._base_prefix = base_prefix
+
+    @cached_property
+    def _modules(self) -> list[Module]:
+        """Listed only once there is an adapter: a mixture has tens of thousands."""
+        modules: list[Module] = []
+        for module in self._program.modules:
+            if isinstance(module, Experts):
+                modules += Expert.each_of(module)
+            elif isinstance(module, Embed | Linear | Norm):
+                modules.append(module)
+        return modules
+
+    @cached_property
+    def _named(self) -> dict[str, Module]:
+        plain = {_plain(module.name): module for module in self._modules}
+        short = {name.removeprefix(self._base_prefix): module for name, module in plain.items()}
+        return short | plain | {module.name: module for module in self._modules}
+
+    @cached_property
+    def _mixtures(self) -> dict[str, list[Experts]]:
+        """Each layer's projections, by the plain name of what holds its experts."""
+        mixtures = defaultdict(list)
+        for module in self._program.modules:
+            if isinstance(module, Experts):
+                name = _plain(module.name).partition(".*")[0]
+                mixtures[name.removeprefix(self._base_prefix)].append(module)
+        return mixtures
 
     def read_again(self, adapter: Adapter) -> list[Patch]:
         """For a LoRA slot, perhaps on another host than the one that registered it."""
@@ -87,7 +114,7 @@ class AdapterReader:
         else:
             saved = read_gguf_file(path, known, self._program, self._base_config)
         config = PeftConfig(saved.fields)
-        parts, trained_as = self._sort_by_module(saved.tensors, is_checked=known is not None)
+        parts, trained_as = self._sort_by_module(saved.tensors, config, known is not None)
         if not parts:
             raise LoadError(f"{path} has no tensors")
         adapted = [name for name in parts if "down" in parts[name]]
@@ -113,7 +140,7 @@ class AdapterReader:
         return AdapterContents(config, patches, max(ranks, default=0), saved.digest, saved.checksum)
 
     def _sort_by_module(
-        self, tensors: Mapping[str, Array], is_checked: bool
+        self, tensors: Mapping[str, Array], config: PeftConfig, is_checked: bool
     ) -> tuple[_Parts, dict[str, str]]:
         """Also each module's name in training, which the config's patterns go by."""
         parts: _Parts = defaultdict(dict)
@@ -123,15 +150,14 @@ class AdapterReader:
         for key, values in tensors.items():
             if _FOR_TRAINING.search(key) or _OTHER_MODALITIES.search(key):
                 continue
-            module, role = self._place(key)
-            if role in ("down", "token_rows"):
-                name = key.removeprefix("base_model.model.")
-                trained_as[module.name] = re.split(r"\.lora_|\.token_adapter", name)[0]
             if not is_checked and not np.isfinite(values).all():
                 raise LoadError(f"{key} has values that are not finite")
-            first = parts[module.name].setdefault(role, values)
-            if first is not values and not np.array_equal(first, values):
-                raise LoadError(f"{key} is there twice, with different values")
+            for module, role, part, name in self._place(key, values, config):
+                if role in ("down", "token_rows"):
+                    trained_as[module] = name
+                first = parts[module].setdefault(role, part)
+                if first is not part and not np.array_equal(first, part):
+                    raise LoadError(f"{key} is there twice, with different values")
         return parts, trained_as
 
     def _take_trained_tokens(
@@ -151,11 +177,22 @@ class AdapterReader:
                     tokens.setdefault(other.name, (ids, rows))
         return tokens
 
-    def _place(self, key: str) -> tuple[Module, str]:
-        match = _KEY.fullmatch(_WRAPPING.sub("", key))
+    def _place(
+        self, key: str, values: Array, config: PeftConfig
+    ) -> Iterator[tuple[str, str, Array, str]]:
+        """Yields a module's name, a role, the values for it, and the module's name in training."""
+        plain, trained = _plain(key), key.removeprefix("base_model.model.")
+        stacked = _STACKED_KEY.fullmatch(plain.removeprefix(self._base_prefix))
+        if stacked and stacked[1] in self._mixtures:
+            for module, part, name in unstack(trained, values, self._mixtures[stacked[1]], config):
+                yield module, _ROLES[stacked[2]], part, name
+            return
+        match = _KEY.fullmatch(plain)
         if not match or match[1] not in self._named:
             raise LoadError(f"{key:.200} matches no module; is it for another base model?")
-        return self._named[match[1]], _ROLES[match[2]]
+        name = re.split(r"\.lora_|\.token_adapter", trained)[0]
+        name += ".weight" if config.targets_parameter(f"{name}.weight") else ""
+        yield self._named[match[1]].name, _ROLES[match[2]], values, name
 
     def _share_base_weights(self, parts: _Parts) -> None:
         """peft loads these into the base model, where a tied module sees them too."""
@@ -193,8 +230,16 @@ class AdapterReader:
             # peft saves whole embeddings beside any adapter that touches them, changed or not.
             read = self._checkpoint.read
             if not all(np.array_equal(weight[r], read(tensor, r)) for r in row_runs(module)):
+                if isinstance(module, Expert):
+                    raise LoadError(f"it replaces the expert {module.name}; merge it instead")
                 parts["weight"] = weight
         return parts
+
+
+def _plain(name: str) -> str:
+    """The same for every name that a module has. transformers 5 renamed some."""
+    name = _WRAPPING.sub("", name).replace(".block_sparse_moe.", ".mlp.")
+    return name.replace(".router.layer", ".router").replace("backbone.", "model.")
 
 
 def _check_shape(name: str, values: Array, expected: tuple[int, ...] | None) -> None:

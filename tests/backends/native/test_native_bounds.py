@@ -99,7 +99,7 @@ class Arguments:
         rank, order = self.size(), -1 if kind == Kind.embed else 1
         shapes = [(inputs, outputs)[::order], (inputs, rank)[::order], (rank, outputs)]
         parts = [self.weights(*shape, self.choice(FLOATS)) for shape in shapes]
-        target = native.ModuleId(self.number(len(self.patches)), kind, inputs, outputs)
+        target = native.ModuleId(self.number(len(self.patches)), kind, inputs, outputs, 0)
         self.patches.append(
             native.Patch(target, *parts, self.vector(outputs, True), self.vector(outputs, True))
         )
@@ -175,7 +175,7 @@ def experts(a, n, k):
     format, outputs, inputs = a.choice(list(Format)), a.size(), a.choice([1, k])
     weights = [a.weights(n, outputs, format) for _ in range(3)]
     quantized = a.each(inputs * native.quantized_row_bytes(n), np.uint8)
-    projection = native.Experts(weights, a.each(inputs * n), quantized, a.each(k * outputs))
+    projection = native.Experts(0, weights, a.each(inputs * n), quantized, a.each(k * outputs))
     return Stage.experts(a.each(2 * k), [projection])
 
 

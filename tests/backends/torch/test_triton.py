@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import tiny
-from tuning import save_adapter
+from tuning import STACKS, is_mixture, save_adapter
 from warmline import LLM, SamplingParams
 from warmline.backends.torch import reference_kernels
 
@@ -62,6 +62,7 @@ def run_steps(monkeypatch, model, tmp_path, stand_in, **options):
             r=rank,
             use_dora=name == "b",
             target_modules=r".*\.(o_proj|c_fc)",
+            target_parameters=STACKS if name == "a" and is_mixture(model) else None,
         )
     adapters = {name: tmp_path / name for name in "ab"}
     prompts = [tiny.random_tokens(random.Random(length), length) for length in (47, 3, 1)]

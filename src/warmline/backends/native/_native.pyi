@@ -62,7 +62,7 @@ class Linear:
 
 class Experts:
     def __init__(
-        self, weights: list[Weights], x: _Array, quantized: _Array | None, y: _Array
+        self, module: int, weights: list[Weights], x: _Array, quantized: _Array | None, y: _Array
     ) -> None: ...
 
 class State:
@@ -74,7 +74,9 @@ class Kind(enum.Enum):
     norm = ...
 
 class ModuleId:
-    def __init__(self, index: int, kind: Kind, inputs: int, outputs: int, /) -> None: ...
+    def __init__(
+        self, index: int, kind: Kind, inputs: int, outputs: int, expert: int, /
+    ) -> None: ...
 
 class Patch:
     def __init__(

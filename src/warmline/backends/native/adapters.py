@@ -9,7 +9,7 @@ from warmline.backends.native import _native
 from warmline.backends.native._native import PANEL, Kind
 from warmline.backends.native.formats import WeightLayout
 from warmline.backends.native.packing import fill_panels
-from warmline.lora.patch import Patch, own_rows
+from warmline.lora.patch import Expert, Patch, own_rows
 from warmline.program.ops import Embed, Linear, Module
 from warmline.weights.checkpoint import Checkpoint
 
@@ -19,6 +19,8 @@ class AdapterLayout:
 
     def __init__(self, patches: list[Patch], weights: WeightLayout) -> None:
         self._patches, self._weights = patches, weights
+        shards = {module.name: module for module in weights.modules}
+        self._shards = {patch.module.name: patch.own_module(shards) for patch in patches}
         self.arrays: Layout[tuple[str, str]] = Layout()
         for patch in patches:
             name, element = patch.module.name, np.dtype(self._dtype(patch)).itemsize
@@ -53,7 +55,7 @@ class AdapterLayout:
             }
             patches.append(
                 _native.Patch(
-                    _module_id(self._own(patch), self._weights.index_of[name]),
+                    _module_id(self._own(patch), self._weights.index_of[patch.traced_name]),
                     weights.get("weight"),
                     weights.get("down"),
                     weights.get("up"),
@@ -64,18 +66,19 @@ class AdapterLayout:
         return _native.Adapter(patches)
 
     def _own(self, patch: Patch) -> Module:
-        return self._weights.modules[self._weights.index_of[patch.module.name]]
+        return self._shards[patch.module.name]
 
     def _matrices(self, patch: Patch) -> dict[str, Array]:
         return patch.matrices(self._own(patch))
 
     def _dtype(self, patch: Patch) -> str:
-        return "float32" if self._weights.plan[patch.module.name] == "float32" else "bfloat16"
+        return "float32" if self._weights.plan[patch.traced_name] == "float32" else "bfloat16"
 
 
 def _module_id(module: Module, index: int) -> _native.ModuleId:
     width = module.channels
     if isinstance(module, Embed):
-        return _native.ModuleId(index, Kind.embed, module.weight.shape[0], width)
+        return _native.ModuleId(index, Kind.embed, module.weight.shape[0], width, 0)
     kind = Kind.linear if isinstance(module, Linear) else Kind.norm
-    return _native.ModuleId(index, kind, module.weight.shape[-1], width)
+    expert = module.index if isinstance(module, Expert) else 0
+    return _native.ModuleId(index, kind, module.weight.shape[-1], width, expert)

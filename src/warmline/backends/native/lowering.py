@@ -93,7 +93,9 @@ class Lowering:
 
     def _experts(self, op: ops.Experts) -> _native.Experts:
         x, y = self.buffers[op.inputs[0]], self.buffers[op.output]
-        return _native.Experts(self.weights.matrices(op), x, self._quantized(op), y)
+        return _native.Experts(
+            self._index(op), self.weights.matrices(op), x, self._quantized(op), y
+        )
 
     def _quantized(self, op: ops.Module) -> Array | None:
         is_quantized = self.weights.of(op).scales(op) is not None

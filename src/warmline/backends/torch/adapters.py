@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from warmline.engine.step import NO_ADAPTER
-from warmline.lora.patch import Patch, own_rows
+from warmline.lora.patch import Expert, Patch, own_rows
 from warmline.program.ops import Linear
 from warmline.weights.network import Network
 
@@ -45,21 +46,26 @@ def _dtype(network: Network, module: str) -> torch.dtype:
 
 
 def patch_bytes(patches: list[Patch], network: Network) -> int:
-    own = {module.name: module for module in network.modules}
+    shards = {module.name: module for module in network.modules}
     return sum(
-        matrix.size * _dtype(network, name).itemsize + 4 * own[name].channels
-        for name, patch in ((patch.module.name, patch) for patch in patches)
-        for matrix in patch.matrices(own[name]).values()
+        matrix.size * _dtype(network, patch.traced_name).itemsize + 4 * own.channels
+        for patch, own in ((patch, patch.own_module(shards)) for patch in patches)
+        for matrix in patch.matrices(own).values()
     )
 
 
 class AdapterBank:
-    """The adapter in each LoRA slot. `directory` is [module][slot][5], for the LoRA kernels."""
+    """The adapter in each LoRA slot.
+
+    `directory` is [module][slot][5], for the LoRA kernels. Each expert counts as a module, so from
+    an `Experts` module's `index_of`, entry number `expert * slots + slot` is that expert's.
+    """
 
     def __init__(self, network: Network, slots: int, device: torch.device) -> None:
         self._network, self._own = network, {module.name: module for module in network.modules}
-        self.index_of = {name: index for index, name in enumerate(self._own)}
-        self.directory = torch.zeros((len(self._own), slots, 5), dtype=torch.int64, device=device)
+        *firsts, count = accumulate((len(m.weights) for m in self._own.values()), initial=0)
+        self.index_of, self.slots = dict(zip(self._own, firsts, strict=True)), slots
+        self.directory = torch.zeros((count, slots, 5), dtype=torch.int64, device=device)
         self.patches: dict[int, dict[str, DevicePatch]] = {}
         self.in_step: list[int] = []
         self._scopes: dict[int, LoraScope] = {}
@@ -70,11 +76,12 @@ class AdapterBank:
 
     def load(self, slot: int, patches: list[Patch]) -> None:
         residents, device = {}, self.directory.device
+        entries = [DevicePatch().entry()] * len(self.directory)
         for patch in patches:
-            own = self._own[patch.module.name]
+            own = patch.own_module(self._own)
             matrices = {
                 role: torch.tensor(matrix, device=device)
-                .to(_dtype(self._network, own.name))
+                .to(_dtype(self._network, patch.traced_name))
                 .contiguous()
                 for role, matrix in patch.matrices(own).items()
             }
@@ -89,11 +96,11 @@ class AdapterBank:
                     if v is not None
                 },
             )
+            expert = own.index if isinstance(own, Expert) else 0
+            entries[self.index_of[patch.traced_name] + expert] = residents[own.name].entry()
         is_plain = all(isinstance(p.module, Linear) and p.weight is None for p in patches)
         self.patches[slot], self._scopes[slot] = residents, "linears" if is_plain else "more"
-        self.directory[:, slot] = torch.tensor(
-            [residents.get(name, DevicePatch()).entry() for name in self._own]
-        )
+        self.directory[:, slot] = torch.tensor(entries)
 
     def drop(self, slot: int) -> None:
         self.patches.pop(slot, None)

@@ -99,13 +99,7 @@ class Interpreter:
             case ops.Vector():
                 return weight.values.expand(len(rows.slot), -1)
             case ops.Experts():
-                slots = x[0].unflatten(1, (-1, op.weight.shape[1])).expand(-1, op.slots, -1)
-                chosen = x[1][:, : op.slots].long()
-                if weight.quantized:
-                    y = kernels.quantized_linear(_narrowed(slots), weight.quantized, chosen)
-                else:
-                    y = kernels.experts(slots, chosen, weight)
-                return y if weight.bias is None else y + weight.bias[chosen].flatten(1)
+                return self._experts(op, x[0], x[1], rows, scope)
             case ops.Norm():
                 y = kernels.norm(x[0], weight.values, weight.bias, op.centre, op.epsilon)
                 for patch, uses_patch in self._patches(op, rows, scope):
@@ -135,6 +129,23 @@ class Interpreter:
                 y = torch.where(uses_patch, self._matmul(x[0], Weight(patch.weight[None])), y)
         if scope != "nothing":
             kernels.add_lora(x[0], y, self._bank, op.name, rows.slot)
+        return y
+
+    def _experts(
+        self, op: ops.Experts, x: Tensor, route: Tensor, rows: Rows, scope: LoraScope
+    ) -> Tensor:
+        weight, chosen = self._weights[op.name], route[:, : op.slots].long()
+        x = x.unflatten(1, (-1, op.weight.shape[1])).expand(-1, op.slots, -1)
+        if weight.quantized:
+            y = self._kernels.quantized_linear(_narrowed(x), weight.quantized, chosen)
+        else:
+            y = self._kernels.experts(x, chosen, weight)
+        y = y if weight.bias is None else y + weight.bias[chosen].flatten(1)
+        if scope != "nothing":
+            slot = rows.slot[:, None]
+            entries = torch.where(slot < 0, slot, chosen * self._bank.slots + slot)
+            by_choice = x.flatten(0, 1), y.view(chosen.numel(), -1)
+            self._kernels.add_lora(*by_choice, self._bank, op.name, entries.to(slot.dtype).ravel())
         return y
 
     def _patches(

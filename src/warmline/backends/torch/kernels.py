@@ -215,7 +215,7 @@ def experts(x: Tensor, chosen: Tensor, weight: Weight) -> Tensor:
 
 
 def add_lora(x: Tensor, y: Tensor, bank: AdapterBank, module: str, slots: Tensor) -> None:
-    directory, like = bank.directory[bank.index_of[module]], bank.example(module)
+    directory, like = bank.directory[bank.index_of[module] :], bank.example(module)
     low = x.new_empty((len(x), MAX_RANK))
     sources.lora_shrink[(len(x), 4)](
         x.contiguous(), low, directory, slots, like, x.shape[1], MAX_RANK, 4, 512

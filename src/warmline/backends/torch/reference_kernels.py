@@ -155,10 +155,14 @@ def experts(x: Tensor, chosen: Tensor, weight: Weight) -> Tensor:
 
 
 def add_lora(x: Tensor, y: Tensor, bank: AdapterBank, module: str, slots: Tensor) -> None:
-    """Adds to each row of y the LoRA update of that row's own adapter, in place."""
-    for slot in bank.in_step:
-        if patch := bank.patches[slot].get(module):
-            own = slots == slot
+    """Adds to each row of y the LoRA update of that row's own adapter, in place.
+
+    For experts, `slots` has each row's entry in the bank's directory, which also names its expert.
+    """
+    for entry in slots[slots >= 0].unique().tolist():
+        expert, slot = divmod(entry, bank.slots)
+        if patch := bank.patches[slot].get(module.replace("*", str(expert))):
+            own = slots == entry
             y[own] = patch.finish(
                 y[own], None if patch.down is None else x[own] @ patch.down.float().T
             )
