@@ -1,6 +1,7 @@
 """The model families, one file each, by their `model_type`."""
 
 from dataclasses import replace
+from difflib import get_close_matches
 from types import MappingProxyType
 
 from warmline.models import (
@@ -87,8 +88,16 @@ def read_family(config: Config) -> tuple[Family, Config]:
         )
     family = FAMILIES.get(str(text.get("model_type")))
     if family is None:
+        nearest = _nearest(str(text.get("model_type"))[:80])
         raise text.refuse(
-            "model_type", f"choose a model of a supported architecture: {', '.join(FAMILIES)}"
+            "model_type",
+            f"that architecture is not supported. The nearest is {nearest}, of: "
+            + ", ".join(FAMILIES),
         )
     family.check(text)
     return family, replace(text, fields={**family.defaults, **text.fields})
+
+
+def _nearest(model_type: str) -> str:
+    names = {name.removesuffix("_text"): name for name in FAMILIES}
+    return names[get_close_matches(model_type.removesuffix("_text"), names, 1, cutoff=0)[0]]
