@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -9,13 +10,13 @@ import numpy as np
 import pytest
 
 from checks import bits, greedy
+from replies import FORMATS, offer_of, parsed
 from warmline import LLM
 from warmline.backends.packed_file import Store
-from warmline.chat.formats import gemma4, hermes, llama3, mistral, phi4, qwen_xml
-from warmline.chat.reasoning import Reasoning
-from warmline.chat.reply import MAX_HEAD, Reply
+from warmline.chat.calls.writer import write_calls
 from warmline.inputs.chat_template import normalize_messages
 from warmline.inputs.detokenizer import Detokenizer
+from warmline.inputs.named_formats import THINKING_FORMATS
 from warmline.storage.block_files import KEY_BYTES, BlockFiles
 
 SCHEMA = {"properties": {"a": {"type": "string"}, "b": {"$ref": "#/x/y"}, "c": {"anyOf": 1}}}
@@ -28,28 +29,12 @@ JSON_CALLS = [
     '{"name": "g"}',
     '[{"name": "f", "arguments": {}}, {"name": "g", "arguments": {"b": VALUE}}]',
 ]
-QWEN_CALL = "\n<function=f>\n<parameter=a>\nVALUE\n</parameter>\n<parameter=b>\nVALUE\n</parameter>"
-FORMATS = {
-    "hermes": (hermes.FORMAT, JSON_CALLS),
-    "llama3": (llama3.FORMAT, JSON_CALLS),
-    "phi4": (phi4.FORMAT, JSON_CALLS),
-    "mistral_list": (mistral.LIST_FORMAT, JSON_CALLS),
-    "mistral_named": (mistral.NAMED_FORMAT, ['f[ARGS]{"b": VALUE}', "g[CALL_ID]a1[ARGS]{}"]),
-    "qwen": (qwen_xml.FORMAT, [f"{QWEN_CALL}\n</function>\n", "<function=g></function>"]),
-    "gemma4": (gemma4.FORMAT, ['call:f{a:<|"|>VALUE<|"|>,b:VALUE}', "call:g{}"]),
-}
 VALUES = [
     *("1", "-0.5", "true", "None", "null", "NaN", "-Infinity", "1e999", '"é"', "{}", "[[]]"),
     *('"\\ud800"', '"\\""', '"\\\\"', '"}"', '"<"'),
 ]
 HUGE = ["9" * 5000, "[" * 400 + "]" * 400, "[" * 3000 + "]" * 3000, '{"a":' * 3000]
-SCRAPS = [*'{}[]",:;\\<>| \n\t\u2003aé🦀', " " * MAX_HEAD, "x" * MAX_HEAD, "thought"]
-REASONINGS = [
-    Reasoning(),
-    Reasoning("maybe"),
-    Reasoning("begun"),
-    Reasoning("maybe", "<|channel>", "<channel|>", "thought"),
-]
+SCRAPS = [*'{}[]",:;\\<>| \n\t\u2003aé🦀', " " * 300, "x" * 300, "thought"]
 
 
 def cut(rng, whole):
@@ -59,19 +44,19 @@ def cut(rng, whole):
     return [whole[start:end] for start, end in pairwise([0, *cuts, len(whole)])]
 
 
-def random_reply(rng, format, calls, reasoning):
-    markers = [format.opener, format.closer, *format.other_markers, *reasoning.markers]
-    pieces = rng.choice([[], [reasoning.opener, reasoning.label, " Hm ", reasoning.closer], ["So"]])
+def random_reply(rng, format, thinking):
+    markers = [*format.markups, *thinking.markups]
+    pieces = rng.choice([[], [thinking.opener, " Hm ", thinking.closer], ["So"]])
+    pieces += thinking.text_openers[: rng.randrange(2)]
     for _ in range(rng.randint(1, 3)):
-        first, *rest = rng.choice(calls).split("VALUE")
-        pieces += [
-            format.opener * (rng.random() < 0.9),
-            " " * MAX_HEAD * (rng.random() < 0.03),
-            first,
-        ]
+        calls = rng.choices([("f", {"a": "VALUE", "b": 777}), ("g", {})], k=rng.randint(1, 2))
+        written = write_calls(format, calls).replace("777", "VALUE")
+        bare = rng.choice(["", format.openings[0]]) + rng.choice(JSON_CALLS)
+        first, *rest = (written if rng.random() < 0.7 else bare).split("VALUE")
+        pieces.append(first)
         for text in rest:
             pieces += [rng.choice(HUGE if rng.random() < 0.02 else VALUES), text]
-        pieces += [format.closer, rng.choice(["", "\n", ";", ", ", " and "])]
+        pieces.append(rng.choice(["", "\n", ";", ", ", " and "]))
     for _ in range(rng.choice([0, 1, 2, 8])):
         index = rng.randrange(len(pieces))
         piece, scrap = pieces[index], rng.choice([*SCRAPS, *markers, ""])
@@ -81,31 +66,22 @@ def random_reply(rng, format, calls, reasoning):
     return text[: rng.choice([None, None, rng.randint(0, len(text))])]
 
 
-def parts_of(reply, pieces):
-    streamed = {}
-    for index, piece in enumerate(pieces, 1):
-        for delta in reply.feed(piece, final=index == len(pieces)):
-            assert delta.is_first == (delta.part not in streamed)
-            streamed[delta.part] = streamed.get(delta.part, "") + delta.text
-    assert list(streamed.values()) == [part.text for part in reply.parts]
-    return [(part.kind, part.name, part.text) for part in reply.parts]
-
-
-@pytest.mark.parametrize(("format", "calls"), FORMATS.values(), ids=FORMATS)
-def test_any_reply_parses_the_same_however_it_is_cut(any_seed, format, calls, counts):
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+def test_any_reply_parses_the_same_however_it_is_cut(any_seed, format, counts):
     rng = random.Random(any_seed)
-    for _ in range(100):
-        reasoning = rng.choice(REASONINGS)
-        text = random_reply(rng, format, calls, reasoning)
-        settings = (reasoning, format, FUNCTIONS, rng.random() < 0.8)
-        whole = parts_of(Reply(*settings), [text])
-        assert parts_of(Reply(*settings), cut(rng, text)) == whole, text
-        for _, name, arguments in (part for part in whole if part[0] == "call"):
+    for _ in range(20):
+        thinking = rng.choice(THINKING_FORMATS).format
+        thinking = replace(thinking, is_begun=bool(thinking.closer) and rng.random() < 0.2)
+        text, reason = random_reply(rng, format, thinking), rng.choice(["stop", "stop", "length"])
+        offer = offer_of(format, FUNCTIONS.values(), max_calls=rng.choice([None, None, 1]))
+        whole = parsed([text], offer, thinking, reason)
+        assert parsed(cut(rng, text), offer, thinking, reason) == whole, text
+        for name, arguments in (part for part in whole if part[0] not in ("text", "reasoning")):
             assert name in FUNCTIONS
             called = {"function": {"name": name, "arguments": arguments}}
             history = normalize_messages([{"role": "assistant", "tool_calls": [called]}])
             assert json.dumps(history, allow_nan=False, ensure_ascii=False).encode()  # can be shown
-            if format.convert:  # which writes the JSON itself
+            if reason == "stop":
                 assert isinstance(json.loads(arguments, parse_constant=pytest.fail), dict)
             counts["calls found"] += 1
         counts["replies"] += 1

@@ -1,7 +1,6 @@
 """Grammars, tool calls and reasoning."""
 
 import json
-import random
 import re
 
 import pytest
@@ -12,9 +11,6 @@ from checks import bits, greedy
 from serving import reply_to, saying
 from warmline import LLM, InputError, SamplingParams, StructuredOutputsParams
 from warmline.chat.conversation import Chat
-from warmline.chat.formats import hermes, llama3, mistral
-from warmline.chat.reasoning import Reasoning
-from warmline.chat.reply import Reply
 from warmline.chat.turn import Turn
 from warmline.inputs import grammar
 
@@ -29,7 +25,6 @@ TOOLS = [
     {"type": "function", "function": {"name": "now"}},
 ]
 ASKED = [{"role": "user", "content": "Hi"}]
-TRICKY = '{"a": "}\\"</tool_call>\\\\", "b": {"c": [1]}}'
 
 
 def constrained(seed=0, **wanted):
@@ -160,68 +155,6 @@ def test_a_forced_call_in_each_format(folder, sign, markers):
         assert (call.name, call.text) == ("now", "{}")
 
 
-@pytest.mark.parametrize(
-    ("format", "text", "expected"),
-    [
-        (
-            hermes.FORMAT,
-            f'<think>\nhm\n</think>\n\nOK <\n<tool_call>\n{{"name": "f", "arguments": {TRICKY}}}\n'
-            '</tool_call>\n<tool_call>{"arguments": {"x": 1}, "name": "g"}</tool_call> Done ',
-            [
-                ("reasoning", "hm"),
-                ("text", "OK <"),
-                ("f", TRICKY),
-                ("g", '{"x": 1}'),
-                ("text", "Done "),
-            ],
-        ),
-        (
-            hermes.FORMAT,
-            '<tool_call>[{"name": "f"}, {"name": "g"}]</tool_call>',
-            [("f", "{}"), ("g", "{}")],
-        ),
-        (hermes.FORMAT, '<tool_call>{"name": "f", "arguments": {"a": "cu', [("f", '{"a": "cu')]),
-        (
-            hermes.FORMAT,
-            '<tool_call>{"name": "f", "arguments": {"a": 1</tool_call> b',
-            [("f", '{"a": 1'), ("text", "b")],
-        ),
-        (
-            llama3.FORMAT,
-            '{"name": "x", "parameters": {}}',
-            [("text", '{"name": "x", "parameters": {}}')],
-        ),
-        (hermes.FORMAT, "<tool_call>no call", [("text", "<tool_call>no call")]),
-        (llama3.FORMAT, f'{{"name": "f", "parameters": {TRICKY}}}', [("f", TRICKY)]),
-        (llama3.FORMAT, '<|python_tag|>{"name": "f", "parameters": {}}', [("f", "{}")]),
-        (llama3.FORMAT, '{"name": "Ada", "age": 3} ok', [("text", '{"name": "Ada", "age": 3} ok')]),
-        (llama3.FORMAT, '{"name": "Ada"}', [("text", '{"name": "Ada"}')]),
-        (
-            mistral.LIST_FORMAT,
-            '[TOOL_CALLS][{"name": "f", "arguments": {}, "id": "a"},'
-            ' {"name": "g", "arguments": {}}]',
-            [("f", "{}"), ("g", "{}")],
-        ),
-        (
-            mistral.NAMED_FORMAT,
-            f"So[TOOL_CALLS]f[ARGS]{TRICKY}[TOOL_CALLS]g[CALL_ID]abcdefghi[ARGS]{{}}",
-            [("text", "So"), ("f", TRICKY), ("g", "{}")],
-        ),
-        (None, " <thin ice ", [("text", " <thin ice ")]),
-    ],
-)
-def test_a_reply_parses_the_same_however_it_is_cut(format, text, expected):
-    rng = random.Random(0)
-    for size in (1, 3, 10, 1000):
-        reply, streamed, at = Reply(Reasoning("maybe"), format, {"f": {}, "g": {}}), {}, 0
-        while at < len(text):
-            start, at = at, at + rng.randint(1, size)
-            for delta in reply.feed(text[start:at], final=at >= len(text)):
-                streamed[delta.part] = streamed.get(delta.part, "") + delta.text
-        assert [(part.name or part.kind, said) for part, said in streamed.items()] == expected
-        assert [part.text for part in reply.parts] == list(streamed.values())
-
-
 def test_a_system_message_stays_in_place(folder):
     messages = [
         {"role": role, "content": content}
@@ -261,24 +194,6 @@ def test_tool_choice_binds_and_keeps_the_prompt(folder):
         assert (text[:10], "<tool_call>" in text) == ("<tool_call", False)
         chats = [Chat(messages=ASKED, tools=TOOLS, tool_choice=c) for c in ("auto", "none")]
         assert len({Turn(llm._loaded, chat, capped).request.prompt for chat in chats}) == 1
-
-
-def test_a_history_is_put_as_the_template_needs_it():
-    calls = [{"id": f"call_number_{index}"} for index in range(2)]
-    results = [{"role": "tool", "tool_call_id": call["id"]} for call in calls]
-    history = [{"role": "assistant", "tool_calls": calls}, *results, *ASKED]
-    split = llama3.FORMAT.adapt(history)
-    assert [m.get("tool_calls") or m for m in split] == [
-        calls[:1],
-        results[0],
-        calls[1:],
-        results[1],
-        *ASKED,
-    ]
-    called, *answered, _ = mistral.LIST_FORMAT.adapt(history)
-    ids = [call["id"] for call in called["tool_calls"]]
-    assert ids == [m["tool_call_id"] for m in answered]
-    assert {len(id) for id in ids} == {9}
 
 
 def test_a_begun_reply_is_rendered_as_in_transformers(folder):

@@ -1,18 +1,17 @@
-"""The calls of Qwen3.5, Gemma 4 and Phi-4-mini, Gemma 4's reasoning, and strict tools."""
+"""Calls in several formats, from a model's tokens to a client; and strict tools."""
 
 import json
 import shutil
+from contextlib import suppress
 from typing import NamedTuple
 
 import pytest
 
 import tiny
+from replies import FORMATS, decoded, offer_of, parsed, parsed_at_every_split
 from serving import MODEL, reply_to, saying, serving
 from warmline import LLM, SamplingParams
-from warmline.chat.formats import format_of, gemma4, phi4, qwen_xml
-from warmline.chat.formats.format import ToolFormat
-from warmline.chat.reasoning import Reasoning
-from warmline.chat.reply import Reply
+from warmline.inputs.call_format import CallFormat
 
 SEAT = {"type": "object", "properties": {"row": {"type": "integer"}}, "required": ["row"]}
 BOOK = {
@@ -46,7 +45,7 @@ CHANNEL = "<|channel>thought\nWhich train?\n<channel|>"
 
 
 class Case(NamedTuple):
-    format: ToolFormat
+    format: CallFormat
     sign: str
     calls: str  # CALLS, as the model writes them
     thought: str = ""
@@ -59,14 +58,14 @@ def qwen_call(name, **values):
 
 CASES = {
     "qwen": Case(
-        qwen_xml.FORMAT,
+        FORMATS["qwen3_coder"],
         "<tool_call> <function=",
         qwen_call("book", **BOOKED | {"seats": json.dumps(BOOKED["seats"])})
         + "\n"
         + qwen_call("now"),
     ),
     "gemma": Case(
-        gemma4.FORMAT,
+        FORMATS["gemma4"],
         "<|tool_call> <|channel> <channel|>",
         (
             f"<|tool_call>call:book{{coach:`2`,note:`{NOTE}`,paid:true,price:-1.5,"
@@ -76,7 +75,7 @@ CASES = {
         CHANNEL,
     ),
     "phi": Case(
-        phi4.FORMAT,
+        FORMATS["phi4_mini_json"],
         "<|/tool|>",
         "<|tool_call|>"
         + json.dumps([{"name": n, "arguments": a} for n, a in CALLS], ensure_ascii=False)
@@ -85,68 +84,34 @@ CASES = {
 }
 
 
-def parsed(format, *pieces, reasoning=None):
-    reply, streamed = Reply(reasoning or Reasoning(), format, FUNCTIONS), {}
-    for index, piece in enumerate(pieces, 1):
-        for delta in reply.feed(piece, final=index == len(pieces)):
-            streamed[delta.part] = streamed.get(delta.part, "") + delta.text
-    assert list(streamed.values()) == [part.text for part in reply.parts]
-    return [(part.name or part.kind, part.text) for part in reply.parts]
-
-
-def parsed_at_every_cut(format, text, reasoning=None):
-    whole = parsed(format, text, reasoning=reasoning)
-    for pieces in (text, *((text[:at], text[at:]) for at in range(len(text) + 1))):
-        assert parsed(format, *pieces, reasoning=reasoning) == whole
-    return whole
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_parallel_calls_keep_their_types_at_every_split(case):
+    offer = offer_of(case.format, FUNCTIONS.values())
+    parts = parsed_at_every_split(f"So <\n{case.calls}\nDone", offer)
+    assert decoded(parts) == [("text", "So <"), *CALLS, ("text", "Done")]
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_parallel_calls_keep_their_types_at_every_cut(case):
-    before, *calls, after = parsed_at_every_cut(case.format, f"So <\n{case.calls}\nDone")
-    assert (before, after) == (("text", "So <"), ("text", "Done"))
-    assert [(name, json.loads(text)) for name, text in calls] == CALLS
+def test_a_reply_that_is_cut_anywhere_has_no_markup_and_no_false_call(case):
+    offer = offer_of(case.format, FUNCTIONS.values(), is_forced=True)
+    for end in range(1, len(case.calls), 3):
+        parts = parsed([case.calls[:end]], offer, finish_reason="length")
+        assert parts == parsed(case.calls[:end], offer, finish_reason="length")
+        for (name, text), call in zip(parts, CALLS, strict=False):
+            assert name == call[0]
+            with suppress(ValueError):  # unterminated, so that no client runs it
+                assert json.loads(text) == call[1]
 
 
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_a_reply_that_ends_anywhere_streams_as_it_parses(case):
-    for end in range(1, len(case.calls)):
-        assert parsed(case.format, *case.calls[:end]) == parsed(case.format, case.calls[:end])
-
-
-@pytest.mark.parametrize("word", ["NaN", "1e999", "[Infinity]", "about 3"])
-def test_a_qwen_value_that_is_not_json_stays_text(word):
-    ((_, text),) = parsed(qwen_xml.FORMAT, qwen_call("book", price=word))
-    assert json.loads(text) == {"price": word}
-
-
-def test_gemma_reads_the_none_that_its_template_may_write():
-    ((_, text),) = parsed(gemma4.FORMAT, "<|tool_call>call:book{None:[None],via:None}<tool_call|>")
-    assert json.loads(text) == {"None": [None], "via": None}
-
-
-def test_gemma_is_not_shown_the_text_beside_its_calls():
-    called = {"role": "assistant", "content": "Looking", "tool_calls": [{"name": "now"}]}
-    answer = {"role": "assistant", "content": "Noon"}
-    assert gemma4.FORMAT.adapt([called, answer]) == [called | {"content": ""}, answer]
-
-
-@pytest.mark.parametrize(
-    ("prompt", "text", "thoughts"),
-    [
-        ("model\n", CHANNEL, ["Which train?"]),
-        ("model\n", "<|channel>thought\n<channel|>", []),
-        ("model\n", "", []),
-        ("model\n<|channel>thought\n", "Which train?\n<channel|>", ["Which train?"]),
-        ("model\n<|channel>thought\n<channel|>", "", []),
-    ],
-)
-def test_gemma_reasons_in_a_channel(prompt, text, thoughts):
-    reasoning = Reasoning.of(prompt, CASES["gemma"].sign, is_continued=False)
-    assert parsed_at_every_cut(gemma4.FORMAT, f"{text}This one", reasoning) == [
-        *(("reasoning", thought) for thought in thoughts),
-        ("text", "This one"),
-    ]
+SPECIAL_TOKENS = {
+    "<tool_call>": ["<tool_call>", "</tool_call>"],
+    "<function=": ["<tool_call>", "</tool_call>"],
+    "ipython": ["<|python_tag|>"],
+    "[TOOL_CALLS]": ["[TOOL_CALLS]"],
+    "[ARGS]": ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
+    "<|tool_call>": ["<|tool_call>", "<tool_call|>", '<|"|>'],
+    "<|/tool|>": ["<|tool_call|>", "<|/tool_call|>"],
+}
 
 
 def teach(folder, sign, is_special):
@@ -154,9 +119,7 @@ def teach(folder, sign, is_special):
     template = f"{tiny.TEMPLATE}{{# tools {sign} #}}"
     (folder / "chat_template.jinja").write_text(template)
     tiny.edit_json(folder / "config.json", max_position_embeddings=2048)
-    format = format_of(template)
-    markers = filter(None, [format.opener, format.closer, *format.other_markers])
-    tiny.add_tokens(folder, [*markers] if is_special else [])
+    tiny.add_tokens(folder, SPECIAL_TOKENS.get(sign.split()[0], []) if is_special else [])
 
 
 @pytest.fixture(

@@ -4,8 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 
-from warmline.chat.conversation import Chat
-from warmline.chat.formats.format import Messages
+from warmline.chat.conversation import Chat, Messages
 from warmline.chat.renderer import Renderer
 from warmline.chat.truncation import drop_oldest
 from warmline.errors import ContextLengthError, InputError
@@ -30,7 +29,9 @@ class PromptBuilder:
     def __init__(self, loaded: LoadedModel, chat: Chat, transcript: Transcript | None) -> None:
         self._loaded, self._chat = loaded, chat
         now = datetime.fromtimestamp(transcript.created) if transcript else None
-        self.renderer = Renderer(loaded.template, chat, now)
+        self.renderer = Renderer(
+            loaded.template_for(chat.adapter), chat, now, loaded.plan.config.parsers
+        )
         self._history = TokenHistory()
         if transcript and transcript.history.tokenizer == loaded.tokenizer.digest:
             fits = max(transcript.history.token_ids, default=0) < loaded.model_config.vocabulary

@@ -8,13 +8,13 @@ from datetime import datetime
 from typing import Any
 
 from warmline.chat import tool_fallback
-from warmline.chat.conversation import Chat
-from warmline.chat.formats import format_of
-from warmline.chat.formats.format import Messages
+from warmline.chat.conversation import Chat, Messages
+from warmline.chat.formats import formats_of
 from warmline.chat.repair_search import fill_with_repairs
 from warmline.chat.repairs import TemplateInput
 from warmline.errors import InputError
 from warmline.inputs.chat_template import ChatTemplate
+from warmline.inputs.named_formats import ParserConfig
 
 _GOES_ON = "WARMLINE_CONTINUES_HERE"
 # For a template that does not name one of these efforts. All that read one know the three levels.
@@ -24,12 +24,17 @@ _REASONING_FIELD = re.compile(r"message(?:\.|\[['\"])(thinking|reasoning|thought
 
 
 class Renderer:
-    def __init__(self, template: ChatTemplate, chat: Chat, now: datetime | None) -> None:
+    def __init__(
+        self,
+        template: ChatTemplate,
+        chat: Chat,
+        now: datetime | None,
+        parsers: ParserConfig | None = None,
+    ) -> None:
         self._template, self._chat, self._now = template, chat, now
         self._functions = chat.functions
         self._source = template.source
-        self._native_format = format_of(self._source)
-        self.tool_format = self._native_format or tool_fallback.FORMAT
+        self.formats = formats_of(template, parsers or ParserConfig())
 
     def render(self, messages: Messages) -> str:
         if not self._chat.continue_final_message:
@@ -57,13 +62,14 @@ class Renderer:
         effort = str(variables.get("reasoning_effort"))
         if effort in _NEAREST_EFFORTS and not re.search(f"['\"]{effort}['\"]", self._source):
             variables["reasoning_effort"] = _NEAREST_EFFORTS[effort]
-        if format := self._native_format:
-            if "tool_calls" not in self._source:
-                messages = [tool_fallback.calls_as_text(message, format) for message in messages]
-            if tools and format.tools_in_system:
+        formats = self.formats
+        if formats.takes_tools:
+            if "tool_calls" not in self._source and any("tool_calls" in m for m in messages):
+                messages = [tool_fallback.calls_as_text(m, formats.calls) for m in messages]
+            if tools and "<|/tool|>" in self._source:  # Phi-4-mini's
                 messages = _with_tools_in_system(messages, tools)
         else:
-            messages, tools = tool_fallback.with_tools_as_text(messages, tools), []
+            messages, tools = tool_fallback.with_tools_as_text(messages, tools, formats.calls), []
         return fill_with_repairs(self._fill, TemplateInput(messages, tools or None, variables))
 
     def _fill(self, given: TemplateInput) -> str:

@@ -5,44 +5,51 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from warmline.chat.formats import hermes
-from warmline.chat.formats.format import ToolFormat
+from warmline.chat.calls.writer import write_calls
+from warmline.inputs.call_format import CallFormat
+from warmline.inputs.named_formats import HERMES, json_list
 
-FORMAT = hermes.FORMAT
+# Which SmolLM2 was trained on. Hermes's parser reads it too.
+_LISTED = json_list("<tool_call>", "</tool_call>")
 
 INSTRUCTIONS = """\
 You have these functions:
 <tools>{tools}</tools>
 
 If a function is needed to answer, reply with only this:
-<tool_call>[{{"name": "function_name", "arguments": {{"argument": "value"}}}}]</tool_call>
+{example}
 Otherwise, answer in plain text."""
 # Small models copy any tag put around a result, and repeat the call unless told to answer.
 RESULT, AFTER_RESULTS = "Result of the call: {}\n\n", "Use this to answer in plain text."
 
 
 def with_tools_as_text(
-    messages: Sequence[dict[str, Any]], tools: Sequence[Mapping[str, Any]]
+    messages: Sequence[dict[str, Any]],
+    tools: Sequence[Mapping[str, Any]],
+    format: CallFormat = HERMES,
 ) -> list[dict[str, Any]]:
+    format = _LISTED if format == HERMES else format
     plain = []
     for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
             results = "".join(RESULT.format(message["content"]) for message in run)
             plain.append({"role": "user", "content": results + AFTER_RESULTS})
         else:
-            plain += (calls_as_text(message, FORMAT) for message in run)
+            plain += (calls_as_text(message, format) for message in run)
     if not tools:
         return plain
-    instructions = INSTRUCTIONS.format(tools=json.dumps(list(tools), ensure_ascii=False))
+    example = write_calls(format, [("function_name", {"argument": "value"})])
+    instructions = INSTRUCTIONS.format(
+        tools=json.dumps(list(tools), ensure_ascii=False), example=example
+    )
     if plain[0]["role"] == "system":
         instructions = f"{plain.pop(0)['content']}\n\n{instructions}"
     return [{"role": "system", "content": instructions}, *plain]
 
 
-def calls_as_text(message: dict[str, Any], format: ToolFormat) -> dict[str, Any]:
+def calls_as_text(message: dict[str, Any], format: CallFormat) -> dict[str, Any]:
     if not message.get("tool_calls"):
         return message
     functions = [call.get("function", call) for call in message["tool_calls"]]
-    calls = [{"name": f.get("name"), "arguments": f.get("arguments", {})} for f in functions]
-    text = format.opener + json.dumps(calls, ensure_ascii=False) + format.closer
+    text = write_calls(format, [(str(f.get("name")), f.get("arguments") or {}) for f in functions])
     return {"role": message["role"], "content": f"{message['content']}\n{text}".lstrip()}

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 
-from warmline.chat.formats.format import Messages
+from warmline.chat.conversation import Messages
 
 TEMPLATE_CHARACTERS = 16  # about what a template adds to a message
 

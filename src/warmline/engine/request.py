@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 
 from warmline.engine.sequence import Sequence
 from warmline.engine.step import Outcome, Score, Settings
+from warmline.engine.thinking_budget import ThinkingBudget
 from warmline.errors import ContextLengthError, InputError
 from warmline.inputs.detokenizer import Detokenizer
-from warmline.inputs.grammar import Constraint, Grammar, GrammarCompiler
+from warmline.inputs.grammar import AnswerCheck, Constraint, Grammar, GrammarCompiler
+from warmline.inputs.thinking import ThinkingFormat
 from warmline.inputs.tokenizer import Tokenizer
 from warmline.lora.adapter import Adapter
 from warmline.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
@@ -74,6 +76,8 @@ class RequestOptions:
     cache_salt: str | None = None  # requests share blocks only if theirs are equal
     owner: str | None = None  # the stored conversation that it continues
     markers: tuple[str, ...] = ()  # special tokens that stay in the text, for a parser to read
+    thinking: ThinkingFormat | None = None  # stop strings and schemas apply only after the thought
+    thinking_budget: int | None = None  # tokens
     dropped_messages: int = 0
     # Numbers of prompt tokens after which later requests will resume, and so need recurrent state.
     snapshot_positions: tuple[int, ...] = ()
@@ -137,8 +141,10 @@ class Request:
                     snapshot_positions=options.snapshot_positions,
                     scored=options.raw_scores_from or 0,
                 ),
-                Detokenizer(model.tokenizer, params.stop_strings, skipped),
+                Detokenizer(model.tokenizer, params.stop_strings, skipped, options.thinking),
                 constraint.copy() if constraint else None,
+                grammar.check if grammar else None,
+                model,
             )
             for index in range(params.n)
         ]
@@ -193,15 +199,21 @@ class Choice:
         sequence: Sequence,
         text: Detokenizer,
         constraint: Constraint | None,
+        check: AnswerCheck | None,
+        model: ModelConfig,
     ) -> None:
         self.request, self.index, self.sequence = request, index, sequence
         self.finish_reason: str | None = None
         self.has_news = False
+        self.thinking_tokens = 0  # up to the end of its thought's closing markup
         self._stop_reason: int | str | None = None
         self._text = text
-        self._constraint = constraint
-        if constraint:
-            sequence.mask, sequence.draft_masks = constraint.mask(), constraint.preview
+        self._constraint, self._check = constraint, check
+        self._vocabulary, self._budget = model.vocabulary, None
+        if (budget := request.options.thinking_budget) is not None:
+            self._budget = ThinkingBudget(budget, text, model.tokenizer)
+        sequence.draft_masks = constraint.preview if constraint else None
+        self._restrict_next_step(generated=0)
         self._tokens: list[int] = []
         self._scores: list[Score] = []
         self._cumulative_logprob = 0.0
@@ -220,14 +232,20 @@ class Choice:
                 is_callers = token in (self.request.params.stop_token_ids or ())
                 self.finish_reason, self._stop_reason = "stop", token if is_callers else None
                 break
-            if stop := self._text.push(token, may_stop=length > sequence.settings.min_length):
+            was_thinking = self._text.splitter.is_thinking
+            stop = self._text.push(token, may_stop=length > sequence.settings.min_length)
+            if was_thinking or self._text.splitter.is_thinking:
+                self.thinking_tokens = length - sequence.settings.prompt_length
+            if stop:
                 self.finish_reason, self._stop_reason = "stop", stop
                 break
             if self._constraint and self._constraint.advance(token):
                 self.finish_reason = "stop"
                 break
-        if self._constraint and kept and not self.finish_reason:
-            sequence.mask = self._constraint.mask()
+        if kept and not self.finish_reason:
+            self._restrict_next_step(length - sequence.settings.prompt_length)
+        elif self.finish_reason and self._stop_reason is None:
+            self._check_answer()
         is_full = len(sequence.tokens) + len(kept) == sequence.max_length
         if is_full and rows == sequence.pending:
             self.finish_reason = self.finish_reason or "length"
@@ -238,6 +256,23 @@ class Choice:
             self._cumulative_logprob += float(score.logprobs[0])
         self.has_news |= bool(kept or self.finish_reason)
         return kept
+
+    def _restrict_next_step(self, generated: int) -> None:
+        sequence, forced = self.sequence, None
+        if self._budget:
+            sequence.max_step_tokens = self._budget.free_tokens(generated)
+            forced = self._budget.forced_token(generated)
+        if forced is None:
+            sequence.mask = self._constraint.mask() if self._constraint else b""
+        else:  # in whole 32-bit words, as a grammar's masks are
+            sequence.mask = (1 << forced).to_bytes(-(-self._vocabulary // 32) * 4, "little")
+            sequence.max_step_tokens = 1
+
+    def _check_answer(self) -> None:
+        if self._check and (problem := self._check("".join(self._text.answer_pieces))):
+            raise InputError(
+                f"the model's reply breaks a part of the schema that no grammar can hold: {problem}"
+            )
 
     def take_output(self) -> CompletionOutput:
         is_scored = self.request.params.logprobs is not None

@@ -35,6 +35,7 @@ class TaggedArguments:
     closer: str
     separator: str = ""
     is_sorted: bool = False  # by key
+    has_cdata: bool = False  # a string may be in an XML CDATA section
 
     @property
     def key_opener(self) -> str:
@@ -60,6 +61,7 @@ class CallFormat:
 
     leads: tuple[str, ...] = ("",)  # between what comes before and the calls
     opener: str = ""
+    other_openers: tuple[str, ...] = ()  # which models write, though their templates don't
     heads: tuple[str, ...] = ("",)  # the first is the one that templates write
     arguments: Arguments
     tail: str = ""
@@ -70,12 +72,13 @@ class CallFormat:
     def markups(self) -> tuple[str, ...]:
         inner = [field for field in astuple(self.arguments) if isinstance(field, str)]
         around = (self.opener, self.tail, self.separator or "", self.closer)
-        return (*self.leads, *self.heads, *around, *inner)
+        return (*self.leads, *self.other_openers, *self.heads, *around, *inner)
 
     @property
     def openings(self) -> list[str]:
         """Each way to write the first call, up to its arguments."""
-        return [(self.opener + head).lstrip() for head in self.heads]
+        openers = (self.opener, *self.other_openers)
+        return [(opener + head).lstrip() for opener in openers for head in self.heads]
 
     @property
     def end_of_arguments(self) -> str:

@@ -1,6 +1,7 @@
 """Constrains a reply to a grammar, through llguidance."""
 
 import json
+import re
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ import llguidance
 
 from warmline.errors import InputError
 from warmline.inputs.grammar_child import LIMITS
+from warmline.inputs.schema import Schema, for_grammars
 from warmline.inputs.tokenizer import Tokenizer
 from warmline.sampling_params import StructuredOutputsParams
 from warmline.system.sandbox import OverLimit, Sandbox, WorkerError
@@ -28,10 +30,15 @@ _WORKER = Sandbox(Path(__file__).with_name("grammar_child.py"))
 _NO_LOOKING_AHEAD = '%llguidance {"no_forcing": true}\n'
 
 # With free whitespace, a model can write spaces until its cap.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_JSON_STYLE = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "json_allow_general_unicode_escapes": True,
+}
 
-# Spells a marker in Lark: as a token if the tokenizer has a special one for it, or else as text.
-Spell = Callable[[str], str]
+# Says what is wrong with a finished answer, or nothing.
+AnswerCheck = Callable[[str], str]
 
 
 @dataclass(frozen=True)
@@ -40,12 +47,13 @@ class Grammar:
 
     lark: str
     parts: tuple[tuple[str, str], ...] = ()
+    check: AnswerCheck | None = None  # for what no grammar can hold
 
     @classmethod
     def of(cls, wanted: StructuredOutputsParams | None) -> "Grammar | None":
         if wanted is None:
             return None
-        _check_size(len(wanted.grammar or wanted.regex or "") + sum(map(len, wanted.choice or ())))
+        check_size(len(wanted.grammar or wanted.regex or "") + sum(map(len, wanted.choice or ())))
 
         try:
             if wanted.regex is not None:
@@ -55,34 +63,41 @@ class Grammar:
                 return cls("start: CHOICE\nCHOICE: " + " | ".join(map(quote, wanted.choice)))
             if wanted.grammar is not None:
                 return cls(_as_lark(wanted.grammar))
-            schema = {"type": "object"} if wanted.json is None else wanted.json
-            return cls(
-                f"start: {json_rule(json.loads(schema) if isinstance(schema, str) else schema)}"
+            if wanted.json is None:
+                return cls(f"start: {json_rule({'type': 'object'})}")
+            schema = Schema.of(
+                json.loads(wanted.json) if isinstance(wanted.json, str) else wanted.json
             )
+            check_size(len(schema.source))
+            (relaxed,) = for_grammars([schema])
+            lark = f"start: {json_rule(relaxed.schema)}"
+            if relaxed.is_exact:
+                return cls(lark)
+            Schema.prepare_checks()
+            return cls(lark, check=schema.problem_with)
         except InputError:
             raise
         except (ValueError, TypeError, RecursionError) as error:
             raise InputError(f"structured_outputs can't be read: {error}") from error
 
-    def either(self, other: "Grammar") -> "Grammar":
-        return Grammar("start: @first | @second", (("first", self.lark), ("second", other.lark)))
 
-    def inside(self, lark: str) -> "Grammar":
-        """A grammar that refers to this one as @inner."""
-        return Grammar(lark, (("inner", self.lark), *self.parts))
+def grammar_source(grammar: Grammar) -> str:
+    """As llguidance takes it."""
+    parts = [("start", grammar.lark), *grammar.parts]
+    check_size(sum(len(lark) for _, lark in parts))
+    named = [{"name": n, "lark_grammar": f"{lark}\n{_NO_LOOKING_AHEAD}"} for n, lark in parts]
+    return json.dumps({"grammars": named})
 
 
 def quote(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def json_rule(schema: Any) -> str:
-    if not isinstance(schema, dict):
-        raise InputError(f"a JSON schema must be an object, not {schema!r:.80}")
+def json_rule(schema: dict[str, Any]) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}"
 
 
-def _check_size(characters: int) -> None:
+def check_size(characters: int) -> None:
     if characters > MAX_GRAMMAR_CHARACTERS:
         raise InputError(
             f"the schema or grammar has {characters:,} characters; "
@@ -110,7 +125,9 @@ def _as_lark(grammar: str) -> str:
 @lru_cache(maxsize=64)
 def _check_cost(source: str, outline: str) -> None:
     if problem := _try("problem_with", COMPILE_SECONDS, source, outline):
-        raise InputError(f"the grammar can't be read: {problem:.600}")
+        # After the cause, llguidance quotes the source, which for a schema is one long line.
+        cause = re.split(r"\n +\d+ \|", problem)[0] if "JSON schema" in problem else problem
+        raise InputError(f"the grammar can't be read: {cause:.600}")
 
 
 class Constraint:
@@ -173,15 +190,8 @@ class GrammarCompiler:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
         self._eos_tokens = sorted(eos_tokens)
 
-    def spell(self, marker: str) -> str:
-        id = self._tokenizer.id_of(marker)
-        return f"<[{id}]>" if id in self._tokenizer.special_ids else quote(marker)
-
     def compile(self, grammar: Grammar) -> Constraint:
-        parts = [("start", grammar.lark), *grammar.parts]
-        _check_size(sum(len(lark) for _, lark in parts))
-        named = [{"name": n, "lark_grammar": f"{lark}\n{_NO_LOOKING_AHEAD}"} for n, lark in parts]
-        source = json.dumps({"grammars": named})
+        source = grammar_source(grammar)
         _check_cost(source, self._outline)
         return Constraint(llguidance.LLMatcher(self._tokens, source, log_level=0, limits=LIMITS))
 

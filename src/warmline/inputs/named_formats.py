@@ -24,7 +24,7 @@ class Named(NamedTuple, Generic[Format]):
     is_preferred: bool = False
 
 
-def _json_list(opener: str, closer: str = "") -> CallFormat:
+def json_list(opener: str, closer: str = "") -> CallFormat:
     return CallFormat(
         opener=f"{opener}[", arguments=JsonEnvelope(), separator=", ", closer=f"]{closer}"
     )
@@ -87,6 +87,7 @@ _MISTRAL = CallFormat(
     heads=("[TOOL_CALLS]$NAME[ARGS]", "[TOOL_CALLS]$NAME[CALL_ID]$ID[ARGS]"),
     arguments=JsonArguments(),
 )
+_GRANITE = replace(json_list("<|tool_call|>"), other_openers=("<tool_call>[",))
 _KIMI = _sections(
     "<|tool_calls_section_begin|>",
     "<|tool_call_begin|>functions.$NAME:$ID<|tool_call_argument_begin|>",
@@ -94,9 +95,9 @@ _KIMI = _sections(
     "",
     "<|tool_calls_section_end|>",
 )
-# In harmony, the recipient comes before or after the channel. A call ends the turn.
+# In harmony, the recipient comes before or after the channel.
 _HARMONY_CALLS = CallFormat(
-    leads=(" ", "<|channel|>commentary "),
+    leads=(" ", "<|channel|>commentary ", "<|channel|>analysis "),
     heads=tuple(
         f"to=functions.$NAME{channel}{content_type}<|message|>"
         for channel, content_type in (
@@ -109,7 +110,7 @@ _HARMONY_CALLS = CallFormat(
         )
     ),
     arguments=JsonArguments(),
-    separator=None,
+    separator="<|end|><|start|>assistant ",
     closer="<|call|>",
 )
 
@@ -118,15 +119,15 @@ CALL_FORMATS: tuple[Named[CallFormat], ...] = (
     Named(("openai", "harmony"), ("<|channel|>commentary",), _HARMONY_CALLS, is_preferred=True),
     Named(("qwen3_coder", "qwen3_xml"), ("<function=",), _QWEN_XML),
     Named(("gemma4",), ("<|tool_call>",), _GEMMA4),
-    Named(("phi4_mini_json",), ("<|/tool|>",), _json_list("<|tool_call|>", "<|/tool_call|>")),
-    Named(("granite",), ("<|tool_call|>",), _json_list("<|tool_call|>")),
+    Named(("phi4_mini_json",), ("<|/tool|>",), json_list("<|tool_call|>", "<|/tool_call|>")),
+    Named(("granite",), ("<|tool_call|>",), _GRANITE),
     Named(("glm45",), ("<arg_key>",), _GLM45),
     Named(("glm47",), (), _GLM47),
     Named(("hermes", "granite4"), ("<tool_call>",), HERMES),
     Named(("mistral",), ("[ARGS]",), _MISTRAL, is_preferred=True),
-    Named(("mistral",), ("[TOOL_CALLS]",), _json_list("[TOOL_CALLS]")),
+    Named(("mistral",), ("[TOOL_CALLS]",), json_list("[TOOL_CALLS]")),
     Named(("llama3_json", "llama4_json"), ("ipython",), _LLAMA3, is_preferred=True),
-    Named(("nemotron_json",), ("<TOOLCALL>",), _json_list("<TOOLCALL>", "</TOOLCALL>")),
+    Named(("nemotron_json",), ("<TOOLCALL>",), json_list("<TOOLCALL>", "</TOOLCALL>")),
     Named(("kimi_k2",), (_KIMI.opener,), _KIMI),
     Named(("deepseek_v3",), (), _deepseek("function{sep}$NAME\n```json\n", "\n```", "\n")),
     Named(("deepseek_v31",), (), _deepseek("$NAME{sep}", "", "")),

@@ -73,6 +73,8 @@ class ThoughtSplitter:
 
     def _parse(self) -> Parsing[None]:
         cursor, format = self._cursor, self._format
+        if not self.is_thinking:  # some models skip the thought by writing only its end
+            yield from cursor.skip(marker(format.closer))
         while self.is_thinking or (yield from cursor.skip(marker(format.opener))):
             self._send()
             self.is_thinking = True

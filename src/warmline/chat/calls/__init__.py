@@ -1,0 +1,1 @@
+"""Tool calls in any `CallFormat`: reading them, writing them, and their grammar."""

@@ -1,0 +1,1 @@
+"""The grammar of a reply, made from the same formats that its parser reads."""
