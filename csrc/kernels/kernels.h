@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "kernels/block_format.h"
+
 namespace warmline {
 
 constexpr int kLanes = 16;        // floats per vector on every instruction set: sums keep one order
@@ -16,6 +18,7 @@ constexpr int kQueryRows = 48;    // most query heads, over all tokens, in one a
 constexpr int kSegment = 128;     // positions per split of split-KV attention
 constexpr int kMaxHadamard = 512;            // inputs per Hadamard transform
 constexpr int kMostTaskPanels = 4;           // bounds Kernels::task_panels
+constexpr int kMostGemmRows = 96;            // in one call, for block-quantised weights
 constexpr int kMaxQuantizedWidth = 1 << 19;  // a sum over more inputs could pass 32 bits
 constexpr int kMaxOutputs = 1 << 24;
 
@@ -27,7 +30,7 @@ static inline void prefetch_floats(const float* x, int n) {
   for (int i = 0; i < n; i += kLanes) __builtin_prefetch(x + i);
 }
 
-enum class Format { int4, int8, bfloat16, float16, float32 };
+enum class Format { int4, int8, bfloat16, float16, float32, blocks };
 enum class CacheFormat { int8, int16, float32 };
 enum class Activation { none, sigmoid, tanh, silu, gelu, gelu_tanh, relu2, relu };
 
@@ -46,16 +49,19 @@ constexpr int hadamard_width(int padded) {
 // Weights, in panels of 16 outputs. A float panel is [input][16]. An int8 panel is
 // [input / 4][16][4], each weight plus 128, with one scale an output. An int4 panel is
 // [input / 8][16][4]: a byte's low half is an index of kLevels, and its high half is the one for
-// four inputs later.
+// four inputs later. For `blocks`, see block_format.h.
 struct Matrix {
   Format format;
   int inputs, outputs;
   const uint8_t* panels;
   const float* scales;  // of quantised weights
   const float* bias;    // or null
+  const BlockFormat* blocks = nullptr;
 
+  // By Warmline, with a Hadamard rotation and one scale per row.
   constexpr bool is_quantized() const { return format <= Format::int8; }
   constexpr size_t panel_bytes() const {
+    if (blocks) return blocks->panel_bytes(inputs);
     if (is_quantized()) return size_t(padded_width(inputs)) * kPanel >> (format == Format::int4);
     return size_t(inputs) * kPanel * (format == Format::float32 ? 4 : 2);
   }
@@ -67,7 +73,8 @@ struct Matrix {
             left < count * kPanel ? left : count * kPanel,
             panels + first_panel * panel_bytes(),
             scales ? scales + first : nullptr,
-            bias ? bias + first : nullptr};
+            bias ? bias + first : nullptr,
+            blocks};
   }
 };
 
@@ -85,6 +92,12 @@ constexpr int layout_bytes(int width) {
   return round_up(kHeaderBytes + padded_width(width) / 4 * 13, 64);
 }
 constexpr int quantized_row_bytes(int width) { return 2 * layout_bytes(width) | 64; }
+
+// Of a row of the quantised activations that a matrix reads; 0 if it reads floats.
+constexpr int quantized_input_bytes(const Matrix& matrix) {
+  if (matrix.is_quantized()) return quantized_row_bytes(matrix.inputs);
+  return matrix.blocks && !matrix.blocks->is_fp8 ? activation_blocks_bytes(matrix.inputs) : 0;
+}
 
 // The arguments of a GEMM (matmul): y[rows][outputs] = x[rows][inputs] * matrix^T + bias.
 struct Gemm {
@@ -219,6 +232,12 @@ struct Kernels {
   // Writes an int4 matrix's panels as int8 ones.
   void (*unpack)(const Matrix&, uint8_t* panels);
   void (*float_gemm)(const Gemm&);
+
+  // For block-quantised weights. Activations get a scale for each `group` of them.
+  void (*quantize_blocks)(const float* x, int n, int group, ActivationBlock* y);
+  void (*unpack_block)(const BlockFormat&, const uint8_t* superblock, int inputs, UnpackedBlock&);
+  void (*block_gemm)(const Gemm&);
+  void (*fp8_gemm)(const Gemm&);
 
   AttentionKernels attention[3];         // by CacheFormat
   AttentionKernels latent_attention[3];  // `store` takes the RoPE key, then the latent

@@ -1,6 +1,7 @@
 // The Python module. Its types are declared in _native.pyi.
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -141,6 +142,7 @@ NB_MODULE(_native, m) {
   m.attr("EXCHANGE_COUNT_BYTES") = Communicator::kCountBytes;
   m.def("padded_width", padded_width);
   m.def("quantized_row_bytes", quantized_row_bytes);
+  m.def("activation_blocks_bytes", activation_blocks_bytes);
   m.def("head_cache_bytes", head_cache_bytes);
   m.def("latent_cache_bytes", latent_cache_bytes);
   m.def("delta_block_floats", delta_block_floats);
@@ -170,7 +172,15 @@ NB_MODULE(_native, m) {
       .value("relu2", Activation::relu2)
       .value("relu", Activation::relu);
 
+  nb::class_<StoredFormat>(m, "StoredFormat")
+      .def(nb::init<const std::string&, const std::vector<int8_t>&>())
+      .def(nb::init<int, int, bool, Format, bool>())
+      .def("panel_bytes", [](const StoredFormat& f, int inputs) { return f.panel_bytes(inputs); })
+      .def_prop_ro("activation_group",
+                   [](const StoredFormat& f) { return f.is_fp8 ? 0 : f.activation_group(); });
   nb::class_<Weights>(m, "Weights")
+      .def(nb::init<std::shared_ptr<StoredFormat>, int, int, View<const uint8_t>, Input>(),
+           "format"_a, "inputs"_a, "outputs"_a, "panels"_a, "bias"_a.none())
       .def(nb::init<Format, int, int, View<const uint8_t>, Input, Input>(), "format"_a, "inputs"_a,
            "outputs"_a, "panels"_a, "scales"_a.none(), "bias"_a.none());
   nb::class_<Linear>(m, "Linear")
@@ -206,6 +216,8 @@ NB_MODULE(_native, m) {
                   "y"_a)
       .def_static("clamped_swiglu", row_ops::clamped_swiglu)
       .def_static("quantize", row_ops::quantize, "x"_a, "factors"_a, "route"_a.none(), "y"_a)
+      .def_static("quantize_blocks", row_ops::quantize_blocks, "x"_a, "inputs"_a, "group"_a,
+                  "orders"_a.none(), "route"_a.none(), "y"_a)
       .def_static("pick", row_ops::pick)
       .def_static("route", row_ops::route, "logits"_a, "routing"_a, "correction_bias"_a.none(),
                   "expert_scales"_a.none(), "y"_a)
@@ -247,6 +259,17 @@ NB_MODULE(_native, m) {
            [](Replay& replay, Format format, Input rows, Input factors, View<uint8_t> panels,
               Output scales) {
              alone_in(replay, [&] { pack(replay.context, format, rows, factors, panels, scales); });
+           })
+      .def("repack",
+           [](Replay& replay, const StoredFormat& format, int inputs,
+              nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig> blocks, View<uint8_t> panels) {
+             // Unlike other views, these rows may lie at any address.
+             const View<const uint8_t> rows{blocks.data(), int(blocks.shape(0)),
+                                            int(blocks.shape(1)), blocks.shape(1)};
+             bool is_finite;
+             alone_in(replay,
+                      [&] { is_finite = repack(replay.context, format, inputs, rows, panels); });
+             return is_finite;
            })
       .def(
           "join",

@@ -9,8 +9,8 @@ namespace {
 constexpr int kGroupRows = 48;
 
 int input_bytes(const Matrix& matrix) {
-  return matrix.is_quantized() ? quantized_row_bytes(matrix.inputs)
-                               : round_up(matrix.inputs, kLanes) * 4;
+  const int quantized = quantized_input_bytes(matrix);
+  return quantized ? quantized : round_up(matrix.inputs, kLanes) * 4;
 }
 
 // Rows are grouped by expert, so that an expert's weights are read once for all that chose it.
@@ -42,11 +42,15 @@ struct Mixture {
 
   static void copy_input(const Experts& projection, const Choice& choice, uint8_t* to) {
     const Matrix& matrix = projection.weights[0].matrix;
-    const size_t slot = projection.x.width == matrix.inputs ? 0 : choice.slot;
-    if (!matrix.is_quantized())
+    const bool is_quantized = quantized_input_bytes(matrix);
+    const bool is_shared = is_quantized ? projection.quantized.width == input_bytes(matrix)
+                                        : projection.x.width == matrix.inputs;
+    const size_t slot = is_shared ? 0 : choice.slot;
+    if (!is_quantized)
       return void(
           std::memcpy(to, projection.x[choice.row] + slot * matrix.inputs, 4 * matrix.inputs));
     const uint8_t* from = projection.quantized[choice.row] + slot * input_bytes(matrix);
+    if (matrix.blocks) return void(std::memcpy(to, from, input_bytes(matrix)));
     const bool has_two = reinterpret_cast<const QuantizedHeader*>(from)->has_remainder;
     std::memcpy(to, from, layout_bytes(matrix.inputs) << has_two);
   }
@@ -112,9 +116,12 @@ Stage experts(Input route, std::vector<Experts> projections) {
     const Matrix& first = weights[0].matrix;
     const int64_t inputs = x.width == first.inputs ? 1 : slots;
     for (const Weights& each : weights)
-      require(each.matrix.format == first.format && each.matrix.inputs * inputs == x.width &&
+      require(each.matrix.format == first.format && each.matrix.blocks == first.blocks &&
+                  each.matrix.inputs * inputs == x.width &&
                   each.matrix.outputs * slots == y.width &&
-                  (!first.is_quantized() || quantized.width == inputs * input_bytes(first)),
+                  (!quantized_input_bytes(first) ||
+                   quantized.width == inputs * quantized_input_bytes(first) ||
+                   quantized.width == slots * quantized_input_bytes(first)),
               "an expert's arrays don't match");
     require(first.inputs <= kMaxQuantizedWidth, "an expert is too wide");
     limits.fit_rows(route, x, quantized, y);

@@ -13,7 +13,7 @@ Linear::Linear(int module, Weights weights, Input x, View<const uint8_t> quantiz
       y(y) {
   const Matrix& matrix = weights.matrix;
   require(x.width == matrix.inputs && y.width == matrix.outputs, "a linear's arrays don't match");
-  require(!matrix.is_quantized() || quantized.width == quantized_row_bytes(x.width),
+  require(!quantized_input_bytes(matrix) || quantized.width == quantized_input_bytes(matrix),
           "a quantised linear needs its input quantised");
 }
 
@@ -28,7 +28,7 @@ constexpr int kSegmentRows = 20;  // per LoRA task
 void multiply(Context& context, int thread, const Linear& linear, const Matrix& matrix, int task,
               int first_row, int end_row) {
   const int panels = context.kernels.task_panels;
-  const bool is_quantized = matrix.is_quantized();
+  const bool is_quantized = quantized_input_bytes(matrix);
   const Gemm task_gemm{
       .matrix = matrix.part(task * panels, panels),
       .rows = end_row - first_row,

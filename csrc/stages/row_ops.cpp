@@ -48,7 +48,10 @@ RowOp embed(int module, Weights table, Input smoothing, bool by_position, Output
             const int id = by_position ? row.position : row.token;
             const Patch* patch = patch_of(row, target);
             const Matrix& matrix = (patch && patch->replaced ? *patch->replaced : table).matrix;
-            kernels.lookup(matrix, id, matrix.is_quantized() ? low : y[i]);
+            if (matrix.blocks)
+              decode_row(kernels, matrix, id, y[i]);
+            else
+              kernels.lookup(matrix, id, matrix.is_quantized() ? low : y[i]);
             if (matrix.is_quantized())
               std::transform(low, low + y.width, smoothing.data, y[i], std::multiplies());
             if (patch && patch->down) kernels.lookup(patch->down->matrix, id, low);
@@ -162,6 +165,31 @@ RowOp quantize(Input x, Input factors, Input route, View<uint8_t> y) {
                 kernels.arrange(integers, padded, scale, row + part * layout_bytes(n));
               }
               reinterpret_cast<QuantizedHeader*>(row)->has_remainder = has_outliers;
+            }
+          }};
+}
+
+RowOp quantize_blocks(Input x, int n, int group, View<const int32_t> orders, Input route,
+                      View<uint8_t> y) {
+  require(n > 0 && n <= kMaxQuantizedWidth && n % 32 == 0 && (group == 32 || group == kSuperblock),
+          "a row is not whole blocks");
+  const int slots = std::max(1, route.width / 2), apart = x.width == n ? 0 : n;
+  if (apart) require_width(int64_t(n) * slots, x);
+  if (orders.data) require_width(n, orders);
+  require_width(int64_t(activation_blocks_bytes(n)) * slots, y);
+  Limits limits = rows_of(x, route, y);
+  limits.need_scratch(n);
+  return {limits, [=](const Kernels& kernels, const Row&, int i, float* ordered) {
+            for (int slot = 0; slot < slots; slot++) {
+              const float* part = x[i] + slot * apart;
+              if (orders.data) {
+                const int expert = route.data ? chosen_expert(route[i], slot, orders.rows) : 0;
+                const auto input = [&](uint32_t at) { return part[std::min(at, n - 1u)]; };
+                std::transform(orders[expert], orders[expert] + n, ordered, input);
+              }
+              uint8_t* row = y[i] + slot * activation_blocks_bytes(n);
+              kernels.quantize_blocks(orders.data ? ordered : part, n, group,
+                                      reinterpret_cast<ActivationBlock*>(row));
             }
           }};
 }

@@ -49,6 +49,11 @@ RowOp clamped_swiglu(Input gate, Input up, float limit, float bound, Output y);
 // Per-token activation quantisation: smoothing by `factors`, a Hadamard rotation, then int8.
 // With a route, x has a part for each chosen expert, and `factors` a row for each expert.
 RowOp quantize(Input x, Input factors, Input route, View<uint8_t> y);
+// The same for block-quantised weights: int8, with a scale for each `group` of a part's n inputs.
+// `orders` may say in what order the weights want them. With a route it has a row for each expert,
+// and y has a part for each chosen one, even if they share x.
+RowOp quantize_blocks(Input x, int n, int group, View<const int32_t> orders, Input route,
+                      View<uint8_t> y);
 // The same columns of each `period`, from `offset` on.
 RowOp pick(Input x, int period, int offset, Output y);
 // The top k experts' indices, then their weights; see router.cpp. Either vector may be absent.

@@ -2,7 +2,7 @@
 // float weights to int8 and int4.
 #pragma once
 
-#include "runtime/context.h"
+#include "formats/stored_format.h"
 
 namespace warmline {
 
@@ -10,6 +10,8 @@ struct Weights {
   // `panels` has one row a panel, and `scales` one entry for each of their outputs.
   Weights(Format format, int inputs, int outputs, View<const uint8_t> panels,
           View<const float> scales, View<const float> bias);
+  Weights(std::shared_ptr<StoredFormat>, int inputs, int outputs, View<const uint8_t> panels,
+          View<const float> bias);
 
   Matrix matrix;
   std::shared_ptr<void> owners[3];

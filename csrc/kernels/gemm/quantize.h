@@ -210,8 +210,10 @@ INLINE void store_sums(const Gemm& p, int row, int panel, const Ints (&sums)[Row
 }
 
 inline Kernels with_gemm(Kernels kernels, const char* name, decltype(Kernels::arrange) arrange,
-                         decltype(Kernels::int8_gemm) gemm) {
+                         decltype(Kernels::int8_gemm) gemm,
+                         decltype(Kernels::block_gemm) block_gemm) {
   kernels.name = name, kernels.arrange = arrange, kernels.int8_gemm = gemm;
+  kernels.block_gemm = block_gemm;
   return kernels;
 }
 

@@ -6,6 +6,9 @@
 
 namespace warmline {
 
-Kernels avx2_kernels() { return kernels_with("avx2", 2, arrange_in_chunks, maddubs_gemm<4, 1>); }
+Kernels avx2_kernels() {
+  return kernels_with("avx2", 2, arrange_in_chunks, maddubs_gemm<4, 1>,
+                      block_gemm<MaddubsDot, 4, 4, 1>);
+}
 
 }  // namespace warmline

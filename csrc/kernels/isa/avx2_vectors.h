@@ -69,6 +69,16 @@ INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
   return {pinned(_mm256_add_epi32(sum.low, _mm256_madd_epi16(a.low, b.low))),
           pinned(_mm256_add_epi32(sum.high, _mm256_madd_epi16(a.high, b.high)))};
 }
+INLINE Ints operator&(Ints a, Ints b) { return {a.low & b.low, a.high & b.high}; }
+INLINE Ints operator|(Ints a, Ints b) { return {a.low | b.low, a.high | b.high}; }
+INLINE Ints shift_left(Ints v, int n) { return {_mm256_slli_epi32(v.low, n), _mm256_slli_epi32(v.high, n)}; }
+INLINE Ints shift_right(Ints v, int n) { return {_mm256_srli_epi32(v.low, n), _mm256_srli_epi32(v.high, n)}; }
+INLINE Ints shift_right_signed(Ints v, int n) { return {_mm256_srai_epi32(v.low, n), _mm256_srai_epi32(v.high, n)}; }
+INLINE Floats as_floats(Ints v) { return {_mm256_castsi256_ps(v.low), _mm256_castsi256_ps(v.high)}; }
+INLINE Ints lookup_bytes(const uint8_t* table, Ints indices) {
+  const __m256i bytes = _mm256_broadcastsi128_si256(load128(table));
+  return {_mm256_shuffle_epi8(bytes, indices.low), _mm256_shuffle_epi8(bytes, indices.high)};
+}
 INLINE Ints round_to_ints(Floats v) { return {_mm256_cvtps_epi32(v.low), _mm256_cvtps_epi32(v.high)}; }
 INLINE Floats to_floats(Ints v) { return {_mm256_cvtepi32_ps(v.low), _mm256_cvtepi32_ps(v.high)}; }
 INLINE Floats power_of_two(Ints n) {
@@ -81,7 +91,7 @@ INLINE __m256i level_bytes(__m256i v, bool high) {
   return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load128(kLevelBytes.data())), indices);
 }
 INLINE Ints level_bytes(Ints v, bool high) { return {level_bytes(v.low, high), level_bytes(v.high, high)}; }
-INLINE void store(uint8_t* y, Ints v) { std::memcpy(y, &v, sizeof v); }
+INLINE void store(uint8_t* y, Ints v) { _mm256_storeu_si256(reinterpret_cast<__m256i*>(y), v.low), _mm256_storeu_si256(reinterpret_cast<__m256i*>(y) + 1, v.high); }
 
 INLINE Ints byte_products(Ints a, Ints b) { return {_mm256_maddubs_epi16(a.low, b.low), _mm256_maddubs_epi16(a.high, b.high)}; }
 INLINE Ints add_halves(Ints a, Ints b) { return {pinned(_mm256_add_epi16(a.low, b.low)), pinned(_mm256_add_epi16(a.high, b.high))}; }

@@ -7,7 +7,8 @@
 namespace warmline {
 
 Kernels avx512_kernels() {
-  return kernels_with("avx512", 4, arrange_in_chunks, maddubs_gemm<6, 2>);
+  return kernels_with("avx512", 4, arrange_in_chunks, maddubs_gemm<6, 2>,
+                      block_gemm<MaddubsDot, 4, 4, 2>);
 }
 
 }  // namespace warmline

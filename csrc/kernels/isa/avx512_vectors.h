@@ -50,6 +50,13 @@ template <int Distance> INLINE Floats partner(Floats v) {
 }
 
 INLINE Ints operator-(Ints a, Ints b) { return {_mm512_sub_epi32(a.all, b.all)}; }
+INLINE Ints operator&(Ints a, Ints b) { return {a.all & b.all}; }
+INLINE Ints operator|(Ints a, Ints b) { return {a.all | b.all}; }
+INLINE Ints shift_left(Ints v, int n) { return {_mm512_slli_epi32(v.all, n)}; }
+INLINE Ints shift_right(Ints v, int n) { return {_mm512_srli_epi32(v.all, n)}; }
+INLINE Ints shift_right_signed(Ints v, int n) { return {_mm512_srai_epi32(v.all, n)}; }
+INLINE Floats as_floats(Ints v) { return {_mm512_castsi512_ps(v.all)}; }
+INLINE Ints lookup_bytes(const uint8_t* table, Ints indices) { return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load128(table)), indices.all)}; }
 INLINE Ints round_to_ints(Floats v) { return {_mm512_cvtps_epi32(v.all)}; }
 INLINE Floats to_floats(Ints v) { return {_mm512_cvtepi32_ps(v.all)}; }
 INLINE Floats power_of_two(Ints n) { return {_mm512_castsi512_ps(_mm512_slli_epi32((n - splat(-127)).all, 23))}; }

@@ -14,12 +14,14 @@ INLINE Ints add_quad_products(Ints sum, Ints weights, Ints inputs) {
 }  // namespace
 }  // namespace warmline
 
+#include "kernels/gemm/block_gemm.h"
 #include "kernels/gemm/vnni_gemm.h"
 
 namespace warmline {
 
 Kernels avx_vnni_kernels() {
-  return with_gemm(avx2_kernels(), "avx_vnni", arrange_in_order<128>, vnni_gemm<6, 1>);
+  return with_gemm(avx2_kernels(), "avx_vnni", arrange_in_order<128>, vnni_gemm<6, 1>,
+                   block_gemm<QuadDot<UnsignedQuads<add_quad_products>>, 4, 5, 1>);
 }
 
 }  // namespace warmline

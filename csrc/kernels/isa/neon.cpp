@@ -13,6 +13,19 @@ INLINE Ints add_quad_products(Ints sum, Ints weights, Ints inputs) {
   return sum;
 }
 
+// For block-quantised weights: codes below 128 are signed bytes as they are.
+struct SignedQuads {
+  static constexpr int width_for(int bits, int) { return bits < 8 ? 7 : 8; }
+  static constexpr int implied_zero(int bits) { return bits < 8 ? 0 : 128; }
+  template <int Bits>
+  static INLINE Ints add(Ints sum, Ints codes, Ints inputs) {
+    if (Bits == 8) return add_quad_products(sum, codes, inputs);
+    UNROLL for (int i = 0; i < 4; i++) sum.part[i] = vdotq_s32(
+        sum.part[i], vreinterpretq_s8_s32(codes.part[i]), vreinterpretq_s8_s32(inputs.part[i]));
+    return sum;
+  }
+};
+
 }  // namespace
 }  // namespace warmline
 
@@ -21,6 +34,9 @@ INLINE Ints add_quad_products(Ints sum, Ints weights, Ints inputs) {
 
 namespace warmline {
 
-Kernels neon_kernels() { return kernels_with("neon", 2, arrange_in_order<0>, vnni_gemm<6, 1>); }
+Kernels neon_kernels() {
+  return kernels_with("neon", 2, arrange_in_order<0>, vnni_gemm<6, 1>,
+                      block_gemm<QuadDot<SignedQuads>, 4, 4, 1>);
+}
 
 }  // namespace warmline

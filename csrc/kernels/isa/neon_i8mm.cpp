@@ -51,7 +51,8 @@ void i8mm_gemm(const Gemm& p) {
 }  // namespace
 
 Kernels neon_i8mm_kernels() {
-  return with_gemm(neon_kernels(), "neon_i8mm", arrange_in_order<128>, i8mm_gemm);
+  const Kernels neon = neon_kernels();
+  return with_gemm(neon, "neon_i8mm", arrange_in_order<128>, i8mm_gemm, neon.block_gemm);
 }
 
 }  // namespace warmline

@@ -66,6 +66,13 @@ template <int Distance> INLINE Floats partner(Floats v) PARTWISE(Floats, Distanc
 
 INLINE Ints operator-(Ints a, Ints b) PARTWISE(Ints, vsubq_s32(a.part[i], b.part[i]))
 INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) PARTWISE(Ints, vaddq_s32(sum.part[i], pair_products(a.part[i], b.part[i])))
+INLINE Ints operator&(Ints a, Ints b) PARTWISE(Ints, a.part[i] & b.part[i])
+INLINE Ints operator|(Ints a, Ints b) PARTWISE(Ints, a.part[i] | b.part[i])
+INLINE Ints shift_left(Ints v, int n) PARTWISE(Ints, vreinterpretq_s32_u32(vreinterpretq_u32_s32(v.part[i]) << n))
+INLINE Ints shift_right(Ints v, int n) PARTWISE(Ints, vreinterpretq_s32_u32(vreinterpretq_u32_s32(v.part[i]) >> n))
+INLINE Ints shift_right_signed(Ints v, int n) PARTWISE(Ints, v.part[i] >> n)
+INLINE Floats as_floats(Ints v) PARTWISE(Floats, vreinterpretq_f32_s32(v.part[i]))
+INLINE Ints lookup_bytes(const uint8_t* table, Ints indices) PARTWISE(Ints, vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_s32(indices.part[i]))))
 INLINE Ints round_to_ints(Floats v) PARTWISE(Ints, vcvtnq_s32_f32(v.part[i]))
 INLINE Floats to_floats(Ints v) PARTWISE(Floats, vcvtq_f32_s32(v.part[i]))
 INLINE Floats power_of_two(Ints n) PARTWISE(Floats, vreinterpretq_f32_s32(vshlq_n_s32(vaddq_s32(n.part[i], vdupq_n_s32(127)), 23)))

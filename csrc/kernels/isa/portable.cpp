@@ -68,12 +68,33 @@ template <int Distance> inline Floats partner(Floats v) LANEWISE(Floats, v.lane[
 
 inline Ints operator-(Ints a, Ints b) LANEWISE(Ints, uint32_t(a.lane[i]) - uint32_t(b.lane[i]))
 inline Ints add_pair_products(Ints sum, Ints a, Ints b) LANEWISE(Ints, sum.lane[i] + pair_product(a.lane[i], b.lane[i]))
+inline Ints operator&(Ints a, Ints b) LANEWISE(Ints, a.lane[i] & b.lane[i])
+inline Ints operator|(Ints a, Ints b) LANEWISE(Ints, a.lane[i] | b.lane[i])
+inline Ints shift_left(Ints v, int n) LANEWISE(Ints, uint32_t(v.lane[i]) << n)
+inline Ints shift_right(Ints v, int n) LANEWISE(Ints, uint32_t(v.lane[i]) >> n)
+inline Ints shift_right_signed(Ints v, int n) LANEWISE(Ints, v.lane[i] >> n)
+inline Floats as_floats(Ints v) { return std::bit_cast<Floats>(v); }
 inline Ints round_to_ints(Floats v) LANEWISE(Ints, round_to_int(v.lane[i]))
 inline Floats to_floats(Ints v) LANEWISE(Floats, float(v.lane[i]))
 inline Floats power_of_two(Ints n) LANEWISE(Floats, std::bit_cast<float>((n.lane[i] + 127u) << 23))
 inline Ints widen_bytes(const int8_t* x) LANEWISE(Ints, uint16_t(x[2 * i]) | uint32_t(x[2 * i + 1]) << 16)
 inline void store(uint8_t* y, Ints v) { std::memcpy(y, &v, sizeof v); }
 // clang-format on
+
+// Each byte, which is below 16, picks one of the table's.
+inline Ints lookup_bytes(const uint8_t* table, Ints indices) {
+  auto bytes = std::bit_cast<std::array<uint8_t, sizeof indices>>(indices);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return std::bit_cast<Ints>(bytes);
+}
+
+// Adds to each lane the products of its four unsigned weights and four signed inputs.
+inline Ints add_quad_products(Ints sum, Ints weights, Ints inputs) {
+  for (int shift = 0; shift < 32; shift += 8)
+    for (int i = 0; i < kLanes; i++)
+      sum.lane[i] += uint32_t(uint8_t(weights.lane[i] >> shift) * int8_t(inputs.lane[i] >> shift));
+  return sum;
+}
 
 // Each byte's low or high half picks a level.
 inline Ints level_bytes(Ints v, bool high) {
@@ -108,7 +129,8 @@ void reference_gemm(const Gemm& p) {
 }  // namespace
 
 Kernels portable_kernels() {
-  return kernels_with("portable", 2, arrange_in_order<128>, reference_gemm);
+  return kernels_with("portable", 2, arrange_in_order<128>, reference_gemm,
+                      block_gemm<QuadDot<UnsignedQuads<add_quad_products>>, 0, 1, 1>);
 }
 
 }  // namespace warmline

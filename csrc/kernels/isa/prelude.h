@@ -11,10 +11,12 @@
 #include <cmath>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "kernels/kernels.h"
 
 #define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // for lambdas
 #define UNROLL _Pragma("GCC unroll 32")
 
 namespace warmline {

@@ -4,7 +4,9 @@
 #include "kernels/attention/latent_attention.h"
 #include "kernels/attention/paged_attention.h"
 #include "kernels/delta_rule.h"
+#include "kernels/gemm/block_gemm.h"
 #include "kernels/gemm/float_gemm.h"
+#include "kernels/gemm/fp8_gemm.h"
 #include "kernels/gemm/quantize.h"
 #include "kernels/rowwise.h"
 
@@ -13,7 +15,8 @@ namespace {
 
 constexpr Kernels kernels_with(const char* name, int task_panels,
                                decltype(Kernels::arrange) arrange,
-                               decltype(Kernels::int8_gemm) gemm) {
+                               decltype(Kernels::int8_gemm) gemm,
+                               decltype(Kernels::block_gemm) block_gemm) {
   return {
       .name = name,
       .task_panels = task_panels,
@@ -33,6 +36,10 @@ constexpr Kernels kernels_with(const char* name, int task_panels,
       .int8_gemm = gemm,
       .unpack = unpack,
       .float_gemm = float_gemm,
+      .quantize_blocks = quantize_blocks,
+      .unpack_block = unpack_block,
+      .block_gemm = block_gemm,
+      .fp8_gemm = fp8_gemm,
       .attention = {attention_kernels<Int8Cache>(), attention_kernels<Int16Cache>(),
                     attention_kernels<Float32Cache>()},
       .latent_attention = {latent_attention_kernels<Int8Cache>(),

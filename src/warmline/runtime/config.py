@@ -38,12 +38,13 @@ class RuntimeConfig:
         sequences, rows = options.max_num_seqs, options.max_num_batched_tokens
         slots, weights_folder = options.resident_adapters, options.cache_dir / "weights"
         dtype = options.dtype.replace("auto", "bfloat16" if options.device == "cuda" else "int8")
+        keeps_stored = options.dtype == "auto"
         overrides = (
             *(options.precision or {}).items(),
             *((pattern, "float32") for pattern in options.keep_in_fp32),
         )
         return cls(
-            PrecisionConfig(dtype, overrides),
+            PrecisionConfig(dtype, overrides, keeps_stored),
             _backend_config(options),
             MemoryConfig(options.kv_cache_memory_bytes, options.max_model_len, sequences, rows),
             KVCacheConfig(options.enable_prefix_caching, rows),
@@ -54,7 +55,7 @@ class RuntimeConfig:
             SpeculativeConfig(
                 options.speculative_model,
                 options.num_speculative_tokens,
-                PrecisionConfig(dtype),  # the overrides name the target's modules
+                PrecisionConfig(dtype, (), keeps_stored),  # the overrides name the target's modules
                 weights_folder,
             ),
             weights_folder,

@@ -30,7 +30,9 @@ def _option(default: T, help: str) -> T:
 @dataclass(frozen=True, kw_only=True)
 class Options:
     dtype: str = _option(
-        "auto", "Weights: auto (int8; bfloat16 on a GPU), int8, int4, bfloat16, float16 or float32."
+        "auto",
+        "Weights: auto (as stored if quantised, else int8; bfloat16 on a GPU), int8, int4, "
+        "bfloat16, float16 or float32.",
     )
     keep_in_fp32: Sequence[str] = _option((), "A pattern of modules to keep in float32.")
     precision: Mapping[str, str] | None = _option(None, "PATTERN=DTYPE, for some modules.")

@@ -38,7 +38,8 @@ def load_backend(plan: ModelPlan) -> Backend:
     config, context_length = plan.config.backend, plan.model_config.context_length
     plan.memory.check()
     # Warnings, since they must be seen by a program that has not set logging up.
-    if plan.options.dtype == "auto":
+    is_float = not any(plan.checkpoint.format(module.weight) for module in plan.program.modules)
+    if plan.options.dtype == "auto" and is_float:
         logger.warning("dtype auto chose %s weights for %s", plan.config.precision.dtype, plan.name)
     if context_length < plan.program.context_length:
         logger.warning(

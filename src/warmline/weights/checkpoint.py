@@ -59,6 +59,9 @@ class Checkpoint(ABC):
         """
         return None
 
+    def release_pages(self) -> None:  # noqa: B027
+        """Lets what `read_blocks` has shown of a file stop counting as resident memory."""
+
     def read(self, tensor: Tensor, rows: slice = slice(None)) -> NDArray[np.float32]:
         """Decoded, and laid out as transformers has it."""
         if tensor.fill is not None:

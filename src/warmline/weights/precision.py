@@ -9,8 +9,9 @@ from types import MappingProxyType
 from warmline.errors import LoadError
 from warmline.program.ops import Embed, Experts, Linear, Module
 from warmline.weights.checkpoint import Checkpoint
+from warmline.weights.formats.format import WeightFormat
 
-PrecisionPlan = Mapping[str, str]
+PrecisionPlan = Mapping[str, str]  # by module: a dtype, or the name of its stored format
 QUANTIZED = ("int4", "int8")
 
 
@@ -18,6 +19,7 @@ QUANTIZED = ("int4", "int8")
 class PrecisionConfig:
     dtype: str
     overrides: tuple[tuple[str, str], ...] = ()  # a pattern of modules, and their dtype
+    keeps_stored: bool = False  # `dtype` then applies only to checkpoints that are all floats
 
 
 def plan_precision(
@@ -28,7 +30,10 @@ def plan_precision(
 ) -> PrecisionPlan:
     """Later rules win: `dtype`, the family's float32 list, the overrides in order."""
     dtype = config.dtype
-    plan = {module.name: _nearest(dtype, module, checkpoint) for module in modules}
+    if config.keeps_stored and any(checkpoint.format(module.weight) for module in modules):
+        plan = {module.name: _as_stored(module, checkpoint) for module in modules}
+    else:
+        plan = {module.name: _nearest(dtype, module, checkpoint) for module in modules}
     if dtype == "int4":
         plan |= dict.fromkeys(_hurt_most_by_4_bits(plan), "int8")
     for module in modules:
@@ -50,6 +55,14 @@ def plan_precision(
             )
         plan |= chosen
     return MappingProxyType(plan)
+
+
+def stored_format(
+    module: Module, plan: PrecisionPlan, checkpoint: Checkpoint
+) -> WeightFormat | None:
+    """The format of a module that the plan runs as its checkpoint stores it."""
+    format = checkpoint.format(module.weight)
+    return format if format and format.name == plan[module.name] else None
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -74,6 +87,19 @@ def _hurt_most_by_4_bits(plan: PrecisionPlan) -> list[str]:
     ]
 
 
+def _as_stored(module: Module, checkpoint: Checkpoint) -> str:
+    if not isinstance(module, Linear | Experts | Embed):
+        return "float32"
+    format, *others = {checkpoint.format(tensor) for tensor in module.weights}
+    if others or (format and not format.has_kernel(module.weight.shape[1])):
+        return "float32"
+    # Columns out of order are put right as the input is quantised, and these two never do that.
+    reads_floats = format and (isinstance(module, Embed) or format.name == "fp8")
+    if reads_floats and any(checkpoint.input_order(t) is not None for t in module.weights):
+        return "float32"
+    return format.name if format else checkpoint.dtype(module.weight)
+
+
 def _nearest(dtype: str, module: Module, checkpoint: Checkpoint) -> str:
     """Only linears are read in full for each token, so only they gain speed from quantising.
 
@@ -82,5 +108,5 @@ def _nearest(dtype: str, module: Module, checkpoint: Checkpoint) -> str:
     if isinstance(module, Linear | Experts):
         return dtype
     if isinstance(module, Embed):
-        return {"int8": checkpoint.dtype(module.weight), "int4": "int8"}.get(dtype, dtype)
+        return {"int8": _as_stored(module, checkpoint), "int4": "int8"}.get(dtype, dtype)
     return "float32"

@@ -7,12 +7,15 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from hashlib import sha256
+from typing import NamedTuple
 
 import numpy as np
 
 from warmline.backends.arena import Array, Layout
 from warmline.backends.blocks import BlockLayout
 from warmline.backends.native import _native
+from warmline.backends.native.stored_formats import native_format
 from warmline.program.ops import (
     CacheGroup,
     Embed,
@@ -28,7 +31,14 @@ from warmline.program.ops import (
 )
 from warmline.program.program import Program
 from warmline.weights.checkpoint import Checkpoint
-from warmline.weights.precision import QUANTIZED, PrecisionPlan
+from warmline.weights.precision import QUANTIZED, PrecisionPlan, stored_format
+
+
+class InputFormat(NamedTuple):
+    """How a linear's input is quantised. Linears that agree on this share the result."""
+
+    group: int | None  # inputs per scale; None for int8 and int4, which rotate the whole row
+    order: bytes = b""  # a digest of the order in which the weights want their inputs, if any
 
 
 class WeightLayout:
@@ -36,6 +46,12 @@ class WeightLayout:
         self.modules, self.plan, self.checkpoint = list(modules), plan, source
         self.index_of = {module.name: index for index, module in enumerate(self.modules)}
         self.quantized = [module for module in self.modules if plan[module.name] in QUANTIZED]
+        self.stored = {  # the modules that run as the checkpoint stores them
+            module.name: native_format(format)
+            for module in self.modules
+            if (format := stored_format(module, plan, source))
+        }
+        self.input_formats: dict[str, InputFormat] = {}
         self.arrays: Layout[str] = Layout()
         for module in self.modules:
             self._add(module)
@@ -62,6 +78,14 @@ class WeightLayout:
             (h for h in heads if stored_name(h.weight) == stored_name(module.weight)), module
         )
 
+    def input_orders(self, module: Module) -> Array | None:
+        """A row for each expert, if any of their stored columns are shuffled, as by act-order."""
+        orders = [*map(self.checkpoint.input_order, module.weights)]
+        if all(order is None for order in orders):
+            return None
+        in_order = np.arange(module.weight.shape[1], dtype=np.int32)
+        return np.array([in_order if order is None else order for order in orders])
+
     def _add(self, module: Module) -> None:
         dtype, key = self.plan[module.name], self.weight_key(module)
         if module.bias:
@@ -72,7 +96,17 @@ class WeightLayout:
         outputs, inputs = module.weight.shape
         count = module.count if isinstance(module, Experts) else 1
         panels = math.ceil(outputs / _native.PANEL)
+        if format := self.stored.get(module.name):
+            orders = self.input_orders(module)
+            if orders is not None:
+                self.arrays.add(f"{key} orders", orders.shape, np.int32)
+            digest = b"" if orders is None else sha256(orders.data).digest()
+            if format.activation_group:
+                self.input_formats[module.name] = InputFormat(format.activation_group, digest)
+            self.arrays.add(key, (count, panels, format.panel_bytes(inputs)), np.uint8)
+            return
         if dtype in QUANTIZED:
+            self.input_formats[module.name] = InputFormat(None)
             self.arrays.add(self.smoothing_key(module), smoothing_shape(module))
             self.arrays.add(f"{key} scales", (count, panels * _native.PANEL))
             row_bytes = _native.padded_width(inputs) // (2 if dtype == "int4" else 1)
@@ -109,22 +143,27 @@ class PackedWeights:
     def scales(self, module: Module) -> Array | None:
         return self.arrays.get(f"{self.layout.weight_key(module)} scales")
 
+    def orders(self, module: Module) -> Array | None:
+        return self.arrays.get(f"{self.layout.weight_key(module)} orders")
+
     def bias(self, module: Module) -> Array | None:
         return self.arrays.get(bias_key(module))
 
     def matrices(self, module: Module) -> list[_native.Weights]:
-        (outputs, inputs), scales = module.weight.shape, self.scales(module)
-        format, bias = _native.Format[self.layout.plan[module.name]], self.bias(module)
+        (outputs, inputs), all_panels = module.weight.shape, self.weight(module)
+        scales, biases = (
+            [None] * len(all_panels) if rows is None else list(rows)
+            for rows in (self.scales(module), self.bias(module))
+        )
+        if stored := self.layout.stored.get(module.name):
+            return [
+                _native.Weights(stored, inputs, outputs, *arrays)
+                for arrays in zip(all_panels, biases, strict=True)
+            ]
+        format = _native.Format[self.layout.plan[module.name]]
         return [
-            _native.Weights(
-                format,
-                inputs,
-                outputs,
-                panels,
-                None if scales is None else scales[i],
-                None if bias is None else bias[i],
-            )
-            for i, panels in enumerate(self.weight(module))
+            _native.Weights(format, inputs, outputs, *arrays)
+            for arrays in zip(all_panels, scales, biases, strict=True)
         ]
 
 

@@ -16,12 +16,21 @@ LOGIT_ROWS = 64  # computed at a time; enough that the head is bound by multiply
 
 
 class NetworkPlan:
-    def __init__(self, network: Network, rows: int, cache_format: _native.CacheFormat) -> None:
+    def __init__(
+        self,
+        network: Network,
+        rows: int,
+        cache_format: _native.CacheFormat,
+        target: "NetworkPlan | None" = None,
+    ) -> None:
         self.network, self.cache_format = network, cache_format
         self.weights = WeightLayout(network.modules, network.precision, network.checkpoint)
         self.blocks = block_layouts(network.programs, cache_format)
+        lent = target.weights.input_formats if target else {}
+        input_formats = {name: lent[name] for name in network.borrowed if name in lent}
+        input_formats |= self.weights.input_formats
         self.schedules = [
-            make_schedule(program, network.precision, rows, min(rows, LOGIT_ROWS))
+            make_schedule(program, input_formats, rows, min(rows, LOGIT_ROWS))
             for program in network.programs
         ]
         sections = [section for s in self.schedules for section in (s.body, s.tail)]

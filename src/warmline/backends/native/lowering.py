@@ -98,7 +98,7 @@ class Lowering:
         )
 
     def _quantized(self, op: ops.Module) -> Array | None:
-        is_quantized = self.weights.of(op).scales(op) is not None
+        is_quantized = op.name in self.weights.of(op).layout.input_formats
         return self.buffers[op.inputs[-1]].view(np.uint8) if is_quantized else None
 
     def _index(self, module: ops.Module) -> int:
@@ -144,6 +144,12 @@ class Lowering:
                 return RowOp.keep(x[0], self.caches[op.store])
             case ops.Recall():
                 return RowOp.recall(self.caches[op.store], op.lag, y)
+            case Quantize() if group := op.format.group:
+                orders, inputs = (
+                    self.weights.of(op.reader).orders(op.reader),
+                    op.reader.weight.shape[1],
+                )
+                return RowOp.quantize_blocks(x[0], inputs, group, orders, second, y.view(np.uint8))
             case Quantize():
                 factors = self.weights.of(op.reader).smoothing(op.reader)
                 return RowOp.quantize(x[0], factors, second, y.view(np.uint8))
@@ -168,4 +174,4 @@ def _fusion_key(op: ops.Op) -> Hashable:
     if isinstance(op, ops.Stateful | ops.AllGather):
         return op.output
     # A linear's quantised input may be reused as the next op's output, so it is part of the key.
-    return op.inputs if isinstance(op, ops.Linear | ops.Experts) else "rows"
+    return frozenset(op.inputs) if isinstance(op, ops.Linear | ops.Experts) else "rows"

@@ -1,4 +1,7 @@
-"""Calibrates and packs a network once, and keeps both on disk."""
+"""Calibrates and packs a network once, and keeps both on disk.
+
+Weights that run as stored are only rearranged, which is as quick as reading them: no copy is kept.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -36,10 +39,12 @@ class Packer:
         smoothings, digest = self._calibrated(whole, unshared)
 
         def build() -> Array:
-            memory = allocate(layout.arrays.size)
+            memory = allocate(layout.arrays.size, huge_pages=bool(layout.stored))
             pack(layout, memory, smoothings, self._replay, partial(track, description="Packing"))
             return memory
 
+        if layout.stored:
+            return build(), digest
         memory, _ = self._store.get(network, _shapes(layout), digest, layout.arrays.size, build)
         return memory, digest
 

@@ -13,6 +13,7 @@ from warmline.program.ops import Module, Norm, Tensor, Vector
 from warmline.weights.checkpoint import Checkpoint
 
 CHUNK_VALUES = 2**21  # read at a time, which bounds the memory that packing needs
+CHUNK_BYTES = 2**24  # the same, for stored formats
 
 
 def pack(
@@ -24,18 +25,41 @@ def pack(
 ) -> PackedWeights:
     """Fills `memory`, which must be zeros. Quantised modules need their smoothing factors."""
     packed, checkpoint = PackedWeights(layout, layout.arrays.views(memory)), layout.checkpoint
+    repacked: set[str] = set()  # tied modules share an array
     for module in watch(layout.modules):
         bias, scales = packed.bias(module), packed.scales(module)
         if module.bias and bias is not None:
             bias[:] = [*map(checkpoint.read, module.biases)]
         if isinstance(module, Norm | Vector):
             packed.weight(module)[:] = checkpoint.read(module.weight).ravel()
+        elif module.name in layout.stored:
+            if (key := layout.weight_key(module)) not in repacked:
+                _repack(module, packed, replay)
+            repacked.add(key)
         elif scales is None:
             _pack_floats(module, packed)
         else:
             packed.smoothing(module)[:] = smoothings[module.name]
             _pack_quantized(module, packed, scales, replay)
     return packed
+
+
+def _repack(module: Module, packed: PackedWeights, replay: _native.Replay) -> None:
+    """Rearranges a stored format's bits into panels. No weight changes."""
+    checkpoint, format = packed.layout.checkpoint, packed.layout.stored[module.name]
+    outputs, inputs = module.weight.shape
+    if (orders := packed.orders(module)) is not None:
+        orders[:] = packed.layout.input_orders(module)
+    height = max(1, CHUNK_BYTES // format.panel_bytes(inputs)) * PANEL
+    for tensor, panels in zip(module.weights, packed.weight(module), strict=True):
+        for start in range(0, outputs, height):
+            blocks = checkpoint.read_blocks(tensor, slice(start, start + height))
+            own = panels[start // PANEL : (start + height) // PANEL]
+            if not replay.repack(format, inputs, np.ascontiguousarray(blocks), own):
+                raise LoadError(
+                    f"{tensor.name} in {checkpoint.files[0]} has values that are not finite"
+                )
+            checkpoint.release_pages()
 
 
 def _pack_floats(module: Module, packed: PackedWeights) -> None:

@@ -24,11 +24,10 @@ class NativePlan:
     def __init__(self, target: Network, drafter: Network | None, config: BackendConfig) -> None:
         self._config, self._instruction_set = config, _instruction_set()
         format = _native.CacheFormat[config.kv_cache_dtype.replace("auto", "int16")]
-        self._networks = networks = [
-            NetworkPlan(network, config.max_num_batched_tokens, format)
-            for network in (target, drafter)
-            if network
-        ]
+        rows = config.max_num_batched_tokens
+        self._networks = networks = [NetworkPlan(target, rows, format)]
+        if drafter:
+            networks.append(NetworkPlan(drafter, rows, format, networks[0]))
         self.blocks, self.whole_blocks = (
             networks[0].blocks,
             block_layouts(target.whole.programs, format),

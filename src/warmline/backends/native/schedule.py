@@ -1,12 +1,13 @@
 """Rewrites a program into the order that the kernels run, and gives each value a buffer."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import count, groupby
 
 from warmline.backends.arena import Array, Layout, allocate
 from warmline.backends.native import _native
+from warmline.backends.native.formats import InputFormat
 from warmline.program.ops import (
     Activate,
     Add,
@@ -21,7 +22,6 @@ from warmline.program.ops import (
     Vector,
 )
 from warmline.program.program import Program
-from warmline.weights.precision import QUANTIZED, PrecisionPlan
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Quantize(Op):
     """Prepares a value for the quantised linears that read it, which take this as a last input."""
 
     reader: Linear | Experts  # the first of them
+    format: InputFormat
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,9 @@ class Schedule:
     tail: Section  # the rest, which only rows that give logits need
 
 
-def make_schedule(program: Program, plan: PrecisionPlan, rows: int, tail_rows: int) -> Schedule:
+def make_schedule(
+    program: Program, formats: Mapping[str, InputFormat], rows: int, tail_rows: int
+) -> Schedule:
     cut = max((at for at, op in enumerate(program.ops, 1) if _needs_every_row(op)), default=0)
     body, tail = program.ops[:cut], program.ops[cut:]
     read_later = {value.source for op in tail for value in op.inputs}
@@ -94,8 +97,8 @@ def make_schedule(program: Program, plan: PrecisionPlan, rows: int, tail_rows: i
     selects = [Select((), value) for value in carried]
     sources = count(len(program.ops))
     return Schedule(
-        Section([*_quantize_inputs(body, plan, sources)], rows, kept=carried),
-        Section([*selects, *_quantize_inputs(tail, plan, sources)], tail_rows),
+        Section([*_quantize_inputs(body, formats, sources)], rows, kept=carried),
+        Section([*selects, *_quantize_inputs(tail, formats, sources)], tail_rows),
     )
 
 
@@ -105,17 +108,30 @@ def _needs_every_row(op: Op) -> bool:
 
 
 def _quantize_inputs(
-    ops: Iterable[Op], plan: PrecisionPlan, sources: Iterator[int]
+    ops: Iterable[Op], formats: Mapping[str, InputFormat], sources: Iterator[int]
 ) -> Iterator[Op]:
-    quantized: dict[Value, Value] = {}
-    for op in ops:
-        if isinstance(op, Linear | Experts) and plan[op.name] in QUANTIZED:
-            x, inputs = op.inputs[0], op.weight.shape[1]
-            if x not in quantized:
-                slots = x.width // inputs
-                quantized[x] = Value(
-                    next(sources), slots * _native.quantized_row_bytes(inputs) // 4
-                )
-                yield Quantize(op.inputs if slots > 1 else (x,), quantized[x], op)
-            op = replace(op, inputs=(*op.inputs, quantized[x]))
-        yield op
+    """Neighbours with one input stay one stage, even if they want it in different formats.
+
+    So each takes all of its quantised forms as inputs, and no output is given one's buffer.
+    """
+    quantized: dict[tuple[Value, InputFormat], Value] = {}
+    for _, neighbours in groupby(ops, lambda op: isinstance(op, Linear | Experts) and op.inputs):
+        run, own = list(neighbours), dict[Value, Value]()
+        for op in run:
+            if isinstance(op, Linear | Experts) and (format := formats.get(op.name)):
+                if (key := (op.inputs[0], format)) not in quantized:
+                    yield (quantize := _quantize(op, format, next(sources)))
+                    quantized[key] = quantize.output
+                own[op.output] = quantized[key]
+        for op in run:
+            forms = sorted(dict.fromkeys(own.values()), key=lambda form: form == own.get(op.output))
+            yield replace(op, inputs=(*op.inputs, *forms))
+
+
+def _quantize(op: Linear | Experts, format: InputFormat, source: int) -> Quantize:
+    inputs = op.weight.shape[1]
+    is_apart = isinstance(op, Experts) and (not op.shares_input or bool(format.order))
+    slots = op.slots if isinstance(op, Experts) and is_apart else 1
+    size = _native.activation_blocks_bytes if format.group else _native.quantized_row_bytes
+    output = Value(source, slots * size(inputs) // 4)
+    return Quantize(op.inputs if is_apart else op.inputs[:1], output, op, format)

@@ -41,6 +41,18 @@ def _decode(type_id: int, blocks: NDArray[np.uint8]) -> NDArray[np.float32]:
     return np.asarray(values, np.float32)
 
 
+def code_table(format: WeightFormat) -> list[int]:
+    """The values that a format's codes pick from, one or several each. Empty if it has none."""
+    if not format.name.startswith(("iq", "mxfp", "nvfp")):
+        return []
+    import gguf
+
+    decoder = getattr(gguf.quants, format.name.upper().replace("IQ4_XS", "IQ4_NL"))
+    decoder.init_grid()
+    table = decoder.kvalues if decoder.grid is None else decoder.grid.ravel()
+    return [*map(int, table)]
+
+
 GGML_FORMATS = {  # by type id; GGML's float types are not formats
     type_id: WeightFormat(name, inputs, size, partial(_decode, type_id))
     for type_id, (name, inputs, size) in _TYPES.items()

@@ -28,6 +28,9 @@ class GroupedFormat(WeightFormat):
     scale_dtype: str  # holds every scale exactly, so the kernels may keep them in it
     is_fp8: bool = False
 
+    def has_kernel(self, inputs: int) -> bool:
+        return super().has_kernel(inputs) and self.bits in (2, 3, 4, 5, 6, 8)
+
     def encode(
         self, codes: NDArray[Any], scales: NDArray[Any], zero_points: NDArray[Any] | None = None
     ) -> NDArray[np.uint8]:

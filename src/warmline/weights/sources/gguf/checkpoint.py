@@ -50,6 +50,9 @@ class GGUFCheckpoint(Checkpoint):
             blocks[chosen] = run.data[rows]
         return blocks
 
+    def release_pages(self) -> None:
+        self._file.release_pages()
+
     def read_stored(self, whole: Tensor, start: int, stop: int) -> NDArray[np.float32]:
         placement = self._placements[whole.name]
         with np.errstate(all="ignore"):  # of damaged scales, which are refused below
