@@ -188,6 +188,7 @@ def run(client, programs, server, template):
         if OVERFLOW_WORDS[client] not in said:
             print(f"{client} did not know an overflow:", said[-600:], flush=True)
             return False
+        print(f"{client} knew an overflow", flush=True)
     return recomputed <= BLOCK_TOKENS
 
 
@@ -218,7 +219,8 @@ def main():
             model = save_model(Path(folder, "model"), template, given.model)
             options = {"dtype": "float32", "state_dir": Path(folder)}
         else:
-            model, clients, options = given.model, ["real_model/chat"], {"max_model_len": 2048}
+            model, clients = given.model, ["real_model/chat"]
+            options = {"dtype": "bfloat16", "max_model_len": 2048}
         options |= {"threads": 1, "kv_cache_memory_bytes": 2**28, "disk_cache_bytes": 0}
         with serving(model, **options) as server:
             print(f"{'':24} {'prompts':>9} {'cached':>9} {'from 2nd':>9} {'recomputed':>11}")

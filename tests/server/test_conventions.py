@@ -173,3 +173,23 @@ def test_a_model_without_fim_tokens_says_so(llama):
         for path, fields in (("/infill", {}), ("/v1/completions", {"suffix": "b"})):
             response = post(server, path, **fields)
             assert (response.status_code, "no FIM tokens" in response.text) == (400, True)
+
+
+def test_odd_histories_are_answered_under_a_template_as_strict_as_mistrals(folder):
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+        "{% if (m.role == 'user') != loop.index0 is even %}{{ raise_exception('alternate') }}"
+        "{% endif %}{% endfor %}" + tiny.TEMPLATE
+    )
+    call = {"type": "tool_use", "id": "c", "name": "f", "input": {}}
+    blocks = [{"type": "tool_result", "tool_use_id": "c"}, {"type": "text", "text": "And?"}]
+    mixed = [{"role": "assistant", "content": [call]}, {"role": "user", "content": blocks}]
+    null = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "null"}}]}
+    with serving(folder, threads=1) as server:
+        for path, more in (
+            *((path, ASKED) for path in CHATS),
+            (CHATS[2], mixed),
+            (CHATS[0], [null]),
+        ):
+            response = post(server, path, cap=1, messages=ASKED + more, input=ASKED + more)
+            assert response.is_success, response.text

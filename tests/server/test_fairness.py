@@ -12,6 +12,7 @@ import pytest
 from checks import assert_idle, wait_until
 from serving import serving
 from warmline.inputs import chat_template
+from warmline.server import wire
 from warmline.server.openai import completions
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
@@ -94,6 +95,19 @@ def test_log_probabilities_are_written_off_the_event_loop(server, monkeypatch):
         assert server.http.get("/health").is_success
         released.set()
     assert len(large.result().json()["choices"]) == 8
+
+
+def test_a_silent_response_stream_sends_events_and_not_only_comments(server, monkeypatch):
+    monkeypatch.setattr(wire, "KEEP_ALIVE_SECONDS", 0.01)
+    _, released = blocked(monkeypatch, server._loaded.engine.scheduler, "admit")
+    events = []
+    with server.openai.responses.stream(model="base", input="Hi", max_output_tokens=2) as stream:
+        for event in stream:
+            events.append(event)
+            if sum(each.type == "response.in_progress" for each in events) == 3:
+                released.set()
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert events[-1].response.usage.output_tokens
 
 
 def unread_stream(server):

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import math
+import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any, ClassVar, TypeVar
@@ -97,25 +99,37 @@ def event(data: Json) -> str:
 
 
 class EventStream(Response):
-    """Server-sent events. A comment keeps the connection alive during a long prefill."""
+    """Server-sent events, kept alive through a long prefill or a long call.
+
+    A comment does that, or `idle`'s event, for clients whose timeouts count only events.
+    """
 
     def __init__(
         self,
         events: AsyncGenerator[Json, None],
         end: str = "",
         failed: Callable[[Failure], Json] | None = None,
+        idle: Callable[[], Json] | None = None,
     ) -> None:
         super().__init__()
-        self._events, self._end, self._failed = events, end, failed
+        self._events, self._end, self._failed, self._idle = events, end, failed, idle
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        silent_since = time.monotonic()
+
         async def write(text: str, more: bool = True) -> None:
+            nonlocal silent_since
+            silent_since = math.inf  # a client that is slow to read needs no keep-alive
             await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+            silent_since = time.monotonic()
 
         async def keep_alive() -> None:
             while True:
-                await asyncio.sleep(KEEP_ALIVE_SECONDS)
-                await write(": keep-alive\n\n")
+                left = silent_since + KEEP_ALIVE_SECONDS - time.monotonic()
+                if left > 0:
+                    await asyncio.sleep(min(left, KEEP_ALIVE_SECONDS))
+                else:
+                    await write(event(self._idle()) if self._idle else ": keep-alive\n\n")
 
         headers = [
             (b"content-type", b"text/event-stream; charset=utf-8"),

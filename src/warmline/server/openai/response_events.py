@@ -98,6 +98,9 @@ class ResponseRun:
             await asyncio.to_thread(self._turn.save, response)
         yield self._event(status, response=response)
 
+    def still_running(self) -> Json:
+        return self._event("in_progress", response=self.begun() | {"output": self._items})
+
     def failed(self, failure: Failure) -> Json:
         error = {"code": "server_error", "message": failure.message}
         response = self._head | {"status": "failed", "output": self._items, "error": error}

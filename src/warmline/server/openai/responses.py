@@ -28,7 +28,7 @@ async def create_response(body: ResponseBody, served: Server, request: Request) 
             return EventStream(served.background.follow(run.pending.id))
         return json_response(run.begun())
     if body.stream:
-        return EventStream(run.events(), failed=run.failed)
+        return EventStream(run.events(), failed=run.failed, idle=run.still_running)
     return json_response([event async for event in run.events()][-1]["response"])
 
 
