@@ -1,13 +1,14 @@
 """Every family, through llama.cpp's converter and llama-quantize."""
 
 import random
+import re
 
 import pytest
 
 import tiny
 from checks import greedy, largest_error, reference_model
 from converter import convert, decoded_copy, needs_llama_cpp, quantize
-from families import FAMILIES, FULL, SLIDING, YARN, save_family
+from families import DEEPSEEK_MOE, FAMILIES, FULL, RECURRENT, SLIDING, YARN, save_family
 from warmline import LLM
 
 pytestmark = needs_llama_cpp
@@ -25,6 +26,14 @@ WIDE = {
 EXPERTS = {"moe_intermediate_size": 64}
 GEMMA4 = {"global_head_dim": 128, "vocab_size_per_layer_input": VOCABULARY}
 QWEN35 = {"linear_key_head_dim": 32, "linear_value_head_dim": 64}
+MLA = EXPERTS | {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 256,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "head_dim": 16,
+    "v_head_dim": 64,
+}
 # With each family's sizes, and without the settings that the converter does not record.
 CHANGES = {
     "mistral": {"sliding_window": None},
@@ -58,18 +67,33 @@ CHANGES = {
     "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 64, "use_sliding_window": False},
     "qwen3_5": QWEN35,
     "qwen3_5_moe": QWEN35 | EXPERTS | {"shared_expert_intermediate_size": 64},
+    "qwen3_next": QWEN35 | EXPERTS | {"shared_expert_intermediate_size": 64, "mlp_only_layers": []},
+    "deepseek_v2": MLA,
+    "deepseek_v3": MLA | {"q_lora_rank": 64},
+    "glm4_moe": EXPERTS,
+    "glm4_moe_lite": MLA | {"q_lora_rank": 64},
+    "granitemoehybrid": {"shared_intermediate_size": 64},
+    "nemotron_h": EXPERTS
+    | {"layers_block_type": [RECURRENT, "moe", FULL, "moe"], "mamba_head_dim": 64}
+    | {"moe_shared_expert_intermediate_size": 64, "moe_latent_size": 32},
+    "lfm2": {"block_multiple_of": 64, "conv_bias": False},
+    "lfm2_moe": EXPERTS,
 }
-# The converter knows these only by the class that their published checkpoints name.
-CLASSES = {
-    "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",
-    "ministral": "MistralForCausalLM",
+# The converter knows these only as their published configs have them.
+PUBLISHED = {
+    "gemma4_unified": {"architectures": ["Gemma4UnifiedForConditionalGeneration"]},
+    "ministral": {"architectures": ["MistralForCausalLM"]},
+    "deepseek_v3": {"scoring_func": "sigmoid"},
+    "glm4_moe_lite": {"first_k_dense_replace": 1, "num_nextn_predict_layers": 0},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
 }
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_type": "llama3"}
 STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 5e4}
 
 
 def assert_equals_transformers(folder, tmp_path, *flags):
-    flags = (*flags, "--no-mtp") if "qwen3_5" in (folder / "config.json").read_text() else flags
+    if re.search("qwen3_5|qwen3_next|glm4_moe", (folder / "config.json").read_text()):
+        flags = (*flags, "--no-mtp")
     quantized = quantize(convert(folder, tmp_path / "model.gguf", *flags))
     with LLM(quantized, dtype="float32", threads=1) as llm:
         (result,) = llm.generate(PROMPT, greedy(5, logprobs=5, prompt_logprobs=5))
@@ -79,8 +103,8 @@ def assert_equals_transformers(folder, tmp_path, *flags):
 
 def save_wide(name, folder, **changes):
     save_family(name, folder, **WIDE | CHANGES.get(name, {}) | changes)
-    if name in CLASSES:
-        tiny.edit_json(folder / "config.json", architectures=[CLASSES[name]])
+    if name in PUBLISHED:
+        tiny.edit_json(folder / "config.json", **PUBLISHED[name])
     return folder
 
 
@@ -106,3 +130,17 @@ def test_rope_scaling_does(rope, tmp_path):
 def test_fused_projections_do(name, tmp_path):
     folder = save_wide(name, tmp_path / "model")
     assert_equals_transformers(folder, tmp_path, "--fuse-qkv", "--fuse-gate-up-exps")
+
+
+def test_granite_4_without_experts_does(tmp_path):
+    dense = {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 256}
+    assert_equals_transformers(save_wide("granitemoehybrid", tmp_path / "model", **dense), tmp_path)
+
+
+def test_nemotron_without_experts_does(tmp_path):
+    kinds = [RECURRENT, "mlp", FULL]
+    folder = save_wide("nemotron_h", tmp_path / "model", layers_block_type=kinds)
+    published = {"hybrid_override_pattern": "M-*", "num_hidden_layers": 3}
+    unused = dict.fromkeys([*DEEPSEEK_MOE, "layers_block_type"])
+    tiny.edit_json(folder / "config.json", **unused | published)
+    assert_equals_transformers(folder, tmp_path)
