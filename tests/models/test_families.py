@@ -39,7 +39,7 @@ PROMPT = tiny.random_tokens(random.Random(0), 300)
 SCORED = greedy(20, logprobs=5, prompt_logprobs=5)
 WINDOWED = ["mistral", "gemma3", "gemma4_small", "qwen3_5", "nemotron_h", "lfm2"]
 TARGETS = (
-    r".*\.(q_proj|q_b_proj|qkv_proj|o_proj|in_proj|in_proj_qkv|mlp\.gate_up_proj"
+    r".*\.(q_proj|kv_b_proj|qkv_proj|o_proj|in_proj|in_proj_qkvz?|mlp\.gate_up_proj"
     r"|(?<!mixer\.)out_proj)"  # peft refuses Nemotron's
 )
 
@@ -133,6 +133,22 @@ def test_adapters_equal_peft(name, family_folder, tmp_path):
     with LLM(model, dtype="float32", lora_modules={"a": tmp_path}) as llm:
         (result,) = llm.generate(PROMPT[:60], SCORED, "a")
     assert largest_error(result, reference_adapter(model, tmp_path)) < 2e-3
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "qwen3_next", "nemotron_h"])
+def test_adapters_of_fused_matrices_equal_peft(name, family_folder, tmp_path):
+    model = family_folder(name)
+    save_adapter(model, tmp_path, target_modules=TARGETS, use_dora=name == "qwen3_next")
+    with LLM(model, dtype="float32", lora_modules={"a": tmp_path}) as llm:
+        (result,) = llm.generate(PROMPT[:60], SCORED, "a")
+    assert largest_error(result, reference_adapter(model, tmp_path)) < 2e-3
+
+
+def test_dora_on_an_absorbed_matrix_is_refused(family_folder, tmp_path):
+    model = family_folder("deepseek_v3")
+    save_adapter(model, tmp_path, target_modules=["kv_b_proj"], use_dora=True)
+    with pytest.raises(LoadError, match="takes a plain LoRA"):
+        LLM(model, lora_modules={"a": tmp_path})
 
 
 @pytest.mark.parametrize("name", WINDOWED)

@@ -13,6 +13,7 @@ import numpy as np
 from warmline.errors import LoadError
 from warmline.lora.adapter import Adapter
 from warmline.lora.files import find_adapter, read_gguf_file, read_peft_folder
+from warmline.lora.fused_modules import unfuse
 from warmline.lora.patch import Array, Expert, Patch, row_runs
 from warmline.lora.peft_config import PeftConfig
 from warmline.lora.stacked_experts import unstack
@@ -99,6 +100,16 @@ class AdapterReader:
                 name = _plain(module.name).partition(".*")[0]
                 mixtures[name.removeprefix(self._base_prefix)].append(module)
         return mixtures
+
+    @cached_property
+    def _fused(self) -> dict[str, list[Module]]:
+        """The modules that transformers has as one, by its plain name."""
+        fused = defaultdict(list)
+        for module in self._modules:
+            if module.weight.fused_in:
+                name = _plain(module.weight.fused_in.name).removesuffix(".weight")
+                fused[name.removeprefix(self._base_prefix)].append(module)
+        return fused
 
     def read_again(self, adapter: Adapter) -> list[Patch]:
         """For a LoRA slot, perhaps on another host than the one that registered it."""
@@ -188,11 +199,15 @@ class AdapterReader:
                 yield module, _ROLES[stacked[2]], part, name
             return
         match = _KEY.fullmatch(plain)
-        if not match or match[1] not in self._named:
-            raise LoadError(f"{key:.200} matches no module; is it for another base model?")
         name = re.split(r"\.lora_|\.token_adapter", trained)[0]
         name += ".weight" if config.targets_parameter(f"{name}.weight") else ""
-        yield self._named[match[1]].name, _ROLES[match[2]], values, name
+        if match and match[1] in self._named:
+            yield self._named[match[1]].name, _ROLES[match[2]], values, name
+        elif match and (fused := self._fused.get(match[1].removeprefix(self._base_prefix))):
+            for each in fused:
+                yield each.name, *unfuse(key, _ROLES[match[2]], values, each), name
+        else:
+            raise LoadError(f"{key:.200} matches no module; is it for another base model?")
 
     def _share_base_weights(self, parts: _Parts) -> None:
         """peft loads these into the base model, where a tied module sees them too."""
