@@ -94,8 +94,9 @@ def test_whatever_a_grammar_allows_is_read_as_valid_calls(any_seed, format, coun
     rng = random.Random(f"{format} {any_seed}")
     schema, _, offer, walker, tags = random_case(rng, format)
     markups = [*format.markups, *format.tail.split(), '", "', '"}']
-    phrases = [phrase.encode() for phrase in (*SCRAPS, *tags, *markups * 6) if phrase]
-    texts = [text for _ in range(4) if (text := walker.sample(rng, phrases))]
+    phrases = [phrase.encode() for phrase in (*SCRAPS, *tags, *markups * 2) if phrase]
+    closers = {markup.encode() for markup in (*markups, '"', "]", "}", ",")}
+    texts = [text for _ in range(4) if (text := walker.sample(rng, phrases, closers))]
     for text in filterfalse(OVERFLOW.search, texts):
         for name, arguments in decoded(parsed([text], offer)) or [("no call", None)]:
             assert name == "do_it", (text, schema)

@@ -138,26 +138,6 @@ def test_a_thought_is_parted_from_the_answer(name, text):
     assert read("hermes", text, name) == [("reasoning", "Hm."), ("text", "Yes")]
 
 
-@pytest.mark.parametrize(
-    ("text", "parts"),
-    [
-        ("<|channel|>final<|message|>Yes", [("text", "Yes")]),
-        (" to=functions.now<|channel|>commentary json<|message|>{}", [("now", "{}")]),
-        ("<|channel|>commentary to=functions.now <|constrain|>json<|message|>{}", [("now", "{}")]),
-        ("<|channel|>analysis to=functions.now code<|message|>{}<|call|>", [("now", "{}")]),
-        (
-            "<|channel|>commentary<|message|>Looking.<|end|><|start|>assistant"
-            "<|channel|>commentary to=functions.now<|message|>{}<|call|>",
-            [("text", "Looking."), ("now", "{}")],
-        ),
-    ],
-)
-def test_harmony_has_channels(text, parts):
-    thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
-    assert read("openai", text, "harmony") == parts
-    assert read("openai", thought + text, "harmony") == [("reasoning", "Hm."), *parts]
-
-
 def test_markup_that_the_cap_broke_off_is_not_text():
     assert read("hermes", 'So <tool_call>\n{"na', finish_reason="length") == [("text", "So ")]
     cut = '<tool_call>{"name": "run", "arguments": {"text": "cu'

@@ -3,24 +3,31 @@
 import json
 import os
 import re
-from itertools import takewhile
+from dataclasses import replace
+from itertools import product, takewhile
 from pathlib import Path
 
 import pytest
 
-from histories import SPECIAL_TOKENS
-from replies import decoded, offer_of, parsed_at_every_split
+from histories import SPECIAL_TOKENS, rendered
+from replies import Walker, decoded, offer_of, parsed_at_every_split, special_ids
 from warmline import InputError
+from warmline.chat.conversation import Chat
 from warmline.chat.formats import formats_of
+from warmline.chat.grammar.reply import reply_grammar
 from warmline.inputs.chat_template import ChatTemplate
 from warmline.inputs.named_formats import ParserConfig
+from warmline.inputs.thinking import ThoughtSplitter
 
 FOLDER = Path(os.environ.get("LLAMA_CPP", "/nonexistent"), "models/templates")
+FILES = sorted(FOLDER.glob("*.jinja"))
 # As listed in docs/structured-output.md.
 UNREAD = {
     "CohereForAI-c4ai-command-r-plus-tool_use": "it shows a past call after another prompt",
     "MiniMax-M3": "its values are nested XML",
 }
+# Their calls start with tags that text has too, or are spaced otherwise than a grammar's.
+UNBOUND = ("Kimi-K3", "Inkling", "llm-jp")
 # Stop tokens, where one is not the last tag of an answer's turn.
 STOPS = ("[e~[", "<|END_OF_TURN_TOKEN|>", "<|end|>\n</s>")
 
@@ -76,7 +83,7 @@ def written(template, calls):
             for i, (n, a) in enumerate(calls)
         ]
         text = turn(template, {"content": content, "reasoning_content": "", "tool_calls": listed})
-        if all(name in text for name, _ in calls) and ("Paulo" in text):
+        if all(name in text for name, _ in calls) and re.search("Paulo|Oslo", text):
             return text
     return ""
 
@@ -88,11 +95,11 @@ def spoken(template, text):
     shared = "".join(word for word, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
     ending = turn(template, {"content": "Done.", "reasoning_content": ""}).partition("Done.")[2]
     stops = [stop for stop in STOPS if stop in ending] or re.findall(TAG, ending)[-1:]
-    begun, name, rest = text.removeprefix(shared).partition("book_trip")
+    begun, name, rest = re.split("(book_trip|get_time)", text.removeprefix(shared), maxsplit=1)
     return shared, begun + name + (rest.partition(stops[0])[0] if stops else rest).rstrip()
 
 
-@pytest.mark.parametrize("file", sorted(FOLDER.glob("*.jinja")), ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 def test_calls_come_back_as_they_were_written(file, request):
     template = ChatTemplate({"default": file.read_text()}, SPECIAL_TOKENS)
     if not written(template, CALLS[:1]):
@@ -106,3 +113,36 @@ def test_calls_come_back_as_they_were_written(file, request):
             prompt, reply = spoken(template, text)
             read = parsed_at_every_split(reply, offer, formats.thinking.after(prompt))
             assert decoded(read) == calls, reply
+
+
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
+def test_a_strict_tool_may_be_called_as_the_template_writes_it(file):
+    template = ChatTemplate({"default": file.read_text()}, SPECIAL_TOKENS)
+    is_left_out = any(name in file.stem for name in (*UNREAD, *UNBOUND))
+    if is_left_out or not (text := written(template, CALLS[1:])):
+        pytest.skip("it writes no calls that a grammar holds")
+    formats = formats_of(template, ParserConfig())
+    prompt, reply = spoken(template, text)
+    thinking = formats.thinking.after(prompt)
+    _, reply = ThoughtSplitter(thinking).feed(reply, final=True)[-1]  # without an empty thought
+    thinking = replace(thinking, is_begun=False)
+    reply = reply.replace("'", '"')  # the grammar has only JSON's quotes
+    tags = sorted({*re.findall(TAG, " ".join(thinking.markups + formats.calls.markups))})
+    for special, is_forced in product(([], [tag for tag in tags if "|" in tag]), (False, True)):
+        offer = offer_of(
+            formats.calls, [f | {"strict": True} for f in FUNCTIONS], is_forced=is_forced
+        )
+        walker = Walker(reply_grammar(thinking, offer, None, special_ids(special)), special)
+        assert walker.allows(reply), (reply, special, is_forced)
+        assert not walker.allows(reply.replace("city", "town")), (reply, special, is_forced)
+
+
+@pytest.mark.parametrize(("asked", "shown"), [("high", "high"), ("minimal", "low")])
+def test_gpt_oss_is_shown_the_effort_and_the_reasoning_of_a_tool_loop(asked, shown):
+    call = {"id": "a", "function": {"name": "get_time", "arguments": '{"city": "Oslo"}'}}
+    called = {"role": "assistant", "reasoning_content": "Hm.", "tool_calls": [call]}
+    messages = [*ASKED, called, {"role": "tool", "tool_call_id": "a", "content": "Noon"}]
+    chat = Chat(messages=messages, tools=TOOLS, variables={"reasoning_effort": asked})
+    text = rendered((FOLDER / "openai-gpt-oss-120b.jinja").read_text(), chat)
+    assert f"Reasoning: {shown}" in text
+    assert "analysis<|message|>Hm.<|end|><|start|>assistant to=functions.get_time" in text

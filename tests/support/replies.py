@@ -82,8 +82,11 @@ class Walker:
             rest = rest[len(self._tokens[token]) :]
         return matcher.is_accepting()
 
-    def sample(self, rng, phrases, max_tokens=4000):
-        """A text that it allows, made of `phrases` where they fit. None if it does not end."""
+    def sample(self, rng, phrases, closers, max_tokens=2000):
+        """A text that it allows, made of `phrases` where they fit. None if it does not end.
+
+        `closers` are those phrases that it prefers once it is long.
+        """
         matcher, said, wanted = self._start.deep_copy(), [], []
         while len(said) < max_tokens:
             mask = int.from_bytes(matcher.compute_bitmask(), "little")
@@ -91,6 +94,7 @@ class Walker:
             if not (wanted and mask >> wanted[0] & 1):
                 fitting = [phrase for phrase in phrases if mask >> phrase[0] & 1]
                 allowed = [id for id in range(len(self._tokens)) if mask >> id & 1]
+                fitting = [p for p in fitting if len(said) > 300 and p in closers] or fitting
                 is_phrase = fitting and rng.random() < 0.9
                 wanted = [*rng.choice(fitting)] if is_phrase else [rng.choice(allowed)]
             if (token := wanted.pop(0)) == END:

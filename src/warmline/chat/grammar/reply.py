@@ -36,6 +36,9 @@ def reply_grammar(
             return Grammar(builder.lark(builder.calls(offer)))
         if not answer:
             assert offer
+            triggers = filter(None, map(trigger_of, offer.format.openings))
+            if any(trigger in "".join(thinking.markups) for trigger in triggers):
+                return None  # any text would set it off, so calls are only checked afterwards
             return Grammar(builder.lark(builder.text_then_calls(offer), may_end_in_thought=True))
         framed = either(['""', *map(builder.rules.spell, thinking.text_openers)]) + " @answer"
         parts = (("answer", answer.lark),)
@@ -86,14 +89,13 @@ class _Builder:
         triggers = {opening: trigger_of(opening) for opening in format.openings}
         unmarked = [opening for opening, trigger in triggers.items() if not trigger]
         # The lexer is greedy, so text must exclude whatever else a reply may start with.
-        starts = [o.replace(NAME, name) for o in unmarked if NAME in o for name in offer.tools]
+        named = [o.replace(NAME, name) for o in unmarked if NAME in o for name in offer.tools]
+        starts = [start for o in named if (start := rules.parts(o)[0]) not in offer.tools]
         starts += BARE_STARTS if unmarked and isinstance(format.arguments, JsonEnvelope) else ()
         starts += [thinking.opener] if thinking.opener else []
         text = rules.terminal(without(ANY, {*filter(None, triggers.values())}, starts))
 
-        framing = "".join((*thinking.text_openers, *thinking.text_closers, *format.leads))
-        tokens = [rules.spell(part) for part in rules.parts(framing) if part in rules.special]
-        before = f"({text} {either(tokens)})*" if tokens else ""
+        before = self._framing(text, format.leads)
         if not offer.tools:
             return f"{before} {text}"
         arguments = self._arguments(offer, binds_loose=False)
@@ -107,6 +109,18 @@ class _Builder:
             led = [lead + opening for lead in ("", *format.leads) for opening in unmarked]
             options.append(self._call(format, led, arguments))
         return f"({before} {text} | {either(options)} {self._more_calls(offer, arguments)})"
+
+    def _framing(self, text: str, leads: tuple[str, ...]) -> str:
+        """The markup around earlier texts, and before the last. `text` can't match its tokens."""
+        rules = self.rules
+
+        def with_tokens(markups: tuple[str, ...]) -> list[str]:
+            return [markup for markup in markups if rules.special.keys() & rules.parts(markup)]
+
+        openers = with_tokens((*self._thinking.text_openers, *leads))
+        opener = either(['""', *map(rules.spell, openers)])
+        closed = [rules.until(text, closer) for closer in with_tokens(self._thinking.text_closers)]
+        return f"({opener} {either(closed)})* {opener}" if closed else opener
 
     def _arguments(self, offer: Offer, binds_loose: bool) -> dict[str, str]:
         """The rule for each tool's, by name."""
@@ -135,8 +149,7 @@ class _Builder:
 
     def _more_calls(self, offer: Offer, arguments: Mapping[str, str]) -> str:
         format = offer.format
-        # A closer with no opener only ends the turn, which a stop token does too.
-        closer = f"({self.rules.spell(format.closer)}){'' if format.opener else '?'}"
+        closer = f"({self.rules.spell(format.closer)})?"  # a stop token ends the calls too
         if format.separator is None or offer.max_calls == 1:
             return closer
         call = self._call(format, [format.separator + head for head in format.heads], arguments)
