@@ -83,6 +83,21 @@ def test_a_tensor_that_does_not_fit_is_named(name, values, message, llama, tmp_p
     assert_refused(contents.write(tmp_path / "model"), message)
 
 
+def test_an_absurd_count_of_experts_is_named(family_folder, tmp_path):
+    contents = Contents(family_folder("mixtral"))
+    contents.keys |= {"llama.expert_count": 4096, "llama.block_count": 1024}
+    assert_refused(contents.write(tmp_path / "model"), "expert_count = 4096")
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [(b"", "empty"), (b"<!doctype html>", "doctype.*web page"), (b"version https:", "Git LFS")],
+)
+def test_what_a_failed_download_leaves_is_named(data, message, tmp_path):
+    (tmp_path / "model.gguf").write_bytes(data)
+    assert_refused(tmp_path / "model.gguf", message)
+
+
 TENSOR, TOKENS = b"output_norm.weight", b"tokenizer.ggml.tokens"
 
 

@@ -166,6 +166,9 @@ def test_ranks_load_the_drivers_commits_whatever_the_hub_has_by_then(hub, llama,
         ("org/model:Q4_K_XL", 103),
         ("org/model:m-Q4_K_S.gguf", 102),
         ("org/model:Q8_0", 108),
+        ("https://huggingface.co/org/model/tree/main", 101),
+        ("https://huggingface.co/org/model/resolve/main/m-Q4_K_S.gguf?download=true", 102),
+        ("https://huggingface.co/org/model/blob/main/Q8_0/m-00002-of-00002.gguf", 108),
     ],
 )
 def test_one_quantisation_is_fetched_and_no_other(name, length, hub, ggufs):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Self
+from urllib.parse import unquote
 
 from warmline.errors import LoadError
 from warmline.weights.sources.files import Files
@@ -22,6 +23,12 @@ _HUB_NAME = re.compile(
     r"(?P<host>hf://|(https?://)?(hf|huggingface)\.co/)?"
     r"(?P<repository>(\w[\w.-]{0,95}/)?\w[\w.-]{0,95})/?(:(?P<tag>[^@]+))?(@(?P<revision>.+))?",
     re.ASCII | re.IGNORECASE,
+)
+# A page of a repository or of one of its GGUFs, or its download link, as a browser gives them.
+_HUB_PAGE = re.compile(
+    r"(?P<repository>https://(hf|huggingface)\.co/[^/]+/[^/]+)/(tree|blob|resolve)/"
+    r"(?P<revision>[^/?]+)(/(?P<file>[^?]+\.gguf)|/)?(\?.*)?",
+    re.IGNORECASE,
 )
 _REVISION = re.compile(r"(?!.*\.\.)\w[\w./+-]{0,200}")
 
@@ -81,6 +88,9 @@ def locate(
         return _in_ollama(name[len(SCHEME) :])
     if found := _on_disk(str(name), select, needs_weights):
         return found
+    if isinstance(name, str) and (page := _HUB_PAGE.fullmatch(name)):
+        tag = f":{page['file']}" if page["file"] else ""
+        name = unquote(f"{page['repository']}{tag}@{page['revision']}")
     if not isinstance(name, str) or not (parts := _HUB_NAME.fullmatch(name)):
         if isinstance(name, str) and ":" in name and find_manifest(name):
             return _in_ollama(name)

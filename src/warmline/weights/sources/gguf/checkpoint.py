@@ -1,11 +1,9 @@
 """A GGUF's tensors, under transformers' names and with their rows in transformers' order."""
 
-import hashlib
 from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_128
 
 from warmline.errors import LoadError
 from warmline.program.ops import Tensor
@@ -20,11 +18,7 @@ class GGUFCheckpoint(Checkpoint):
         self.files, self._file, self._placements = file.paths, file, placements
 
     def digest(self) -> bytes:
-        digest = xxh3_128()
-        for file in self.files:
-            with file.open("rb") as opened:
-                hashlib.file_digest(opened, lambda: digest)
-        return digest.digest()
+        return self._file.digest()
 
     def stored_name(self, tensor: Tensor) -> str:
         return self._placements[tensor.name].name if tensor.fill is None else tensor.name

@@ -4,6 +4,7 @@ import math
 import mmap
 import re
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,12 +13,15 @@ from typing import Any
 import ml_dtypes  # noqa: F401  # teaches NumPy the name "bfloat16"
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_128, xxh3_128_digest
 
 from warmline.errors import LoadError
+from warmline.system.machine import usable_cores
 from warmline.weights.formats.format import WeightFormat
 from warmline.weights.formats.ggml import GGML_FORMATS
 from warmline.weights.sources.gguf.header import Header, TensorInfo, parse_header
 
+_HASHED_CHUNK_BYTES = 2**24
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}(\.gguf)", re.IGNORECASE)
 
 
@@ -73,10 +77,23 @@ class GGUFFile:
                 "check that all are from one download"
             )
 
+    def digest(self) -> bytes:
+        """A hash of the hashes of all its chunks, so that threads can share the work."""
+        maps = self._maps
+        chunks = [(m, start) for m in maps for start in range(0, len(m), _HASHED_CHUNK_BYTES)]
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            return xxh3_128_digest(b"".join(pool.map(_hash_chunk, *zip(*chunks, strict=True))))
+
     def release_pages(self) -> None:
         """What has been read no longer counts as resident memory. It stays in the page cache."""
         for mapped in self._maps:
             mapped.madvise(mmap.MADV_DONTNEED)
+
+
+def _hash_chunk(mapped: mmap.mmap, start: int) -> bytes:
+    digest = xxh3_128(memoryview(mapped)[start : start + _HASHED_CHUNK_BYTES]).digest()
+    mapped.madvise(mmap.MADV_DONTNEED, start, _HASHED_CHUNK_BYTES)
+    return digest
 
 
 def _open(path: Path) -> tuple[mmap.mmap, Header]:

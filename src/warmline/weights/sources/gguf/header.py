@@ -55,7 +55,10 @@ def is_gguf(file: Path) -> bool:
 def parse_header(data: bytes | mmap) -> Header:
     cursor = _Cursor(data)
     if cursor.take(len(MAGIC)) != MAGIC:
-        raise LoadError("it does not begin as a GGUF file does")
+        raise LoadError(
+            f"it begins with {data[:24]!r}, not {MAGIC!r}; a web page or a Git LFS pointer may "
+            "have been saved in its place"
+        )
     if (version := cursor.number("I")) not in (2, 3):
         found = "is big-endian" if version in (2 << 24, 3 << 24) else f"has version {version}"
         raise LoadError(f"it {found}; only little-endian GGUF versions 2 and 3 are supported")

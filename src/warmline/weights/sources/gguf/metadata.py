@@ -59,7 +59,9 @@ class Metadata(Config):
         prefix = f"{architecture}."
         own = {k.removeprefix(prefix): v for k, v in file.metadata.items() if k.startswith(prefix)}
         fields = {_OLLAMA_KEYS.get(key, key): value for key, value in own.items()}
-        return cls(fields, architecture=architecture, tensors=file.tensors)
+        metadata = cls(fields, architecture=architecture, tensors=file.tensors)
+        metadata._check_expert_count()
+        return metadata
 
     def get(self, name: str, default: Any = None) -> Any:
         self.keys_read.add(name)
@@ -121,6 +123,12 @@ class Metadata(Config):
         if not all(0 < factor < np.inf for factor in factors):
             raise LoadError(f"the GGUF's {name} must be a list of positive numbers")
         return [*map(float, factors)]
+
+    def _check_expert_count(self) -> None:
+        """Before the model is traced, which takes time for each expert that the key claims."""
+        routers = (t for name, t in self.tensors.items() if name.endswith("ffn_gate_inp.weight"))
+        if (router := next(routers, None)) and router.shape[0] != self.fields.get("expert_count"):
+            raise self.refuse("expert_count", f"its routers choose among {router.shape[0]:,}")
 
     def refuse_unread(self) -> None:
         for name, value in self.fields.items():
