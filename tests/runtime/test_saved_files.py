@@ -8,9 +8,10 @@ import tiny
 from checks import bits, greedy
 from tuning import save_adapter
 from warmline import LLM, InputError, LoadError
-from warmline.cli.input_files import read_jobs, read_text
 from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
+from warmline.system.text_files import read_text
+from warmline.tools.batch.jobs import read_jobs
 
 ASKED = [{"role": "user", "content": "Hi"}]
 
@@ -28,14 +29,14 @@ def test_prompt_files_that_were_joined(tmp_path, name, line):
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("a.txt", "Prompt\nRoses are", "line 1: 'Prompt' looks like a title"),
-        ("a.csv", 'id,prompt\n1,"Roses, too"', "is a table"),
+        ("a.txt", "Prompt\nRoses are", "'Prompt' looks like a title"),
+        ("a.csv", 'id,body\n1,"Roses, too"', "is a table"),
         ("a.txt", 'Monday\n{"prompt": "Roses are"}', "line 2 looks like JSON Lines"),
         ("a.txt", 'id,"Prompt"\n1,Roses are', "looks like a title"),
         ("a", "input\toutput\nRoses are\tred", "looks like a title"),
         ("a", '{"text": "Roses are"}', "an object with one of prompt"),
-        ("a.json", '[\n  "Roses are"\n]', "line 1 starts a JSON array"),
-        ("a", 'Monday\n{"prompt": "Roses are"}', "line 1 is not one JSON value"),
+        ("a.json", '[\n  "Roses are",\n]', "not one JSON array"),
+        ("a", 'Monday\n{"prompt": "Roses are"}', "line 1: 'Monday' is not one JSON value"),
     ],
 )
 def test_a_title_row_is_not_taken_for_a_prompt(tmp_path, name, text, cause):

@@ -9,8 +9,6 @@ from typing import Annotated
 import typer
 
 from warmline.cli.flags import Model, with_options
-from warmline.cli.generate import request_for
-from warmline.cli.input_files import Job, read_jobs
 from warmline.errors import InputError, check_choice, require_extra
 from warmline.outputs import RequestOutput
 from warmline.runtime.loaded_model import LoadedModel
@@ -19,6 +17,7 @@ from warmline.runtime.prompt_lists import in_order
 from warmline.sampling_params import SamplingParams
 from warmline.spec_decode.loading import HEADS
 from warmline.system.progress import track
+from warmline.tools.batch.jobs import Job, read_jobs
 from warmline.tools.drafter_training.prompts import default_prompts
 
 KINDS = tuple(kind for kind in HEADS if kind != "mtp")  # which only its makers train
@@ -46,7 +45,7 @@ def fit_drafter(
     from warmline.tools.drafter_training import samples, training
 
     params = SamplingParams(max_tokens=max_tokens, temperature=0.7)
-    jobs = read_jobs(file, params) if file else [Job(p, params, p) for p in default_prompts()]
+    jobs = read_jobs(file, params) if file else [Job(params, text) for text in default_prompts()]
     if len(jobs) < 2:
         raise InputError("give at least two prompts: some are held out, to measure the head")
     output.mkdir(parents=True, exist_ok=True)  # so that a bad path is reported before the work
@@ -71,6 +70,6 @@ def fit_drafter(
 
 def _answer(loaded: LoadedModel, jobs: list[Job]) -> list[RequestOutput]:
     is_chat = bool(loaded.template.sources)
-    requests = [request_for(loaded, job, is_chat, is_streamed=False) for job in jobs]
+    requests = [job.start(loaded, is_chat)[0] for job in jobs]
     with closing(loaded.run(requests)) as outputs:
         return in_order(requests, track(outputs, "Generating", len(jobs)))

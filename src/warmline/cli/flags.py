@@ -21,6 +21,9 @@ Model = Annotated[
 ]
 Adapter = Annotated[str | None, typer.Option(help="A name from --lora-modules, to answer with.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+System = Annotated[str | None, typer.Option(help="A system message.")]
+Encoding = Annotated[str, typer.Option(help="Of the input file, such as cp1252 or utf-16.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Go on with an unfinished output file.")]
 
 # Repeated flags stand for lists, and for maps as KEY=VALUE.
 _MAPS = ("precision", "lora_modules")

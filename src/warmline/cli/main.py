@@ -5,7 +5,18 @@ from io import TextIOWrapper
 
 import typer
 
-from warmline.cli import bench, chat, fit_drafter, generate, inspect, pull, quality, serve, sessions
+from warmline.cli import (
+    bench,
+    chat,
+    fit_drafter,
+    generate,
+    inspect,
+    pull,
+    quality,
+    run_batch,
+    serve,
+    sessions,
+)
 from warmline.cli.flags import repeat_map_flags
 from warmline.errors import EngineError, InputError
 
@@ -18,6 +29,7 @@ app = typer.Typer(
 for command in (
     chat.chat,
     generate.generate,
+    run_batch.run_batch,
     serve.serve,
     pull.pull,
     inspect.inspect,
@@ -30,8 +42,10 @@ app.add_typer(sessions.app, name="sessions")
 
 
 def main() -> None:
-    if isinstance(sys.stdout, TextIOWrapper):  # half an emoji in a user's id must not end a run
-        sys.stdout.reconfigure(errors="backslashreplace")
+    if isinstance(sys.stdout, TextIOWrapper):
+        # Data is UTF-8 whatever the locale. Half an emoji in a user's id must not end a run.
+        encoding = None if sys.stdout.isatty() else "utf-8"
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
     try:
         app(repeat_map_flags(sys.argv[1:]))
     except (InputError, EngineError, OSError) as error:

@@ -10,11 +10,11 @@ from typing import Annotated
 import typer
 
 from warmline.cli.flags import AsJson, Model, with_options
-from warmline.cli.input_files import read_text
 from warmline.errors import InputError
 from warmline.runtime.loaded_model import LoadedModel
 from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
+from warmline.system.text_files import read_text
 from warmline.tools.quality import compare, cut_into_chunks, for_scoring
 
 

@@ -10,13 +10,13 @@ from typing import Annotated
 import typer
 
 from warmline.cli.flags import AsJson
-from warmline.cli.input_files import read_text
 from warmline.errors import InputError
 from warmline.runtime.config import disk_cache_config
 from warmline.runtime.options import Options
 from warmline.storage.disk_cache import DiskCache
 from warmline.storage.sessions import Sessions
 from warmline.storage.transcripts import Transcripts
+from warmline.system.text_files import read_text
 
 app = typer.Typer(help="List, show, fork, rewind, delete, export and import stored sessions.")
 
