@@ -33,7 +33,7 @@ _OPTION_TYPES = {
     **dict.fromkeys(("speculative_config", "override_generation_config"), str),
 } | dict.fromkeys(_MAPS, list[str])
 
-_SAMPLING_FLAGS: Mapping[str, tuple[Any, str]] = {
+SAMPLING_FLAGS: Mapping[str, tuple[Any, str]] = {
     "max_tokens": (int, "Most tokens in a reply. By default, until the model stops."),
     "min_tokens": (int, "Fewest tokens in a reply."),
     "temperature": (float, "0 always takes the likeliest token."),
@@ -65,7 +65,7 @@ def with_options(command: Command) -> Command:
 
 def with_sampling(command: Command) -> Command:
     """Gives the command the sampling flags, and passes them as `sampling`."""
-    return _with_flags(command, "sampling", _SAMPLING_FLAGS, lambda given: SamplingParams(**given))
+    return _with_flags(command, "sampling", SAMPLING_FLAGS, lambda given: SamplingParams(**given))
 
 
 def _with_flags(
@@ -85,9 +85,7 @@ def _with_flags(
             name,
             inspect.Parameter.KEYWORD_ONLY,
             default=None,
-            annotation=Annotated[
-                kind | None, typer.Option(help=help, rich_help_panel=parameter.capitalize())
-            ],
+            annotation=Annotated[kind | None, typer.Option(help=help)],
         )
         for name, (kind, help) in flags.items()
     ]

@@ -31,6 +31,13 @@ def default_params(generation: Mapping[str, Any], tokenizer: Tokenizer) -> Sampl
     return replace(SamplingParams.from_generation_config(generation), stop=stop or None)
 
 
+def chat_defaults(defaults: SamplingParams) -> SamplingParams:
+    """For the terminal and the page. At the APIs' temperature of 1, a small model often strays."""
+    if defaults.temperature is not None:
+        return defaults
+    return defaults.filled_from(SamplingParams(temperature=0.5, top_p=0.9, min_p=0.1))
+
+
 def _stops(config: Mapping[str, Any], tokenizer: Tokenizer) -> dict[str, int | None]:
     """Each stop string, with its id if it is a special token, which a reply's text never shows."""
     texts = SamplingParams(stop=config.get("stop_strings")).stop_strings

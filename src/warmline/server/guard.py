@@ -23,7 +23,7 @@ BODY_SECONDS = 60
 UNREAD_SECONDS = 60  # that a client may leave its reply unread, once the buffers are full
 
 # These hold nothing private. The page asks for the key itself.
-_OPEN_PATHS = re.compile(r"/|/health|/page/[\w.]+")
+_OPEN_PATHS = re.compile(r"/|/health|/page/(vendor/)?[\w.]+")
 # These don't count towards `max_requests`: they are cheap, and wanted most on a full server.
 _UNQUEUED_PATHS = re.compile(
     r"/(de)?tokenize|/v1/(sessions.*|(un)?load_lora_adapter|responses/.*/cancel)", re.DOTALL

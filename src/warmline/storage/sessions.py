@@ -45,32 +45,25 @@ class Sessions:
                 self._disk_cache.forget(transcript.owner)
             raise
 
+    def at_revision(self, id: str, revision: str | None) -> Transcript:
+        """Refuses if the caller, who last saw `revision`, has missed a change."""
+        transcript = self.transcripts.get(id)
+        if revision not in (None, transcript.revision):
+            raise ConflictError(f"the session {id!r} has changed since revision {revision!r:.80}")
+        return transcript
+
     def fork(self, id: str, new_id: str | None) -> Transcript:
-        original = self.transcripts.get(id)
+        return self.save_fork(self.transcripts.get(id), new_id)
+
+    def save_fork(self, original: Transcript, new_id: str | None) -> Transcript:
         copy = self.transcripts.save(replace(original, id=_or_new(new_id), revision=None))
         self._disk_cache.inherit(original.owner, copy.owner)
         return copy
 
-    def rewind(self, id: str, turns: int) -> Transcript:
-        """Removes the last `turns` messages of the user's, and all that followed them."""
-        transcript = self.transcripts.get(id)
-        asked = [index for index, m in enumerate(transcript.messages) if m["role"] == "user"]
-        check_integer("turns", turns, 0)
-        if turns > len(asked):
-            raise InputError(f"can't take back {turns} of the session's {len(asked)} turns")
-        if not turns:
-            return transcript
-        kept, history = asked[-turns], transcript.history
-        marks = [mark for mark in history.marks if mark.messages <= kept]
-        history = replace(
-            history,
-            text=history.text[: max((mark.characters for mark in marks), default=0)],
-            token_ids=history.token_ids[: marks[-1].length if marks else 0],
-            marks=marks,
-        )
-        return self.transcripts.save(
-            replace(transcript, messages=transcript.messages[:kept], history=history)
-        )
+    def rewind(self, id: str, turns: int, revision: str | None = None) -> Transcript:
+        transcript = self.at_revision(id, revision)
+        shorter = without_last_turns(transcript, turns)
+        return self.transcripts.save(shorter) if turns else transcript
 
     def delete(self, id: str, kind: Kind = "session") -> None:
         owner = self.transcripts.get(id, kind).owner
@@ -78,17 +71,7 @@ class Sessions:
         self._disk_cache.forget(owner)
 
     def export(self, id: str) -> dict[str, Any]:
-        transcript = self.transcripts.get(id)
-        history = transcript.history
-        return {
-            "format": EXPORT_FORMAT,
-            "version": FORMAT_VERSION,
-            "id": transcript.id,
-            "created": transcript.created,
-            "adapter": transcript.adapter,
-            "messages": transcript.messages,
-            "history": vars(history) | {"marks": [list(mark) for mark in history.marks]},
-        }
+        return as_export(self.transcripts.get(id))
 
     def restore(self, exported: object, id: str | None) -> Transcript:
         """Imports what `export` gave. Only `messages` is needed."""
@@ -108,6 +91,7 @@ class Sessions:
                 history=_read_history(exported.get("history")),
                 adapter=adapter,
                 created=created,
+                given_title=title if isinstance(title := exported.get("title"), str) else None,
             )
         )
 
@@ -117,6 +101,46 @@ class Sessions:
         if adapter is not None and adapter != found.adapter:
             raise InputError(f"the session {found.id!r} exists, with the adapter {found.adapter!r}")
         return found
+
+
+def as_export(transcript: Transcript) -> dict[str, Any]:
+    history = transcript.history
+    return {
+        "format": EXPORT_FORMAT,
+        "version": FORMAT_VERSION,
+        "id": transcript.id,
+        "created": transcript.created,
+        "adapter": transcript.adapter,
+        "messages": transcript.messages,
+        "history": vars(history) | {"marks": [list(mark) for mark in history.marks]},
+    } | ({"title": transcript.given_title} if transcript.given_title else {})
+
+
+def with_system(transcript: Transcript, text: str) -> Transcript:
+    """Sets the system message; an empty one is removed."""
+    old = transcript.messages
+    others = old[1:] if old and old[0]["role"] == "system" else old
+    messages = [{"role": "system", "content": text}, *others] if text else others
+    return replace(transcript, messages=messages, history=TokenHistory())
+
+
+def without_last_turns(transcript: Transcript, turns: int) -> Transcript:
+    """Removes the last `turns` messages of the user's, and all that followed them."""
+    asked = [index for index, m in enumerate(transcript.messages) if m["role"] == "user"]
+    check_integer("turns", turns, 0)
+    if turns > len(asked):
+        raise InputError(f"can't take back {turns} of the session's {len(asked)} turns")
+    if not turns:
+        return transcript
+    kept, history = asked[-turns], transcript.history
+    marks = [mark for mark in history.marks if mark.messages <= kept]
+    history = replace(
+        history,
+        text=history.text[: max((mark.characters for mark in marks), default=0)],
+        token_ids=history.token_ids[: marks[-1].length if marks else 0],
+        marks=marks,
+    )
+    return replace(transcript, messages=transcript.messages[:kept], history=history)
 
 
 def storable(messages: Sequence[Message]) -> list[dict[str, Any]]:

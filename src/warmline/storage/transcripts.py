@@ -71,6 +71,13 @@ class Transcript:
     response: dict[str, Any] | None = None  # as the Responses API returned it
     created: float = field(default_factory=time.time)  # also the date that templates print
     revision: str | None = None  # as it was read; None if it has not been stored
+    given_title: str | None = None
+
+    @property
+    def title(self) -> str:
+        """The start of the first question, unless it was given one."""
+        asked = (m["content"] for m in self.messages if m["role"] == "user")
+        return self.given_title or " ".join(next(asked, "")[:80].split())
 
     @property
     def owner(self) -> str:
@@ -97,27 +104,27 @@ class Transcripts:
 
     def get(self, id: str, kind: Kind = "session") -> Transcript:
         rows, _ = self.execute(
-            "SELECT messages, history, adapter, response, created, revision FROM transcripts "
-            "WHERE kind = ? AND id = ?",
+            "SELECT messages, history, adapter, response, created, revision, title "
+            "FROM transcripts WHERE kind = ? AND id = ?",
             (kind, _checked(id)),
         )
         if not rows:
             raise NotFoundError(f"there is no {kind} {id!r}")
-        messages, history, adapter, response, created, revision = rows[0]
+        messages, history, adapter, response, created, revision, title = rows[0]
         history = TokenHistory.from_json(json.loads(history))
         messages, response = json.loads(messages), json.loads(response)
-        return Transcript(id, kind, messages, history, adapter, response, created, revision)
+        found = Transcript(id, kind, messages, history, adapter, response, created, revision)
+        return found if found.title == title else replace(found, given_title=title)
 
     def save(self, transcript: Transcript) -> Transcript:
         """Refuses if the stored one is no longer the one that this was made from."""
-        asked = (m["content"] for m in transcript.messages if m["role"] == "user")
         try:
             columns = {
                 "revision": uuid.uuid4().hex,
                 "created": transcript.created,
                 "updated": time.time(),
                 "adapter": transcript.adapter,
-                "title": " ".join(next(asked, "")[:80].split()),
+                "title": transcript.title,
                 "message_count": len(transcript.messages),
                 # Unescaped, so that half a surrogate pair is refused now, not at each later turn.
                 "messages": json.dumps(transcript.messages, ensure_ascii=False),
@@ -162,11 +169,15 @@ class Transcripts:
         if not self.execute(statement, (kind, _checked(id)))[1]:
             raise NotFoundError(f"there is no {kind} {id!r}")
 
-    def summaries(self) -> list[Summary]:
-        """Of the sessions, the most recently used first."""
+    def summaries(self, search: str = "") -> list[Summary]:
+        """Of the sessions whose title or messages hold `search`, the most recently used first."""
         rows, _ = self.execute(
             f"SELECT {', '.join(Summary._fields)} FROM transcripts WHERE kind = 'session' "
-            "ORDER BY updated DESC"
+            "AND (?1 = '' OR instr(casefold(title), ?1) OR EXISTS ("
+            "  SELECT 1 FROM json_each(messages)"
+            "  WHERE instr(casefold(json_extract(value, '$.content')), ?1)"
+            ")) ORDER BY updated DESC",
+            (search.strip().casefold(),),
         )
         return [Summary(*row) for row in rows]
 
@@ -197,6 +208,7 @@ class Transcripts:
         )
         connection.execute("PRAGMA synchronous = EXTRA")
         connection.execute("PRAGMA fullfsync = ON")  # macOS's fsync stops at the drive's cache
+        connection.create_function("casefold", 1, lambda text: (text or "").casefold())
         connection.execute("PRAGMA secure_delete = ON")
         connection.execute("PRAGMA cache_size = -256")  # KiB; the system caches the file anyway
         (version,) = connection.execute("PRAGMA user_version").fetchone()

@@ -1,180 +1,230 @@
-// Text reaches the page only through textContent and text nodes, so it is never read as markup.
-const $ = (id) => document.getElementById(id);
-const sessionPath = (id) => `v1/sessions/${encodeURIComponent(id)}`;
+// The chat on screen, and what can be done to it. The address's fragment says which chat that is.
+import { json, sessionPath } from "./api.js";
+import { $, report } from "./dom.js";
+import { drafts, forget, models, returnToDraft, unsavedSystems } from "./local.js";
+import { CUT_OFF, addMessage, speedometer, updateMessage } from "./messages.js";
+import * as settings from "./settings.js";
+import { currentId, distinctTitle, showChats } from "./sidebar.js";
+import * as turns from "./turns.js";
 
-let session = null;
-let reply = null; // an AbortController, while a reply streams
+const view = $("messages");
+const figures = new Map(); // by chat id: of the last reply, while the page stays open
+let session = null; // as last read; null for a chat that has not begun
+let growingReply = null;
+let isBusy = false;
 
-async function call(method, path, body, signal) {
-  const headers = { authorization: `Bearer ${sessionStorage.getItem("key") ?? ""}` };
-  const response = await fetch(path, { method, headers, signal, body: JSON.stringify(body) });
-  $("key-form").hidden = response.status !== 401;
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return response;
-}
-
-const json = async (...request) => (await call(...request)).json();
-
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let pending = ""; ; ) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("The connection was lost.");
-    const lines = (pending + value).split("\n");
-    pending = lines.pop();
-    for (const line of lines.filter((line) => line.startsWith("data: "))) {
-      if (line === "data: [DONE]") return;
-      const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw new Error(event.error.message);
-      yield event;
-    }
-  }
-}
-
-function add(parent, tag, className, text = "") {
-  return parent.appendChild(
-    Object.assign(document.createElement(tag), { className, textContent: text }),
-  );
-}
-
-function showMessage({ role, content, reasoning_content }) {
-  const article = add($("messages"), "article", role);
-  const reasoning = add(article, "div", "reasoning", reasoning_content);
-  return { article, reasoning, content: add(article, "div", "content", content) };
-}
-
-function showControls() {
-  $("send").hidden = Boolean(reply);
-  $("stop").hidden = !reply;
-  for (const id of ["rewind", "fork", "delete"]) $(id).disabled = Boolean(reply) || !session;
-}
-
-async function showSessions() {
-  const { data } = await json("GET", "v1/sessions");
-  $("sessions").replaceChildren();
-  for (const { id, title } of data) {
-    const button = add(add($("sessions"), "li", ""), "button", "", title || id);
-    button.setAttribute("aria-current", id === session);
-    button.onclick = reporting(async () => show(await json("GET", sessionPath(id))));
-  }
-}
-
-function choose(id) {
-  session = id;
-  history.replaceState(null, "", id ? `#${encodeURIComponent(id)}` : location.pathname);
-}
-
-async function show(stored) {
-  reply?.abort();
-  choose(stored?.id ?? null);
-  const models = [...$("model").options].map(({ value }) => value);
-  if (stored) $("model").selectedIndex = Math.max(0, models.indexOf(stored.adapter));
-  $("messages").replaceChildren();
-  stored?.messages.forEach(showMessage);
-  $("messages").scrollTop = $("messages").scrollHeight;
-  showControls();
-  await showSessions();
-}
-
-function figures({ usage, dropped_messages }, first, finish) {
-  const parts = [`${usage.completion_tokens} tokens`];
-  const later = usage.completion_tokens - first.tokens;
-  const seconds = (performance.now() - first.time) / 1000;
-  if (later > 0) parts.push(`${(later / seconds).toFixed(1)} tokens/s`);
-  parts.push(`${usage.prompt_tokens_details.cached_tokens} of ${usage.prompt_tokens} prompt tokens cached`);
-  if (dropped_messages) parts.push(`the oldest ${dropped_messages} messages no longer fit`);
-  if (finish === "length") parts.push("cut off at the length limit");
-  return parts.join(" · ");
-}
-
-async function stream(content, answer) {
-  const body = {
-    model: $("model").value,
-    session_id: session,
-    messages: [{ role: "user", content }],
-    truncation: "auto",
-    stream: true,
-    stream_options: { continuous_usage_stats: true },
-  };
-  const footer = add(answer.article, "div", "figures", "Reading…");
-  const view = $("messages");
-  view.scrollTop = view.scrollHeight;
-  let first;
-  for await (const chunk of events(await call("POST", "v1/chat/completions", body, reply.signal))) {
-    const follows = view.scrollHeight - view.scrollTop - view.clientHeight < 40;
-    const [{ delta, finish_reason }] = chunk.choices;
-    first ??= { time: performance.now(), tokens: chunk.usage.completion_tokens };
-    if (delta.reasoning) answer.reasoning.append(delta.reasoning);
-    if (delta.content) answer.content.append(delta.content);
-    footer.textContent = figures(chunk, first, finish_reason);
-    if (follows) view.scrollTop = view.scrollHeight;
-  }
-}
-
-async function send() {
-  const content = $("text").value.trim();
-  if (!content || reply) return;
-  reply = new AbortController();
-  $("text").value = "";
-  showControls();
-  const question = showMessage({ role: "user", content });
-  const answer = showMessage({ role: "assistant" });
-  try {
-    if (!session) choose((await json("POST", "v1/sessions", {})).id);
-    await stream(content, answer);
-  } catch (error) {
-    if (error.name === "AbortError") {
-      add(answer.article, "div", "figures", "Stopped. This turn was not kept.");
-      return;
-    }
-    question.article.remove();
-    answer.article.remove();
-    $("text").value ||= content;
-    throw error;
-  } finally {
-    reply = null;
-    showControls();
-    await showSessions();
-  }
-}
-
-async function start() {
-  const { data } = await json("GET", "v1/models");
-  $("model").replaceChildren(...data.map(({ id }) => new Option(id, id)));
-  const id = decodeURIComponent(location.hash.slice(1));
-  await show(null);
-  if (id) await show(await json("GET", sessionPath(id)));
-}
-
-function reporting(action) {
-  return async (event) => {
-    event?.preventDefault();
-    $("problem").hidden = true;
+// Ignores a second click while the first is at work.
+const exclusive =
+  (action) =>
+  async (...given) => {
+    if (isBusy) return;
+    isBusy = true;
     try {
-      await action();
-    } catch (error) {
-      Object.assign($("problem"), { textContent: error.message, hidden: false });
+      return await action(...given);
+    } finally {
+      isBusy = false;
     }
   };
+
+export async function open(id) {
+  if (id !== currentId())
+    history.pushState(null, "", id ? `#${encodeURIComponent(id)}` : location.pathname);
+  if (id !== session?.id) session = null;
+  draw();
+  $("text").focus();
+  await refresh();
+  view.scrollTop = view.scrollHeight;
 }
 
-$("composer").onsubmit = reporting(send);
-$("text").onkeydown = (event) => {
-  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) reporting(send)(event);
-};
-$("stop").onclick = () => reply?.abort();
-$("new").onclick = reporting(() => show(null));
-for (const action of ["rewind", "fork"])
-  $(action).onclick = reporting(async () =>
-    show(await json("POST", `${sessionPath(session)}/${action}`, {})),
-  );
-$("delete").onclick = reporting(async () => {
-  if (!confirm("Delete this chat?")) return;
-  await call("DELETE", sessionPath(session));
-  await show(null);
+async function refresh() {
+  const id = currentId();
+  try {
+    const found = id ? await turns.settle(id) : null;
+    if (id !== currentId()) return;
+    session = found;
+  } catch (error) {
+    if (error.status !== 404) throw error;
+    returnToDraft("", [turns.unsavedTurn(id)?.question, drafts.get(id)].filter(Boolean).join("\n\n"));
+    forget(id);
+    await open("");
+    throw new Error("That chat has been deleted, or never was.");
+  } finally {
+    draw();
+  }
+  await showChats();
+}
+
+export function showDraft() {
+  const box = $("text");
+  const draft = drafts.get(currentId()) ?? "";
+  if (box.value !== draft) box.value = draft;
+  box.style.height = "auto";
+  box.style.height = `${box.scrollHeight + 2}px`;
+}
+
+function draw() {
+  const id = currentId();
+  const isRunning = turns.isRunning(id);
+  const turn = turns.unsavedTurn(id);
+  const messages = (session?.messages ?? []).slice(0, isRunning ? turn.index : undefined);
+  keepingScroll(() => {
+    view.replaceChildren();
+    messages.forEach((message, index) => {
+      const actions = { user: { Edit: edit }, assistant: { Regenerate: regenerate } }[message.role];
+      const bound = Object.entries(actions ?? {}).map(([label, act]) => [label, () => act(index)]);
+      addMessage(view, message, noteOn(message, index), Object.fromEntries(bound));
+    });
+    if (turn) {
+      const [question, reply] = turns.asMessages(turn);
+      addMessage(view, question);
+      growingReply = addMessage(view, reply, isRunning ? "Reading…" : "Unfinished");
+    }
+  });
+  view.setAttribute("aria-busy", isRunning);
+  $("send").hidden = isRunning;
+  $("stop").hidden = !isRunning;
+  for (const button of $("chat-actions").children) button.disabled = isRunning || !session;
+  $("open-settings").disabled = isRunning;
+  document.title = session?.title || "Warmline";
+  settings.showModel(session);
+  showDraft();
+}
+
+function noteOn(message, index) {
+  if (message.interrupted) return "Stopped";
+  const last = figures.get(session.id);
+  if (last?.index === index) return last.text;
+  return session.cut_off.includes(index) ? CUT_OFF : "";
+}
+
+// The view follows a growing reply, unless the reader has scrolled up.
+function keepingScroll(change) {
+  const { scrollTop } = view;
+  const follows = view.scrollHeight - scrollTop - view.clientHeight < 40;
+  change();
+  view.scrollTop = follows ? view.scrollHeight : scrollTop;
+}
+
+export async function send() {
+  if (!$("text").value.trim() || turns.isRunning(currentId())) return;
+  const question = $("text").value;
+  const ready = await readyToSend();
+  if (!ready) return;
+  // What was typed while the server was being asked stays in the box.
+  drafts.set(ready.id, (drafts.get(ready.id) ?? "").replace(question, ""));
+  await ask(ready, question);
+}
+
+const readyToSend = exclusive(async () => {
+  const id = currentId();
+  if (id) return turns.settle(id, true).catch((error) => refresh().then(() => Promise.reject(error)));
+  const created = await json("POST", "v1/sessions", { system: settings.systemForNewChats() });
+  drafts.set(created.id, drafts.get(""));
+  drafts.set("", null);
+  models.set(created.id, models.get(""));
+  if (!currentId()) history.replaceState(null, "", `#${encodeURIComponent(created.id)}`);
+  return created;
 });
-$("key-form").onsubmit = reporting(() => {
-  sessionStorage.setItem("key", $("key").value);
-  return start();
+
+async function ask(asked, question) {
+  const { id } = asked;
+  const describe = speedometer();
+  let frame;
+  const onChange = (turn, chunk) => {
+    if (chunk) figures.set(id, { index: turn.index + 1, text: describe(chunk) });
+    if (id !== currentId()) return;
+    if (!chunk) {
+      session = asked;
+      draw();
+      view.scrollTop = view.scrollHeight;
+      return showChats().catch(report);
+    }
+    frame ??= requestAnimationFrame(() => {
+      frame = undefined;
+      const reply = turns.asMessages(turn)[1];
+      if (id === currentId() && turns.isRunning(id))
+        keepingScroll(() => updateMessage(growingReply, reply, figures.get(id).text));
+    });
+  };
+  try {
+    await turns.run(asked, question, settings.requestFields(), onChange);
+  } catch (error) {
+    if (error.isRefusal) returnToDraft(id, question);
+    if (error.isRefusal && !asked.title) await discard(id).catch(() => {});
+    await refresh().catch(() => {}); // the first error says more
+    throw error;
+  }
+  await (id === currentId() ? refresh() : showChats());
+}
+
+// Deletes a chat. Its draft moves to the new chat's box.
+async function discard(id) {
+  await json("DELETE", sessionPath(id));
+  returnToDraft("", drafts.get(id));
+  forget(id);
+  if (id === currentId()) await open("");
+}
+
+// Changes the session only if it is still what the screen shows.
+async function change(method, route, body) {
+  const { id, revision } = session;
+  try {
+    return await json(method, sessionPath(id) + route, { ...body, revision });
+  } catch (error) {
+    if (error.status !== 409) throw error;
+    await refresh();
+    throw new Error("This chat was changed elsewhere, so nothing was done. This is how it is now.");
+  }
+}
+
+const lastQuestion = (messages) => messages.findLast(({ role }) => role === "user")?.content;
+
+export const undo = exclusive(async () => {
+  const { id } = session;
+  if (turns.unsavedTurn(id)) session = await turns.settle(id, true);
+  const question = lastQuestion(session.messages);
+  const shorter = await change("POST", "/rewind", {});
+  figures.delete(id);
+  returnToDraft(id, question);
+  await (shorter.title ? open(id) : discard(id));
 });
-reporting(start)();
+
+// Opens a copy of the chat, without the turn that holds message `index` or those after it.
+const forkBefore = exclusive(async (index) => {
+  const { id, messages, title } = session;
+  const start = messages.findLastIndex(({ role }, at) => role === "user" && at <= index);
+  const dropped = index < messages.length ? messages.slice(start) : [];
+  const copy = await change("POST", "/fork", {
+    turns: dropped.filter(({ role }) => role === "user").length,
+    title: await distinctTitle(title),
+  });
+  models.set(copy.id, models.get(id));
+  drafts.set(copy.id, dropped[0]?.content);
+  await open(copy.id);
+  return copy;
+});
+
+export const fork = () => forkBefore(Infinity);
+const edit = forkBefore;
+
+async function regenerate(index) {
+  if (await forkBefore(index)) await send();
+}
+
+export const rename = exclusive(async () => {
+  const title = prompt("Name this chat", session.title);
+  if (title?.trim()) await change("PATCH", "", { title });
+  await refresh();
+});
+
+export const remove = exclusive(async () => {
+  if (confirm("Delete this chat?")) await discard(session.id);
+});
+
+export async function editSettings() {
+  const system = await settings.editSettings(session);
+  if (!session) return;
+  if (system !== settings.systemOf(session)) await change("PATCH", "", { system });
+  unsavedSystems.set(session.id, null);
+  await refresh();
+}

@@ -1,0 +1,1 @@
+"""The parts of `warmline chat`: its state, its commands, what is typed, and what is shown."""

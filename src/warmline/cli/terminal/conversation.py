@@ -1,0 +1,94 @@
+"""The session that the terminal is talking in, and the settings for its next turn."""
+
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from warmline.chat.conversation import Chat
+from warmline.chat.reply import Delta
+from warmline.chat.turn import Turn
+from warmline.errors import InputError
+from warmline.outputs import RequestOutput
+from warmline.runtime.generation_defaults import chat_defaults
+from warmline.runtime.loaded_model import LoadedModel
+from warmline.sampling_params import SamplingParams
+from warmline.storage.sessions import with_system, without_last_turns
+from warmline.storage.transcripts import TokenHistory, Transcript, Transcripts
+
+
+@dataclass
+class Conversation:
+    loaded: LoadedModel
+    id: str
+    sampling: SamplingParams
+    truncate: bool
+    # Where `save` and `load` go, until one is used. None if the session is already on disk.
+    unopened_store: Path | None
+    variables: dict[str, Any] = field(default_factory=dict)  # for the template
+
+    @property
+    def transcript(self) -> Transcript:
+        return self.loaded.sessions.transcripts.get(self.id)
+
+    @property
+    def system(self) -> str | None:
+        first = self.transcript.messages[:1]
+        return next((message["content"] for message in first if message["role"] == "system"), None)
+
+    @property
+    def questions(self) -> list[str]:
+        return [m["content"] for m in self.transcript.messages if m["role"] == "user"]
+
+    @property
+    def params(self) -> SamplingParams:
+        if self.sampling.temperature is not None:
+            return self.sampling
+        return self.sampling.filled_from(chat_defaults(self.loaded.model_config.defaults))
+
+    def ask(
+        self, text: str, replaces_last: bool = False
+    ) -> Generator[tuple[RequestOutput, list[Delta]], None, None]:
+        """The turn is stored, or the last one replaced, only once the reply is whole."""
+        transcript = without_last_turns(self.transcript, int(replaces_last))
+        chat = Chat(
+            messages=[{"role": "user", "content": text}],
+            truncate=self.truncate,
+            adapter=transcript.adapter,
+            variables=self.variables,
+        )
+        turn = Turn(self.loaded, chat, self.params, is_streamed=True, transcript=transcript)
+        with closing(self.loaded.run([turn.request])) as outputs:
+            for output in outputs:
+                deltas = turn.read(output.outputs[0])
+                if output.finished:
+                    turn.save()
+                yield output, deltas
+
+    def set_adapter(self, name: str | None) -> None:
+        self.loaded.adapters.get(name)
+        self.loaded.sessions.transcripts.save(replace(self.transcript, adapter=name))
+
+    def set_system(self, text: str) -> None:
+        self.loaded.sessions.transcripts.save(with_system(self.transcript, text))
+
+    def clear(self) -> None:
+        """In a new session, so that a stored one stays whole."""
+        self.id = self.loaded.sessions.create(None, self.system, self.transcript.adapter).id
+
+    def save(self, id: str) -> None:
+        self._switch_to(id, replace(self.transcript, id=id, revision=None))
+
+    def load(self, id: str) -> None:
+        self._switch_to(id, None)
+
+    def _switch_to(self, id: str, new: Transcript | None) -> None:
+        if not id:
+            raise InputError("give the session's id")
+        sessions = self.loaded.sessions
+        store = Transcripts(self.unopened_store) if self.unopened_store else sessions.transcripts
+        if new:
+            store.save(new)
+        store.get(id)
+        sessions.transcripts, self.id, self.unopened_store = store, id, None

@@ -1,0 +1,44 @@
+// The list of chats, which is a drawer on a narrow screen.
+import { json } from "./api.js";
+import { $, add, reporting } from "./dom.js";
+import { unsavedTurn } from "./turns.js";
+
+let requests = 0;
+
+export const currentId = () => decodeURIComponent(location.hash.slice(1));
+
+export async function showChats() {
+  const request = ++requests;
+  const { data } = await json("GET", `v1/sessions?${new URLSearchParams({ q: $("search").value })}`);
+  if (request !== requests) return; // a later search has been sent
+  const focused = document.activeElement.hash;
+  $("sessions").replaceChildren();
+  for (const { id, title } of data) {
+    const name = title || unsavedTurn(id)?.question;
+    if (!name) continue;
+    const link = add(add($("sessions"), "li"), "a", "", name);
+    link.href = `#${encodeURIComponent(id)}`;
+    link.setAttribute("aria-current", id === currentId());
+    link.onclick = () => setDrawer(false);
+    if (link.hash === focused) link.focus();
+  }
+}
+
+// "Title (2)", or the first such number that no chat has.
+export async function distinctTitle(title) {
+  const taken = new Set((await json("GET", "v1/sessions")).data.map((chat) => chat.title));
+  const stem = title.replace(/ \(\d+\)$/, "").slice(0, 200);
+  for (let number = 2; ; number++) if (!taken.has(`${stem} (${number})`)) return `${stem} (${number})`;
+}
+
+export function setDrawer(isOpen) {
+  document.body.classList.toggle("drawer-open", isOpen);
+  $("open-drawer").setAttribute("aria-expanded", isOpen);
+}
+
+$("search").oninput = reporting(showChats);
+$("backdrop").onclick = () => setDrawer(false);
+$("open-drawer").onclick = () => {
+  setDrawer(true);
+  $("new").focus();
+};

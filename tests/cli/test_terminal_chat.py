@@ -1,0 +1,118 @@
+"""`warmline chat`: its commands, its input, and what a terminal shows."""
+
+import io
+import json
+import random
+import re
+
+import pexpect
+import pytest
+from rich.console import Console
+
+from commands import COMMAND, GREEDY, warmline
+from warmline import SamplingParams
+from warmline.chat.reply import Delta, Part
+from warmline.cli.terminal.markdown_view import MarkdownView
+from warmline.runtime.generation_defaults import chat_defaults
+
+REPLY = """# Title
+
+A *poem*,
+in <b>two</b> lines.\x1b]0;owned\x07
+
+1. first
+
+2. second
+
+```python
+def f():
+
+    return 1
+```
+
+| a | b |
+|---|---|
+| 1 | 2 |
+
+The [end](https://example.org)."""
+
+
+def stored(id, state):
+    exported = json.loads(warmline("sessions", "export", id, "--state-dir", state))
+    return [(m["role"], m["content"]) for m in exported["messages"]]
+
+
+def asked(id, state):
+    return [content for role, content in stored(id, state) if role != "assistant"]
+
+
+def test_commands_are_not_sent_to_the_model(llama, state):
+    script = (
+        "/help\n/hlep\n/show\n/set parameter num_predict 3\n/set top_p 7\n/system Be brief.\n"
+        'lost\n/clear\n"""\n  def f():\n\n    pass\n"""\n/save kept\n/usr/bin is full\n'
+        "/no_think Hi\n//help\nundone\n/undo\n/retry\n/bye\nnever\n"
+    )
+    warmline("chat", llama, "--state-dir", state, *GREEDY, stdin=script)
+    sent = ["  def f():\n\n    pass", "/usr/bin is full", "/no_think Hi", "/help"]
+    assert asked("kept", state) == ["Be brief.", *sent]
+    assert len(json.loads(warmline("sessions", "list", "--json", "--state-dir", state))) == 1
+
+
+def test_clear_leaves_a_stored_session_whole(llama, state):
+    script = "one\n/clear\ntwo\n/load a\nthree\n"
+    warmline("chat", llama, "--session", "a", "--state-dir", state, *GREEDY, stdin=script)
+    assert asked("a", state) == ["one", "three"]
+
+
+def test_piped_text_joins_a_single_message(llama, state):
+    flags = ("--session", "a", "--state-dir", state, *GREEDY)
+    printed = warmline("chat", llama, "Summarise", *flags, stdin="one\ntwo\n")
+    assert stored("a", state) == [("user", "one\ntwo\n\nSummarise"), ("assistant", printed[:-1])]
+
+
+def test_at_a_keyboard(llama, state):
+    arguments = [*COMMAND[1:], "chat", llama, "--session", "a", "--state-dir", state, *GREEDY]
+    with pexpect.spawn(COMMAND[0], [*map(str, arguments)], timeout=120, encoding="utf-8") as chat:
+        pasted = "\x1b[200~  indented\npaste\x1b[201~\r"
+        for keys in ("one\x1b\rtwo\r", "\x1b[A again\r", pasted):
+            chat.expect_exact("\x1b[?2004h")  # the editor is ready
+            chat.send(keys)
+            chat.expect("8 tokens")
+        chat.expect_exact("\x1b[?2004h")
+        chat.sendeof()
+        chat.expect(pexpect.EOF)
+    assert chat.exitstatus == 0
+    assert asked("a", state) == ["one\ntwo", "one\ntwo again", "  indented\npaste"]
+
+
+def shown(pieces, monkeypatch):
+    console = Console(file=io.StringIO(), width=60)
+    monkeypatch.setattr("warmline.cli.terminal.markdown_view.Console", lambda: console)
+    with MarkdownView() as view:
+        for kind, text in pieces:
+            view.add([Delta(Part(kind), text, False)])
+    return [line.rstrip() for line in console.file.getvalue().split("\n") if line.strip()]
+
+
+def test_markdown_looks_the_same_however_it_arrives(any_seed, monkeypatch):
+    cuts = sorted(random.Random(any_seed).sample(range(len(REPLY)), 40))
+    pieces = [("content", REPLY[a:b]) for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+    lines = shown([("reasoning", "*Hm*"), *pieces], monkeypatch)
+    assert lines == shown([("reasoning", "*Hm*"), ("content", REPLY)], monkeypatch)
+    assert lines[0] == "*Hm*"
+    assert lines[2:4] == ["A poem,", "in <b>two</b> lines.]0;owned"]
+    assert lines[-1] == "The end (https://example.org)."
+
+
+def test_chat_samples_more_carefully_only_where_the_model_names_nothing():
+    assert chat_defaults(SamplingParams()).temperature < 1
+    assert chat_defaults(SamplingParams(top_p=0.5)).top_p == 0.5
+    assert chat_defaults(SamplingParams(temperature=1.0)) == SamplingParams(temperature=1.0)
+
+
+@pytest.mark.parametrize("command", ["serve", "generate"])
+def test_help_shows_whole_flags_at_80_columns(command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    printed = warmline(command, "--help")
+    assert "--max-num-batched-tokens" in printed
+    assert not re.search(r"--[\w-]+…", printed)
