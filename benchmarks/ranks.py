@@ -45,7 +45,7 @@ def shares() -> None:
         resident = [
             sum(m.rss for m in rank.memory_maps() if m.path.endswith(".packed"))
             for rank in psutil.Process().children()
-            if "template_worker" not in rank.cmdline()[-1]
+            if "template_child" not in rank.cmdline()[-1]
         ]
     gathers = [op for op in shard(whole.program, 0, 2).ops if isinstance(op, AllGather)]
     print_row("1.7B, two ranks", "Result", is_header=True)

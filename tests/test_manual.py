@@ -77,8 +77,12 @@ def workplace(folder, adapter, tmp_path, monkeypatch):
         for name in names:
             shutil.copytree(source, tmp_path / name)
     (tmp_path / "sample.txt").write_text(DOCUMENT[:500])
-    (prompts,) = (code for kind, code in blocks(PAGES["commands.md"]) if kind == "json")
+    (prompts,) = (code for kind, code in blocks(PAGES["batch.md"]) if kind == "json")
     (tmp_path / "prompts.jsonl").write_text(prompts)
+    (tmp_path / "tickets.csv").write_text("Ticket,Body\n1,It broke\n")
+    (tmp_path / "label.json").write_text('{"enum": [1, 2]}')
+    request = {"custom_id": "1", "url": "/v1/completions", "body": {"prompt": "Hi"}}
+    (tmp_path / "requests.jsonl").write_text(json.dumps(request))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -264,7 +268,7 @@ def test_limits_are_the_codes(llama, adapter, family_folder, tmp_path):
         "Waiting for the hub, when the cached copy may be whole": [hub.PATIENCE_SECONDS],
         "An adapter's rank": [MAX_RANK],
         "JSON in a model's tool call": [model_json.MAX_DEPTH],
-        "Guesses in a step, when adaptive": [MAX_DRAFT_TOKENS],
+        "Draft tokens in a step, when adaptive": [MAX_DRAFT_TOKENS],
         "Sequences that a recurrent model drafts for": [DRAFT_STATE_BUFFERS],
         "Free disk that the cache leaves": [block_files.LEFT_FREE],
         "Waiting for another process's transcript": [transcripts.BUSY_SECONDS],

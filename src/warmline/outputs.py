@@ -33,7 +33,7 @@ class RequestMetrics:
     first_token_time: float | None = None
     finished_time: float | None = None
     num_preemptions: int = 0
-    num_draft_tokens: int = 0  # guesses that were checked
+    num_draft_tokens: int = 0  # that were verified
     num_accepted_tokens: int = 0
 
 

@@ -13,7 +13,7 @@ from commands import COMMAND, GREEDY, warmline
 from warmline import SamplingParams
 from warmline.chat.reply import Delta, Part
 from warmline.cli.terminal.markdown_view import MarkdownView
-from warmline.runtime.generation_defaults import chat_defaults
+from warmline.runtime.generation_defaults import with_chat_defaults
 
 REPLY = """# Title
 
@@ -105,9 +105,10 @@ def test_markdown_looks_the_same_however_it_arrives(any_seed, monkeypatch):
 
 
 def test_chat_samples_more_carefully_only_where_the_model_names_nothing():
-    assert chat_defaults(SamplingParams()).temperature < 1
-    assert chat_defaults(SamplingParams(top_p=0.5)).top_p == 0.5
-    assert chat_defaults(SamplingParams(temperature=1.0)) == SamplingParams(temperature=1.0)
+    unset, warm = SamplingParams(), SamplingParams(temperature=1.0)
+    assert with_chat_defaults(unset, unset).temperature < 1
+    assert with_chat_defaults(unset, SamplingParams(top_p=0.5)).top_p == 0.5
+    assert with_chat_defaults(unset, warm) == with_chat_defaults(warm, unset) == warm
 
 
 @pytest.mark.parametrize("command", ["serve", "generate"])

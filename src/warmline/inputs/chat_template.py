@@ -8,7 +8,7 @@ from typing import Any
 
 from warmline.errors import InputError, LoadError
 from warmline.inputs.model_json import read_model_json
-from warmline.system.sandbox import OverLimit, Sandbox, WorkerError
+from warmline.system.sandbox import OverLimit, Sandbox, SandboxError
 
 # Of processor time. Some real templates go through all the messages for each of them.
 SECONDS, SECONDS_PER_MESSAGE, MOST_SECONDS = 0.5, 0.001, 5.0
@@ -17,7 +17,7 @@ MAX_CHARACTERS = 2**25
 # A rendering that may take seconds has a process of its own, so that it holds up no short chat.
 MANY_MESSAGES = 500
 _CHILD = Path(__file__).with_name("template_child.py")
-_WORKER, _LONG_CHAT_WORKER = Sandbox(_CHILD), Sandbox(_CHILD)
+_SANDBOX, _LONG_CHAT_WORKER = Sandbox(_CHILD), Sandbox(_CHILD)
 
 Message = Mapping[str, Any]
 
@@ -32,7 +32,7 @@ class ChatTemplate:
         self.source = "".join(sources.values())  # in which to look for a family's markers
         self._special_tokens = special_tokens
         if sources:
-            _WORKER.start()  # so that it gets ready while the model loads
+            _SANDBOX.start()  # so that it gets ready while the model loads
 
     def render(
         self,
@@ -56,12 +56,12 @@ class ChatTemplate:
         }
         seconds = min(SECONDS + SECONDS_PER_MESSAGE * len(messages), MOST_SECONDS)
         moment = (now or datetime.now()).isoformat()
-        worker = _LONG_CHAT_WORKER if len(messages) > MANY_MESSAGES else _WORKER
+        worker = _LONG_CHAT_WORKER if len(messages) > MANY_MESSAGES else _SANDBOX
         try:
             text = worker.call(
                 "render", seconds, self.sources, name, context, moment, MAX_CHARACTERS + 1
             )
-        except WorkerError as error:
+        except SandboxError as error:
             raise TemplateRefusal(f"the chat template refused these messages: {error}") from None
         except OverLimit as excess:
             raise InputError(f"the chat template {excess}") from None

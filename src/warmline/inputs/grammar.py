@@ -17,14 +17,14 @@ from warmline.inputs.grammar_child import LIMITS
 from warmline.inputs.schema import Schema, for_grammars
 from warmline.inputs.tokenizer import Tokenizer
 from warmline.sampling_params import StructuredOutputsParams
-from warmline.system.sandbox import OverLimit, Sandbox, WorkerError
+from warmline.system.sandbox import OverLimit, Sandbox, SandboxError
 
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
 GBNF_SECONDS, COMPILE_SECONDS = 0.2, 0.7
 # Token masks are computed between steps, so a slow one stalls the batch. Most take under 1 ms.
 MASK_SECONDS, MASK_SECONDS_PER_TOKEN = 0.25, 0.02
 
-_WORKER = Sandbox(Path(__file__).with_name("grammar_child.py"))
+_SANDBOX = Sandbox(Path(__file__).with_name("grammar_child.py"))
 
 # Turns off fast-forward tokens: llguidance would spell out all forced text, which may be endless.
 _NO_LOOKING_AHEAD = '%llguidance {"no_forcing": true}\n'
@@ -107,8 +107,8 @@ def check_size(characters: int) -> None:
 
 def _try(function: str, seconds: float, *arguments: str) -> str:
     try:
-        return _WORKER.call(function, seconds, *arguments)
-    except WorkerError as error:
+        return _SANDBOX.call(function, seconds, *arguments)
+    except SandboxError as error:
         raise InputError(f"the grammar can't be read: {error!s:.600}") from None
     except OverLimit:
         raise InputError(

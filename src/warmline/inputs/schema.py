@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from warmline.errors import InputError
-from warmline.system.sandbox import OverLimit, Sandbox, WorkerError
+from warmline.system.sandbox import OverLimit, Sandbox, SandboxError
 
 READ_SECONDS, CHECK_SECONDS = 0.7, 0.5
 
@@ -36,7 +36,7 @@ class Schema:
         """Empty only if the JSON text is known to be valid."""
         try:
             return _CHECKER.call("problem_with", CHECK_SECONDS, self.source, text)
-        except WorkerError as error:
+        except SandboxError as error:
             return f"it can't be checked: {error}"
         except OverLimit as excess:
             return f"checking it {excess}"
@@ -51,7 +51,7 @@ class Schema:
             try:
                 answer = _CHECKER.call("best_readings", CHECK_SECONDS, self.source, readings)
                 chosen = json.loads(answer)
-            except WorkerError:
+            except SandboxError:
                 pass  # a schema that can't be read says nothing of types
             except OverLimit:
                 return None
@@ -75,7 +75,7 @@ def _for_grammars(schemas: tuple[Schema, ...]) -> str:
     sources, are_loose = [s.source for s in schemas], [s.is_loose for s in schemas]
     try:
         return _READER.call("for_grammars", READ_SECONDS, sources, are_loose) if schemas else "[]"
-    except WorkerError as error:
+    except SandboxError as error:
         raise InputError(f"the schema can't be made a grammar: {error!s:.600}") from None
     except OverLimit:
         raise InputError(

@@ -31,11 +31,12 @@ def default_params(generation: Mapping[str, Any], tokenizer: Tokenizer) -> Sampl
     return replace(SamplingParams.from_generation_config(generation), stop=stop or None)
 
 
-def chat_defaults(defaults: SamplingParams) -> SamplingParams:
+def with_chat_defaults(params: SamplingParams, defaults: SamplingParams) -> SamplingParams:
     """For the terminal and the page. At the APIs' temperature of 1, a small model often strays."""
-    if defaults.temperature is not None:
-        return defaults
-    return defaults.filled_from(SamplingParams(temperature=0.5, top_p=0.9, min_p=0.1))
+    params = params.filled_from(defaults)
+    if params.temperature is not None:
+        return params
+    return params.filled_from(SamplingParams(temperature=0.5, top_p=0.9, min_p=0.1))
 
 
 def _stops(config: Mapping[str, Any], tokenizer: Tokenizer) -> dict[str, int | None]:

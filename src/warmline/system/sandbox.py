@@ -20,7 +20,7 @@ _CHILD = Path(__file__).with_name("sandbox_child.py")
 _OUT_OF_MEMORY = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT)
 
 
-class WorkerError(Exception):
+class SandboxError(Exception):
     """The sandboxed function raised an exception, whose message this has."""
 
 
@@ -57,7 +57,7 @@ class Sandbox:
                 result: str = answer.result()
                 return result
             except RuntimeError as error:
-                raise WorkerError(str(error)) from None
+                raise SandboxError(str(error)) from None
             except MemoryError:
                 raise too_large from None
             except ConnectionError:

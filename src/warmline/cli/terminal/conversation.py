@@ -11,11 +11,11 @@ from warmline.chat.reply import Delta
 from warmline.chat.turn import Turn
 from warmline.errors import InputError
 from warmline.outputs import RequestOutput
-from warmline.runtime.generation_defaults import chat_defaults
+from warmline.runtime.generation_defaults import with_chat_defaults
 from warmline.runtime.loaded_model import LoadedModel
 from warmline.sampling_params import SamplingParams
 from warmline.storage.sessions import with_system, without_last_turns
-from warmline.storage.transcripts import TokenHistory, Transcript, Transcripts
+from warmline.storage.transcripts import Transcript, Transcripts
 
 
 @dataclass
@@ -43,9 +43,7 @@ class Conversation:
 
     @property
     def params(self) -> SamplingParams:
-        if self.sampling.temperature is not None:
-            return self.sampling
-        return self.sampling.filled_from(chat_defaults(self.loaded.model_config.defaults))
+        return with_chat_defaults(self.sampling, self.loaded.model_config.defaults)
 
     def ask(
         self, text: str, replaces_last: bool = False

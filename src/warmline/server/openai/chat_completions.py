@@ -16,6 +16,7 @@ from warmline.chat.turn import Turn
 from warmline.errors import InputError
 from warmline.inputs.chat_template import content_text
 from warmline.outputs import CompletionOutput
+from warmline.runtime.generation_defaults import with_chat_defaults
 from warmline.server.conventions import ChatOptions, without_billing_header
 from warmline.server.failures import refuse
 from warmline.server.openai.fields import (
@@ -120,6 +121,7 @@ class ChatBody(ChatFields, Sampled):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     session_id: str | None = None
+    sampling_defaults: Literal["api", "chat"] = "api"
     prediction: Prediction | None = None
 
 
@@ -144,6 +146,8 @@ class _Completion:
             logprobs=body.top_logprobs if body.logprobs else None,
             prediction=content_text(body.prediction.content) if body.prediction else None,
         )
+        if body.sampling_defaults == "chat":
+            params = with_chat_defaults(params, loaded.model_config.defaults)
         chat = replace(body.chat(), adapter=model.adapter)
         self._turn = Turn(loaded, chat, params, is_streamed=body.stream, transcript=session)
         self._served, self._body, self._usage = served, body, Usage()
