@@ -11,7 +11,8 @@ import pytest
 
 from checks import assert_idle, wait_until
 from serving import serving
-from warmline.inputs import chat_template
+from warmline.chat.turn import Turn
+from warmline.inputs import chat_template, grammar
 from warmline.server import wire
 from warmline.server.openai import completions
 
@@ -71,6 +72,44 @@ def test_long_conversations_are_rendered_apart_from_short_ones(server, monkeypat
         assert server.http.post("/v1/chat/completions", json=CHAT).is_success
         released.set()
     assert all(each.result().is_success for each in slow)
+
+
+def test_compiled_grammars_are_reused_within_a_bound(server, monkeypatch):
+    compiled, check = [], grammar._check_cost
+    monkeypatch.setattr(grammar, "_check_cost", lambda *both: (compiled.append(1), check(*both)))
+
+    def say(number):
+        body = CHAT | {"max_tokens": 9, "structured_outputs": {"choice": [f"n{number}"]}}
+        reply = server.http.post("/v1/chat/completions", json=body).json()
+        assert reply["choices"][0]["message"]["content"] == f"n{number}"
+
+    for number in (0, 0, 0):
+        say(number)
+    assert len(compiled) == 1
+    for number in (*range(1, grammar.KEPT_GRAMMARS + 1), 0):
+        say(number)
+    assert len(compiled) == grammar.KEPT_GRAMMARS + 2
+
+
+@pytest.mark.parametrize(("count", "words"), [(3000, 1), (510, 200)])
+def test_messages_that_cannot_fit_are_refused_unrendered(server, monkeypatch, count, words):
+    monkeypatch.delattr(chat_template.ChatTemplate, "render")
+    messages = [{"role": "system", "content": f"{n} " * words} for n in range(count)]
+    for path in ("/v1/chat/completions", "/v1/responses"):
+        response = server.http.post(path, json={"messages": messages, "input": messages})
+        assert response.json()["error"]["code"] == "context_length_exceeded"
+
+
+def test_calls_are_checked_against_their_schemas_off_the_event_loop(server, monkeypatch):
+    called, released = blocked(monkeypatch, Turn, "read")
+    schema = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}]
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(server.http.post, "/v1/chat/completions", json=CHAT | {"tools": tools})
+        assert called.wait(30)
+        assert server.http.get("/health").is_success
+        released.set()
+    assert slow.result().is_success
 
 
 def test_an_echo_is_written_once_for_all_choices(server, monkeypatch):

@@ -111,6 +111,26 @@ def test_chat_reasoning_and_tool_calls(server):
     )
 
 
+def test_each_api_caps_calls(server):
+    bodies = {
+        "/v1/chat/completions": {"messages": ASKED, "tools": TOOLS},
+        "/v1/responses": {"input": ASKED, "tools": [{"type": "function", **FUNCTION}]},
+        "/v1/messages": {"messages": ASKED, "tools": ANTHROPIC_TOOLS, "max_tokens": 300},
+    }
+    for path, body in bodies.items():
+        with saying(server, f"{CALL}{CALL}"):
+            for limit, calls in (({}, 2), ({"max_tool_calls": 1}, 1)):
+                reply = server.http.post(path, json=body | limit).json()
+                reply.pop("tools", None)
+                assert json.dumps(reply).count('"name": "f"') == calls
+
+
+def test_chat_counts_reasoning_tokens(server):
+    with saying(server, "<think>hm</think>So"):
+        usage = chat(server, max_tokens=50).usage
+    assert 0 < usage.completion_tokens_details.reasoning_tokens < usage.completion_tokens
+
+
 def test_chat_tool_choice(server):
     named = {"type": "function", "function": {"name": "f"}}
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named]}}

@@ -6,9 +6,10 @@ from datetime import datetime
 
 from warmline.chat.conversation import Chat, Messages
 from warmline.chat.renderer import Renderer
+from warmline.chat.repair_search import is_required
 from warmline.chat.truncation import drop_oldest
 from warmline.errors import ContextLengthError, InputError
-from warmline.inputs.chat_template import normalize_messages
+from warmline.inputs.chat_template import MANY_MESSAGES, normalize_messages
 from warmline.program.ops import CacheGroup
 from warmline.runtime.loaded_model import LoadedModel
 from warmline.storage.transcripts import Mark, TokenHistory, Transcript
@@ -41,10 +42,23 @@ class PromptBuilder:
         """`messages` are all of them, stored ones too. The prompt may not fit in the context."""
         everything = self._loaded.with_default_messages(normalize_messages(messages))
         shown = self._fit(everything, max_tokens) if self._chat.truncate else everything
-        text = self.renderer.render(shown)
+        text = self._render(shown)
         tokens, marks = self._encode(text)
         positions = self._snapshot_positions(shown, tokens)
         return ChatPrompt(text, tokens, marks, len(everything) - len(shown), positions)
+
+    def _render(self, messages: Messages) -> str:
+        """First refuses what is sure not to fit, since many messages are slow to render."""
+        texts = [message["content"] for message in messages if is_required(message)]
+        context = self._loaded.model_config.context_length
+        if len(texts) > context:
+            raise ContextLengthError(
+                f"prompt is too long: it has {len(texts):,} messages, more than fit in the "
+                f"context of {context:,} tokens"
+            )
+        if len(texts) > MANY_MESSAGES:
+            self._loaded.check_length("\n".join(text.strip() for text in texts))
+        return self.renderer.render(messages)
 
     def _snapshot_positions(self, messages: Messages, tokens: list[int]) -> tuple[int, ...]:
         """Where the next turn's prompt will part from this one, found by rendering it.
@@ -80,7 +94,7 @@ class PromptBuilder:
 
         def fits(shown: Messages) -> bool:
             try:
-                return len(self._encode(self.renderer.render(shown))[0]) + room <= context
+                return len(self._encode(self._render(shown))[0]) + room <= context
             except ContextLengthError:
                 return False
 

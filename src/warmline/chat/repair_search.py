@@ -72,14 +72,14 @@ def _is_plainly_whole(messages: Messages, text: str) -> bool:
     """Spares most chats a second rendering."""
     position = 0
     for message in messages:
-        if _is_required(message):
+        if is_required(message):
             position = text.find(message["content"].strip(), position)
         if position < 0 or "tool_calls" in message:
             return False
     return True
 
 
-def _is_required(message: Fields) -> bool:
+def is_required(message: Fields) -> bool:
     """Which of the model's own earlier words it sees again is the template's choice."""
     return message["role"] in ("system", "user", "tool") and bool(message["content"])
 
@@ -100,7 +100,7 @@ def _marked(index: int, message: Fields) -> Fields:
 def _faults(marked: Messages, positions: dict[str, int]) -> Iterator[bool]:
     for index, message in enumerate(marked):
         own, following = f"WARMLINE_{index}", f"WARMLINE_{index + 1}"
-        yield _is_required(message) and own not in positions
+        yield is_required(message) and own not in positions
         for number in range(len(message.get("tool_calls", ()))):
             yield f"{own}_{number}" not in positions
         # Gemma 4's template writes the text beside calls after their results, and ends the turn.

@@ -23,6 +23,7 @@ MAX_GRAMMAR_CHARACTERS = 256 * 1024
 GBNF_SECONDS, COMPILE_SECONDS = 0.2, 0.7
 # Token masks are computed between steps, so a slow one stalls the batch. Most take under 1 ms.
 MASK_SECONDS, MASK_SECONDS_PER_TOKEN = 0.25, 0.02
+KEPT_GRAMMARS = 16  # compiled, for each model: an agent sends the same tools with every turn
 
 _SANDBOX = Sandbox(Path(__file__).with_name("grammar_child.py"))
 
@@ -189,9 +190,12 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos_tokens: Collection[int]) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
         self._eos_tokens = sorted(eos_tokens)
+        self._compiled = lru_cache(KEPT_GRAMMARS)(self._compile)
 
     def compile(self, grammar: Grammar) -> Constraint:
-        source = grammar_source(grammar)
+        return self._compiled(grammar_source(grammar)).copy()
+
+    def _compile(self, source: str) -> Constraint:
         _check_cost(source, self._outline)
         return Constraint(llguidance.LLMatcher(self._tokens, source, log_level=0, limits=LIMITS))
 

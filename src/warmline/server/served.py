@@ -21,7 +21,7 @@ from warmline.server.background import BackgroundResponses
 from warmline.server.failures import Failure
 from warmline.server.metrics import Metrics
 from warmline.server.preparation import PreparationPools
-from warmline.server.wire import T
+from warmline.server.wire import T, off_loop
 
 MAX_SEQUENCES = 256  # in one HTTP request: prompts times n
 MAX_LOGPROBS = 20
@@ -103,7 +103,10 @@ class Served:
         """Each piece of each reply. A stored turn is on disk before its last piece is given."""
         async with aclosing(self.run([turn.request], usage)) as outputs:
             async for output in outputs:
-                pieces = [(piece, turn.read(piece)) for piece in output.outputs]
+                pieces = [
+                    (piece, await off_loop(turn.may_block, turn.read, piece))
+                    for piece in output.outputs
+                ]
                 if output.finished and saves:
                     await asyncio.to_thread(turn.save)
                 for piece in pieces:

@@ -171,7 +171,7 @@ class _Completion:
                     message["content"] = None
                 choice = await off_loop(bool(output.logprobs), self._choice, output)
                 choices.append(choice | {"message": message})
-        usage = usage_body(self._usage)
+        usage = self._final_usage()
         return self._head | {"object": "chat.completion", "choices": choices, "usage": usage}
 
     async def chunks(self) -> AsyncGenerator[Json, None]:
@@ -185,7 +185,13 @@ class _Completion:
                 choices = [self._choice(output) | {"delta": delta}]
                 yield head | {"choices": choices} | self._body.usage_in_chunk(self._usage)
         if self._body.stream_options.include_usage:
-            yield head | {"choices": [], "usage": usage_body(self._usage)}
+            yield head | {"choices": [], "usage": self._final_usage()}
+
+    def _final_usage(self) -> Json:
+        thought = sum(map(self._turn.reasoning_tokens, range(self._body.n)))
+        return usage_body(self._usage) | {
+            "completion_tokens_details": {"reasoning_tokens": thought}
+        }
 
     def _choice(self, output: CompletionOutput) -> Json:
         reason = output.finish_reason
