@@ -85,7 +85,10 @@ def test_a_valid_call_is_allowed_and_read_back(any_seed, format, counts):
             ((name, arguments),) = decoded(parsed(pieces, offer))
             assert name == "do_it", text
             assert json.dumps(arguments, sort_keys=True) == json.dumps(value, sort_keys=True), text
-        assert walker.allows(text), (text, schema)
+        # Under a grammar, a string ends at its closing tag.
+        closer = getattr(format.arguments, "closer", None)
+        if not any(closer and closer in str(member) for member in value.values()):
+            assert walker.allows(text), (text, schema)
         counts["calls written"] += 1
 
 
@@ -94,8 +97,7 @@ def test_whatever_a_grammar_allows_is_read_as_valid_calls(any_seed, format, coun
     rng = random.Random(f"{format} {any_seed}")
     schema, _, offer, walker, tags = random_case(rng, format)
     markups = [*format.markups, *format.tail.split(), '", "', '"}']
-    phrases = [phrase.encode() for phrase in (*SCRAPS, *tags, *markups * 2) if phrase]
-    closers = {markup.encode() for markup in (*markups, '"', "]", "}", ",")}
+    phrases, closers = [*SCRAPS, *tags, *markups * 2], [*markups, *'"]},']
     texts = [text for _ in range(4) if (text := walker.sample(rng, phrases, closers))]
     for text in filterfalse(OVERFLOW.search, texts):
         for name, arguments in decoded(parsed([text], offer)) or [("no call", None)]:

@@ -16,6 +16,8 @@ ARGUMENTS = {
     "count": {"anyOf": [{"type": "integer"}, {"const": "auto"}]},
     "price": {"type": "number"},
     "maybe": {"type": ["string", "null"]},
+    "zip": {"type": "STRING"},
+    "odd": {"properties": [], "required": None, "items": "string"},
     "rows": {"type": "array", "items": {"type": "string"}},
 }
 PARAMETERS = {"properties": ARGUMENTS, "$defs": {"version": {"type": "string"}}}
@@ -59,6 +61,7 @@ def test_a_value_stays_whole(format, value):
     [
         ("digit", "1", "1"),
         ("version", "3.10", "3.10"),
+        ("zip", "10115", "10115"),
         ("count", "5", 5),
         ("count", "auto", "auto"),
         ("text", "null", "null"),

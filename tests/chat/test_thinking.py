@@ -7,6 +7,7 @@ import pytest
 
 import tiny
 from checks import greedy
+from histories import rendered
 from serving import reply_to, saying
 from warmline import LLM, SamplingParams
 from warmline.chat.conversation import Chat
@@ -108,3 +109,8 @@ def test_a_prefill_may_end_in_the_thought_or_after_it(thinker, prefill, rest, pa
         (output,) = thinker._loaded.run([turn.request])
     turn.read(output.outputs[0])
     assert [(part.kind, part.text) for part in turn.replies[0].parts] == parts
+
+
+def test_enable_thinking_reaches_a_template_that_has_another_name_for_it():
+    chat = Chat(messages=[{"role": "user", "content": "Hi"}], variables={"enable_thinking": True})
+    assert rendered("{{ messages[0].content }} {{ thinking }}", chat) == "Hi True"

@@ -73,14 +73,17 @@ class Walker:
         self._start = llguidance.LLMatcher(vocabulary, source, log_level=0, limits=LIMITS)
         assert not self._start.get_error()
 
-    def allows(self, text):
-        matcher, rest = self._start.deep_copy(), text.encode()
+    def encode(self, text):
+        ids, rest = [], text.encode()
         while rest:
-            token = next((id for id in self._special if rest.startswith(self._tokens[id])), rest[0])
-            if not matcher.try_consume_tokens([token]):
-                return False
-            rest = rest[len(self._tokens[token]) :]
-        return matcher.is_accepting()
+            special = range(END + 1, len(self._tokens))
+            ids.append(next((id for id in special if rest.startswith(self._tokens[id])), rest[0]))
+            rest = rest[len(self._tokens[ids[-1]]) :]
+        return ids
+
+    def allows(self, text):
+        matcher, ids = self._start.deep_copy(), self.encode(text)
+        return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
 
     def sample(self, rng, phrases, closers, max_tokens=2000):
         """A text that it allows, made of `phrases` where they fit. None if it does not end.
@@ -88,6 +91,7 @@ class Walker:
         `closers` are those phrases that it prefers once it is long.
         """
         matcher, said, wanted = self._start.deep_copy(), [], []
+        phrases, closers = ([*map(self.encode, filter(None, each))] for each in (phrases, closers))
         while len(said) < max_tokens:
             mask = int.from_bytes(matcher.compute_bitmask(), "little")
             assert not matcher.is_error(), (matcher.get_error(), said)
@@ -102,7 +106,3 @@ class Walker:
             matcher.consume_token(token)
             said.append(self._tokens[token])
         return None
-
-    @property
-    def _special(self):
-        return range(END + 1, len(self._tokens))

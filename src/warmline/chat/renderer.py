@@ -62,6 +62,8 @@ class Renderer:
         effort = str(variables.get("reasoning_effort"))
         if effort in _NEAREST_EFFORTS and not re.search(f"['\"]{effort}['\"]", self._source):
             variables["reasoning_effort"] = _NEAREST_EFFORTS[effort]
+        if "enable_thinking" in variables and "enable_thinking" not in self._source:
+            variables.setdefault("thinking", variables["enable_thinking"])  # as Granite 3 calls it
         formats = self.formats
         if formats.takes_tools:
             if "tool_calls" not in self._source and any("tool_calls" in m for m in messages):

@@ -178,7 +178,10 @@ class ParserConfig:
     reasoning_parser: str | None = None
 
     def __post_init__(self) -> None:
-        for option, table in zip(vars(self), (CALL_FORMATS, THINKING_FORMATS), strict=True):
-            names = sorted({name for named in table for name in named.names})
-            if getattr(self, option) is not None:
-                check_choice(option, getattr(self, option), names)
+        _check_name("tool_call_parser", self.tool_call_parser, CALL_FORMATS)
+        _check_name("reasoning_parser", self.reasoning_parser, THINKING_FORMATS)
+
+
+def _check_name(option: str, name: str | None, table: tuple[Named[Format], ...]) -> None:
+    if name is not None:
+        check_choice(option, name, sorted({known for named in table for known in named.names}))

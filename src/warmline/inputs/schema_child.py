@@ -89,7 +89,7 @@ def _multiple_of(_: Any, step: float, value: Any, schema: Any) -> Iterator[Valid
         yield ValidationError(f"{value} is not a multiple of {step}")
 
 
-_Validator = validators.extend(  # type: ignore[no-untyped-call]
+_Validator = validators.extend(
     Draft202012Validator, {"pattern": _pattern, "multipleOf": _multiple_of}
 )
 _FORMATS = FormatChecker(["date", "email", "ipv4", "ipv6", "uuid"])
@@ -112,7 +112,7 @@ def _normal(source: str, is_loose: bool) -> dict[str, Any]:
 
     def visit(schema: Any) -> Any:
         if not isinstance(schema, dict):
-            return schema
+            return schema is not False if is_loose else schema
         node = _upgraded(schema)
         for keyword in ("$ref", "pattern", "type"):
             try:
@@ -148,14 +148,22 @@ def _checked_pattern(pattern: str) -> str:
 
 
 def _checked_type(types: Any) -> Any:
-    if not all(name in _TYPES for name in (types if isinstance(types, list) else [types])):
+    """In any letter case, since Google's clients write capitals."""
+    if isinstance(types, list):
+        return [*map(_checked_type, types)]
+    if types.lower() not in _TYPES:
         raise ValueError(types)
-    return types
+    return types.lower()
 
 
 def _upgraded(schema: dict[str, Any]) -> dict[str, Any]:
     """One level's assertions, with the spellings of older drafts and of pydantic replaced."""
-    node = {keyword: value for keyword, value in schema.items() if keyword in _ASSERTIONS}
+    node = {
+        keyword: value
+        for keyword, value in schema.items()
+        # Go and PHP write null and [] for what is absent.
+        if keyword in _ASSERTIONS and (value not in (None, []) or keyword == "const")
+    }
     if isinstance(node.get("items"), list):
         node |= {"prefixItems": node["items"], "items": schema.get("additionalItems", True)}
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):

@@ -45,6 +45,7 @@ class ArgumentsGrammar:
         if not isinstance(style, TaggedArguments | LiteralArguments):
             # No made-up arguments: where properties are listed, they are all that there are.
             is_listed = "properties" in schema and not schema.keys() & {"allOf", "anyOf", "$ref"}
+            is_listed = is_listed and set(schema.get("required", ())) <= set(schema["properties"])
             closed = {"additionalProperties": False} if is_listed else {}
             return self._rules.rule(json_rule({"type": "object"} | closed | schema))
         member = self._tagged_member if isinstance(style, TaggedArguments) else self._keyword_member

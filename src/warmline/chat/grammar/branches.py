@@ -83,7 +83,7 @@ class Branch:
 
 def branches(schema: Any, definitions: Mapping[str, Any]) -> list[Branch]:
     """Those that some type fits."""
-    found = []
+    found: list[Branch] = []
     stack: list[tuple[tuple[Node, ...], list[Any]]] = [((), [schema])]  # settled, and still to open
     for _ in range(MAX_STEPS):
         if not stack:
