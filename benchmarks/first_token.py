@@ -43,7 +43,7 @@ def one_round(peer: Path, file: Path) -> tuple[float, float, float]:
     )
     with tempfile.TemporaryDirectory() as state:
         command = (sys.executable, "-m", "warmline", "generate", file, PROMPT, "--state-dir", state)
-        flags = ("--max-tokens", 1, "--max-model-len", CONTEXT, "--temperature", 0)
+        flags = ("--max-tokens", 1, "--max-model-len", CONTEXT, "--temperature", 0, "--no-chat")
         return theirs, seconds_to_output(*command, *flags), seconds_to_output(*command, *flags)
 
 

@@ -26,7 +26,7 @@ from warmline.backends.distributed import backend as group
 from warmline.backends.distributed import ray_executor
 from warmline.chat.conversation import MAX_TOOLS
 from warmline.cli.flags import repeat_map_flags
-from warmline.cli.main import app
+from warmline.cli.main import make_app
 from warmline.inputs import chat_template, grammar, model_json
 from warmline.inputs.calibration_text import DOCUMENT
 from warmline.lora.peft_config import MAX_RANK
@@ -47,6 +47,7 @@ from warmline.weights.sources.ollama import go_template, store
 ROOT = Path(__file__).parent.parent
 PAGES = {file.name: file for file in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 BLOCK = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
+app = make_app()
 COMMANDS = typer.main.get_command(app)
 
 ADDRESS = "127.0.0.1:8000"

@@ -1,7 +1,8 @@
 """Warmline: a fast, exact LLM inference engine. What is listed here is the public interface."""
 
-from warmline.api.llm import LLM, AsyncLLM
-from warmline.api.session import AsyncSession, Session
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from warmline.errors import (
     ConflictError,
     ContextLengthError,
@@ -35,3 +36,18 @@ __all__ = [
     "StorageError",
     "StructuredOutputsParams",
 ]
+
+if TYPE_CHECKING:
+    from warmline.api.llm import LLM, AsyncLLM
+    from warmline.api.session import AsyncSession, Session
+else:
+
+    def __getattr__(name: str) -> object:
+        """These import the whole engine, which `__main__` does in its own order."""
+        for module, kind in (("llm", "LLM"), ("session", "Session")):
+            if name in (kind, f"Async{kind}"):
+                return getattr(import_module(f"warmline.api.{module}"), name)
+        raise AttributeError(f"module 'warmline' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -12,7 +12,7 @@ from pathlib import Path
 import typer
 
 import warmline
-from warmline.cli.main import app
+from warmline.cli import main as cli
 from warmline.runtime.options import Options
 from warmline.server.app import make_app
 
@@ -102,7 +102,7 @@ def listing():
     sections = {
         "Exports": exports(),
         "OPTIONS: keywords of LLM and AsyncLLM, and with hyphens, flags": field_names(Options),
-        "Commands": commands("warmline", typer.main.get_command(app)),
+        "Commands": commands("warmline", typer.main.get_command(cli.make_app())),
         "Routes, with the fields that they read": routes(),
         "Environment variables": variables(),
     }

@@ -4,6 +4,7 @@ The file is the arrays, then a digest of the recipe that made them, then a check
 A `.source` file beside it names the checkpoint's files, so that it can be deleted once they are.
 """
 
+import fcntl
 import json
 import logging
 import mmap
@@ -13,7 +14,6 @@ from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 from xxhash import xxh3_128_digest
 
 from warmline.backends.arena import Array
@@ -60,7 +60,8 @@ def _load_or_pack(
     memory = None
     try:
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(file.with_suffix(".lock")):
+        with file.with_suffix(".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
             if found := _map(file, digest, size):  # another process packed it meanwhile
                 return found
             _delete_stale(file.parent)

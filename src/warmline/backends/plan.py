@@ -1,6 +1,6 @@
 """What the two backends have in common before they are loaded, and as tensor-parallel ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -42,7 +42,7 @@ class LoadContext:
     num_blocks: tuple[int, ...]  # by KV cache group
     draft_state_blocks: int  # for a recurrent draft model
     usable_memory: int  # in bytes, less what adapters may take
-    samples: Sequence[list[int]]  # to calibrate on
+    samples: Callable[[], Sequence[list[int]]]  # to calibrate on; made only if they are needed
     folder: Path  # for packed weights
     adapter_reader: AdapterReader
     rank_info: RankInfo | None

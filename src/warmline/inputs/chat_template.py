@@ -26,13 +26,18 @@ class TemplateRefusal(InputError):
     """Messages that a template failed on, and might take in another form."""
 
 
+def start_renderer() -> None:
+    """Starts the process that renders templates, if it is not running, and does not wait."""
+    _SANDBOX.start()
+
+
 class ChatTemplate:
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
         self.sources = sources  # by name: "default", and perhaps "tool_use"
         self.source = "".join(sources.values())  # in which to look for a family's markers
         self._special_tokens = special_tokens
         if sources:
-            _SANDBOX.start()  # so that it gets ready while the model loads
+            start_renderer()  # so that it gets ready while the model loads
 
     def render(
         self,

@@ -1,6 +1,5 @@
 """A loaded model: turns prompts into requests, and waits for them in a thread or an event loop."""
 
-import asyncio
 import operator
 import weakref
 from collections.abc import (
@@ -157,6 +156,8 @@ class LoadedModel:
                     yield output
 
     async def run_async(self, requests: list[Request]) -> AsyncGenerator[RequestOutput, None]:
+        import asyncio  # slow to import, and the commands that wait in a thread do without it
+
         events: asyncio.Queue[RequestOutput | Exception] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 

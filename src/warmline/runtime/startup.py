@@ -91,7 +91,9 @@ def _load_shard(plan: ModelPlan, rank_info: RankInfo | None) -> LocalBackend:
         num_blocks=plan.memory.num_blocks,
         draft_state_blocks=DRAFT_STATE_BUFFERS * plan.draft_buffer_blocks,
         usable_memory=plan.memory.free - plan.memory.adapters,
-        samples=calibration_samples(plan.tokenizer, plan.own_template, vocabulary, positions),
+        samples=partial(
+            calibration_samples, plan.tokenizer, plan.own_template, vocabulary, positions
+        ),
         folder=plan.config.packed_weights_folder,
         adapter_reader=plan.adapter_reader,
         rank_info=rank_info,

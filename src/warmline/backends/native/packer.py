@@ -3,7 +3,7 @@
 Weights that run as stored are only rearranged, which is as quick as reading them: no copy is kept.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from hashlib import sha256
@@ -28,7 +28,9 @@ _DIGEST = ""  # beside the smoothing factors, which go by their modules' names
 
 
 class Packer:
-    def __init__(self, replay: _native.Replay, folder: Path, samples: Sequence[list[int]]) -> None:
+    def __init__(
+        self, replay: _native.Replay, folder: Path, samples: Callable[[], Sequence[list[int]]]
+    ) -> None:
         self._replay, self._store, self._samples = replay, Store(folder), samples
 
     def weights(self, network: Network, layout: WeightLayout) -> tuple[Array, bytes]:
@@ -53,9 +55,9 @@ class Packer:
         checkpoint = network.checkpoint
         # What is kept for a drafter has no bearing on the weights.
         ops = tuple(op for op in network.programs[0].ops if not isinstance(op, Keep))
-        program, samples = replace(network.programs[0], ops=ops), self._samples
-        if checkpoint.stamp is None or network.is_head or not layout.quantized:
-            samples = []
+        program = replace(network.programs[0], ops=ops)
+        calibrates = checkpoint.stamp is not None and layout.quantized and not network.is_head
+        samples = self._samples() if calibrates else []
         if tables := program.position_tables:
             samples = [sample[: tables[0].shape[0]] for sample in samples]
         arrays = Layout[str]()

@@ -1,6 +1,5 @@
 """Keeps the engine full from a journal, and writes the answers in the input's order."""
 
-import asyncio
 import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -131,6 +130,8 @@ def run(
     is_reported: bool,
 ) -> None:
     """Once all rows have run, raises if any failed."""
+    import asyncio  # slow to import, and a single prompt does without it
+
     unanswered = journal.queue_unanswered()
     summary = Summary(journal.row_count, resumed=journal.row_count - unanswered)
     places = iter(range(unanswered))
