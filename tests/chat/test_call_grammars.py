@@ -11,7 +11,8 @@ import pytest
 from replies import FORMATS, NO_THINKING, Walker, decoded, offer_of, parsed, special_ids
 from warmline.chat.calls.writer import write_calls
 from warmline.chat.grammar.reply import reply_grammar
-from warmline.inputs.markers import TAG
+from warmline.inputs.call_format import TaggedArguments
+from warmline.inputs.markers import TAG, marker
 
 SCRAPS = [
     *"\"'\\{}[](),:=<> \n\t",
@@ -81,13 +82,18 @@ def test_a_valid_call_is_allowed_and_read_back(any_seed, format, counts):
     for _ in range(3):
         schema, value, offer, walker, _ = random_case(rng, format)
         text = write_calls(format, [("do_it", value)])
+        strings = [member for member in value.values() if isinstance(member, str)]
+        is_tagged = isinstance(format.arguments, TaggedArguments)
+        if is_tagged and any(map(marker(*format.ends_of_value).whole.search, strings)):
+            # No such call can be read for certain, and none may come back cut.
+            assert parsed([text], offer._replace(is_forced=False)) == [("text", text)]
+            continue
         for pieces in ([text], text):
             ((name, arguments),) = decoded(parsed(pieces, offer))
             assert name == "do_it", text
             assert json.dumps(arguments, sort_keys=True) == json.dumps(value, sort_keys=True), text
         # Under a grammar, a string ends at its closing tag.
-        closer = getattr(format.arguments, "closer", None)
-        if not any(closer and closer in str(member) for member in value.values()):
+        if not (is_tagged and any(format.arguments.closer in string for string in strings)):
             assert walker.allows(text), (text, schema)
         counts["calls written"] += 1
 

@@ -114,6 +114,7 @@ def test_a_nearly_right_call_is_a_call(format, text, value):
         ("gemma4", "<|tool_call>call:run{text: Paris, Texas: US}<tool_call|>"),
         ("qwen3_coder", "<function=run>\n<parameter=text>\nnever closed\n</function>"),
         ("qwen3_coder", qwen("text", "a\n</parameter>\n<parameter=text>\nb")),
+        ("qwen3_coder", qwen("text", f"As in {qwen('price', 1)}\n{qwen('price', 2)} and so on")),
     ],
 )
 def test_what_is_not_a_call_stays_text(format, text):

@@ -5,6 +5,7 @@ be a call is text up to where it went wrong, and scanning goes on from there.
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -58,6 +59,8 @@ class CallScanner:
         self._is_holding = False  # the text since then, which may be calls
         self._is_announced = False  # what is held began with a call's markup
         self._reader: CallReader | None = None  # of a call that counts even if it is cut
+        self._is_complete = False  # no more text will come, though the cap may have cut it
+        self._tag_positions: list[list[int]] = []  # of those that open values, and that end them
         self._parser = self._parse()
 
     def feed(self, text: str) -> None:
@@ -68,11 +71,13 @@ class CallScanner:
 
     def finish(self) -> None:
         """The model has ended its turn."""
-        self._cursor.has_ended = True
+        self._cursor.has_ended = self._is_complete = True
         self.feed("")
 
     def cut(self) -> None:
         """The cap has ended the reply. Markup that it broke off is not text."""
+        self._is_complete = True
+        self.feed("")
         if self._reader and (call := self._reader.cut_call()):
             self._send(call)
             return
@@ -142,12 +147,13 @@ class CallScanner:
                 self._reader = None if must_end else reader
                 if head:
                     cursor.pass_over(head)
-                    calls.append(
-                        (yield from reader.read(head[head.lastindex] if head.lastindex else None))
-                    )
+                    name = head[head.lastindex] if head.lastindex else None
+                    calls.append((yield from reader.read(name)))
                 else:
                     calls.append((yield from reader.read_envelope(is_announced=not is_bare)))
                 self._reader, self._is_announced = None, not must_end
+                if not (is_json or must_end or offer.is_forced):
+                    yield from self._check_end(format)
                 settle()
                 if is_json and (yield from cursor.look(marker(",{", ";{"))):
                     yield from cursor.skip(marker(",", ";"))
@@ -165,6 +171,24 @@ class CallScanner:
                 must_end = bool((yield from cursor.peek()))
             settle()
         self._is_holding, self._reader = False, None
+
+    def _check_end(self, format: CallFormat) -> Parsing[None]:
+        """A value between tags may quote a whole call, whose end passes for that of its own.
+
+        Then the rest of the reply ends more values than it opens, and the call was cut.
+        """
+        if not isinstance(tags := format.arguments, TaggedArguments):
+            return
+        while not self._is_complete:
+            yield
+        position = self._cursor.position
+        self._tag_positions = self._tag_positions or [
+            [position + tag.start() for tag in marker(*markups).whole.finditer(self._cursor.rest)]
+            for markups in ((tags.string_opener, tags.value_opener), format.ends_of_value)
+        ]
+        opened, ended = (len(each) - bisect_left(each, position) for each in self._tag_positions)
+        if ended > opened:
+            raise Unreadable
 
     def _look_for_next(self, format: CallFormat) -> Parsing[re.Match[str] | None]:
         heads = [(format.separator or "") + head for head in format.heads if head.strip()]
