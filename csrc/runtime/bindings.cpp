@@ -188,7 +188,8 @@ NB_MODULE(_native, m) {
            "x"_a, "quantized"_a.none(), "y"_a);
   nb::class_<Experts>(m, "Experts")
       .def(nb::init<int, std::vector<Weights>, Input, View<const uint8_t>, Output>(), "module"_a,
-           "weights"_a, "x"_a, "quantized"_a.none(), "y"_a);
+           "weights"_a, "x"_a.none(), "quantized"_a.none(), "y"_a.none());
+  nb::class_<Glu>(m, "Glu").def(nb::init<Activation, float, float>());
   nb::class_<State>(m, "State").def(nb::init<View<uint8_t>, int>());
 
   nb::enum_<ModuleId::Kind>(m, "Kind")
@@ -231,6 +232,8 @@ NB_MODULE(_native, m) {
       .def_static("rows", stages::rows)
       .def_static("linears", stages::linears)
       .def_static("experts", stages::experts)
+      .def_static("expert_mlps", stages::expert_mlps, "route"_a, "projections"_a, "glu"_a, "down"_a,
+                  "factors"_a.none(), "orders"_a.none())
       .def_static("attention", stages::attention, "queries"_a, "keys"_a.none(), "values"_a.none(),
                   "head_size"_a, "scale"_a, "window"_a, "lag"_a, "cache"_a, "format"_a, "y"_a,
                   "soft_cap"_a = 0.f, "sinks"_a.none() = nb::none())

@@ -1,134 +1,283 @@
-// The grouped GEMM of a mixture of experts.
+// A mixture's experts, as a grouped GEMM (as in MegaBlocks, and vLLM's fused MoE).
+//
+// Layout: rows are sorted into groups by expert; see expert_groups.h.
+// Tasks: with many groups, as in prefill, a task takes one group through the whole MLP, while its
+// records stay in the core's cache. With few, as in decoding, threads share each group's GEMMs.
 #include <cstring>
+#include <utility>
 
+#include "stages/expert_groups.h"
 #include "stages/stages.h"
 
 namespace warmline::stages {
 namespace {
 
-constexpr int kGroupRows = 48;
+constexpr int kSegmentRows = 12;  // per LoRA GEMM, and per task of row-wise work
+constexpr int kTasksPerThread = 8;
+constexpr size_t kWorkspaceBytes = 64 << 20;  // unless a single group needs more
 
-int input_bytes(const Matrix& matrix) {
-  const int quantized = quantized_input_bytes(matrix);
-  return quantized ? quantized : round_up(matrix.inputs, kLanes) * 4;
-}
+struct Projection {
+  int module;
+  std::vector<Weights> weights;
+  Field x, input, y;  // `input` is what the GEMM reads: x, or x quantised
 
-// Rows are grouped by expert, so that an expert's weights are read once for all that chose it.
-struct Mixture {
-  struct Choice {
-    int expert, row, slot;
-    auto operator<=>(const Choice&) const = default;
-  };
+  const Matrix& matrix(const Group& group) const { return weights[group.expert].matrix; }
 
-  Input route;
-  std::vector<Experts> projections;
-  // Kept, so that a round allocates nothing.
-  std::vector<Choice> choices = {};
-  std::vector<std::span<const Choice>> groups = {};
-
-  void find_groups(int rows) {
-    choices.clear(), groups.clear();
-    for (int row = 0; row < rows; row++)
-      for (int slot = 0; slot < route.width / 2; slot++)
-        choices.push_back(
-            {chosen_expert(route[row], slot, projections[0].weights.size()), row, slot});
-    std::sort(choices.begin(), choices.end());
-    for (size_t first = 0, end = 0; first < choices.size(); first = end) {
-      const size_t most = std::min(choices.size(), first + kGroupRows);
-      while (end < most && choices[end].expert == choices[first].expert) end++;
-      groups.emplace_back(&choices[first], end - first);
+  void gather(const Group& group, const Field& field) const {
+    if (!field.is_copied(group)) return;
+    // The second half of an int8 row is its remainder, which few have.
+    const bool may_be_short = &field == &input && matrix(group).is_quantized();
+    for (int r = 0; r < group.rows(); r++) {
+      const uint8_t* from = field.in_array(group.choices[r]);
+      const bool is_short =
+          may_be_short && !reinterpret_cast<const QuantizedHeader*>(from)->has_remainder;
+      std::memcpy(field.at(group, r), from, field.bytes >> is_short);
     }
   }
 
-  static void copy_input(const Experts& projection, const Choice& choice, uint8_t* to) {
-    const Matrix& matrix = projection.weights[0].matrix;
-    const bool is_quantized = quantized_input_bytes(matrix);
-    const bool is_shared = is_quantized ? projection.quantized.width == input_bytes(matrix)
-                                        : projection.x.width == matrix.inputs;
-    const size_t slot = is_shared ? 0 : choice.slot;
-    if (!is_quantized)
-      return void(
-          std::memcpy(to, projection.x[choice.row] + slot * matrix.inputs, 4 * matrix.inputs));
-    const uint8_t* from = projection.quantized[choice.row] + slot * input_bytes(matrix);
-    if (matrix.blocks) return void(std::memcpy(to, from, input_bytes(matrix)));
-    const bool has_two = reinterpret_cast<const QuantizedHeader*>(from)->has_remainder;
-    std::memcpy(to, from, layout_bytes(matrix.inputs) << has_two);
-  }
-
-  static void multiply(const Kernels& kernels, const Experts& projection,
-                       std::span<const Choice> group, int piece, int pieces, float* scratch) {
-    const Matrix& matrix = projection.weights[group[0].expert].matrix;
-    const int rows = group.size(), width = kernels.task_panels * kPanel;
-    const size_t stride = input_bytes(matrix);
-    float* y = scratch + gemm_scratch_floats(matrix);
-    auto* x = reinterpret_cast<uint8_t*>(y + kGroupRows * kMostTaskPanels * kPanel);
-    for (int r = 0; r < rows; r++) copy_input(projection, group[r], x + r * stride);
-
-    const int tasks = ceil_div(matrix.outputs, width);
+  // One of `pieces` equal shares of the outputs.
+  void multiply(const Kernels& kernels, const Group& group, int piece, int pieces,
+                float* scratch) const {
+    const int panels = kernels.task_panels;
+    const int tasks = ceil_div(matrix(group).outputs, panels * kPanel);
     for (int task = tasks * piece / pieces; task < tasks * (piece + 1) / pieces; task++) {
-      const Matrix part = matrix.part(task * kernels.task_panels, kernels.task_panels);
-      gemm(kernels, {part, rows, x, stride, y, size_t(width)}, scratch);
-      for (int r = 0; r < rows; r++)
-        std::copy_n(y + r * width, part.outputs,
-                    projection.y[group[r].row] + group[r].slot * matrix.outputs + task * width);
+      const Gemm part{
+          .matrix = matrix(group).part(task * panels, panels),
+          .rows = group.rows(),
+          .x = input.at(group),
+          .x_stride = input.stride(group),
+          .y = y.floats(group) + task * panels * kPanel,
+          .y_stride = y.stride(group) / sizeof(float),
+      };
+      gemm(kernels, part, scratch);
     }
   }
 
-  static void apply_lora(const Kernels& kernels, const Experts& projection, const Choice& choice,
-                         const Batch::Row& row, float* low) {
-    const Matrix& matrix = projection.weights[0].matrix;
-    const Patch* patch = patch_of(row, {projection.module, ModuleId::Kind::linear, matrix.inputs,
-                                        matrix.outputs, choice.expert});
-    if (!patch) return;
-    const size_t slot = projection.x.width == matrix.inputs ? 0 : choice.slot;
-    const float* x = projection.x[choice.row] + slot * matrix.inputs;
-    if (patch->down) kernels.float_gemm(float_gemm_of(patch->down->matrix, 1, x, 0, low, 0));
-    patch->finish(kernels, low, 1, projection.y[choice.row] + choice.slot * matrix.outputs, 0);
+  void add_lora(const Kernels& kernels, const Batch& batch, const Group& group, float* low) const {
+    const ModuleId target{module, ModuleId::Kind::linear, matrix(group).inputs,
+                          matrix(group).outputs, group.expert};
+    const auto row = [&](int r) -> const Batch::Row& { return batch.rows[group.choices[r].row]; };
+    for (int first = 0, end = 0; first < group.rows(); first = end) {
+      while (end < group.rows() && row(end).adapter == row(first).adapter) end++;
+      const Patch* patch = patch_of(row(first), target);
+      if (!patch) continue;
+      const Group own = group.part(first, end - first);
+      if (x.offset != input.offset) gather(own, x);
+      if (patch->down)
+        kernels.float_gemm(float_gemm_of(patch->down->matrix, own.rows(), x.floats(own),
+                                         x.stride(own) / sizeof(float), low, patch->rank()));
+      patch->finish(kernels, low, own.rows(), y.floats(own), y.stride(own) / sizeof(float));
+    }
+  }
+
+  // After `multiply`, for at most kSegmentRows rows.
+  void finish(const Kernels& kernels, const Batch& batch, const Group& group, float* low) const {
+    add_lora(kernels, batch, group, low);
+    for (int r = 0; y.is_copied(group) && r < group.rows(); r++)
+      std::memcpy(y.in_array(group.choices[r]), y.at(group, r), y.bytes);
+  }
+};
+
+class Mixture {
+ public:
+  Mixture(Input route, const std::vector<Experts>& projections) : route_(route) {
+    require(slots() > 0 && !projections.empty(), "there are no experts");
+    limits.fit_rows(route);
+    limits.need_scratch(kSegmentRows * kMaxRank);
+    for (const Experts& experts : projections) {
+      const Matrix& matrix = checked(experts, projections[0].weights.size());
+      require(experts.x.data, "an expert has no input");
+      const Field x = field(experts.x, matrix.inputs);
+      const int quantized = quantized_input_bytes(matrix);
+      require(!quantized || experts.quantized.data, "an expert needs its input quantised");
+      first_.push_back({experts.module, experts.weights, x,
+                        quantized ? field(experts.quantized, quantized) : x,
+                        output(experts.y, matrix.outputs)});
+    }
+  }
+
+  void add_down(Glu glu, const Experts& down, Input factors, View<const int32_t> orders) {
+    const Matrix& matrix = checked(down, first_[0].weights.size());
+    for (const Projection& each : first_)
+      require(first_.size() <= 2 && !each.y.array && each.y.bytes == matrix.inputs * sizeof(float),
+              "an expert's projections don't match");
+    require(!glu.bound || first_.size() == 2, "a clamped SwiGLU needs a gate");
+    const int n = matrix.inputs, quantized = quantized_input_bytes(matrix);
+    require(factors.width == (matrix.is_quantized() ? n : 0) && (!orders.data || orders.width == n),
+            "an expert's smoothing or order doesn't match its inputs");
+    const int group = matrix.blocks ? matrix.blocks->activation_group() : 0;
+    if (quantized) quantizer_ = {n, group, factors, orders};
+    limits.need_scratch(quantized ? quantizer_->scratch_floats() : n);
+    const Field x = first_[0].y, input = quantized ? field(quantized) : x;
+    down_ = {down.module, down.weights, x, input, output(down.y, matrix.outputs)};
+    glu_ = glu;
   }
 
   void operator()(Context& context, const Batch& batch) {
-    find_groups(batch.rows.size());
-    const int count = groups.size(), gemms = count * projections.size();
-    const int pieces = ceil_div(16 * context.pool.size(), gemms);
-    context.pool.run(gemms * pieces, [&](int task, int thread) {
-      const int index = task / pieces;
-      multiply(context.kernels, projections[index / count], groups[index % count], task % pieces,
-               pieces, context.scratch(thread));
-    });
-    if (std::ranges::none_of(batch.rows, &Batch::Row::adapter)) return;
-    context.pool.run(gemms, [&](int task, int thread) {
-      for (const Choice& choice : groups[task % count])
-        apply_lora(context.kernels, projections[task / count], choice, batch.rows[choice.row],
-                   context.scratch(thread));
+    const std::span<Group> groups =
+        sorter_.sort(route_, batch.rows.size(), first_[0].weights.size(), record_bytes());
+    size_t largest = 0;  // in bytes of records
+    for (const Group& group : groups) largest = std::max(largest, group.rows() * record_bytes());
+    const size_t threads = context.pool.size();
+    if (groups.size() >= kTasksPerThread * threads && threads * largest <= kWorkspaceBytes)
+      return run_whole(context, batch, groups, largest);
+    for (size_t first = 0, end = 0; first < groups.size(); first = end) {
+      size_t bytes = 0;
+      do bytes += groups[end++].rows() * record_bytes();
+      while (end < groups.size() && bytes + largest <= kWorkspaceBytes);
+      run_shared(context, batch, groups.subspan(first, end - first), workspace(context, bytes));
+    }
+  }
+
+  Limits limits;
+
+ private:
+  int slots() const { return route_.width / 2; }
+  // An odd number of cache lines, so that records don't share cache sets.
+  size_t record_bytes() const { return fields_end_ | 64; }
+
+  const Matrix& checked(const Experts& experts, size_t count) {
+    require(count > 0 && experts.weights.size() == count, "projections differ in their experts");
+    const Matrix& first = experts.weights[0].matrix;
+    for (const Weights& each : experts.weights)
+      require(each.matrix.format == first.format && each.matrix.blocks == first.blocks &&
+                  each.matrix.inputs == first.inputs && each.matrix.outputs == first.outputs,
+              "experts differ in shape or format");
+    require(first.inputs <= kMaxQuantizedWidth, "an expert is too wide");
+    limits.need_scratch(gemm_scratch_floats(first));
+    return first;
+  }
+
+  Field field(size_t bytes) {
+    return {std::exchange(fields_end_, fields_end_ + (bytes + 63) / 64 * 64), bytes};
+  }
+
+  // The array has `width` values for each slot, or one such vector that the slots share.
+  template <class T>
+  Field field(const View<T>& view, int64_t width) {
+    require(view.width == width || view.width == width * slots(), "an expert's arrays don't match");
+    limits.fit_rows(view);
+    auto* array = const_cast<uint8_t*>(reinterpret_cast<const uint8_t*>(view.data));
+    const size_t bytes = width * sizeof(T);
+    for (const Projection& earlier : first_)  // gate and up gather their input once
+      for (const Field& known : {earlier.x, earlier.input})
+        if (known.array == array && known.bytes == bytes) return known;
+    const size_t slot_stride = view.width == width ? 0 : bytes;
+    return {field(bytes).offset, bytes, array, view.stride * sizeof(T), slot_stride, view.owner};
+  }
+
+  Field output(const Output& y, int64_t width) {
+    require(!y.data || y.width == width * slots(), "an expert's arrays don't match");
+    return y.data ? field(y, width) : field(width * sizeof(float));
+  }
+
+  static uint8_t* workspace(Context& context, size_t bytes) {
+    std::vector<float>& floats = context.shared_scratch;
+    floats.resize(std::max(floats.size(), bytes / sizeof(float) + kLanes));
+    auto* start = reinterpret_cast<uint8_t*>(floats.data());
+    return start + -reinterpret_cast<uintptr_t>(start) % 64;
+  }
+
+  void gather(const Group& group) const {
+    for (const Projection& each : first_)
+      if (&each == &first_[0] || each.input.offset != first_[0].input.offset)
+        each.gather(group, each.input);
+  }
+
+  // From the first projections' GEMMs to the down projection's input, for one segment.
+  void activate(const Kernels& kernels, const Batch& batch, const Group& segment,
+                float* scratch) const {
+    for (const Projection& each : first_) each.finish(kernels, batch, segment, scratch);
+    for (int r = 0; down_ && r < segment.rows(); r++) {
+      float* x = down_->x.floats(segment, r);
+      const float* up = first_.size() > 1 ? first_[1].y.floats(segment, r) : nullptr;
+      glu_.apply(kernels, x, up, down_->matrix(segment).inputs, x, scratch);
+      if (quantizer_)
+        quantizer_->apply(kernels, x, segment.expert, down_->input.at(segment, r), scratch);
+    }
+  }
+
+  void run_whole(Context& context, const Batch& batch, std::span<Group> groups,
+                 size_t thread_bytes) const {
+    const Kernels& kernels = context.kernels;
+    uint8_t* records = workspace(context, context.pool.size() * thread_bytes);
+    context.pool.run(groups.size(), [&](int task, int thread) {
+      float* scratch = context.scratch(thread);
+      Group group = groups[task];
+      group.records = records + thread * thread_bytes;
+      gather(group);
+      for (const Projection& each : first_) each.multiply(kernels, group, 0, 1, scratch);
+      for (int first = 0; first < group.rows(); first += kSegmentRows)
+        activate(kernels, batch, group.part(first, kSegmentRows), scratch);
+      if (!down_) return;
+      down_->multiply(kernels, group, 0, 1, scratch);
+      for (int first = 0; first < group.rows(); first += kSegmentRows)
+        down_->finish(kernels, batch, group.part(first, kSegmentRows), scratch);
     });
   }
+
+  void run_shared(Context& context, const Batch& batch, std::span<Group> groups, uint8_t* records) {
+    const Kernels& kernels = context.kernels;
+    segments_.clear();
+    for (Group& group : groups) {
+      group.records = std::exchange(records, records + group.rows() * record_bytes());
+      for (int first = 0; first < group.rows(); first += kSegmentRows)
+        segments_.push_back(group.part(first, kSegmentRows));
+    }
+    const auto for_each_segment = [&](const auto& f) {
+      context.pool.run(segments_.size(),
+                       [&](int task, int thread) { f(segments_[task], context.scratch(thread)); });
+    };
+    const auto multiply = [&](std::span<const Projection> projections) {
+      const int count = groups.size(), gemms = count * projections.size();
+      const int pieces = ceil_div(2 * kTasksPerThread * context.pool.size(), gemms);
+      context.pool.run(gemms * pieces, [&](int task, int thread) {
+        const int index = task / pieces;
+        projections[index / count].multiply(kernels, groups[index % count], task % pieces, pieces,
+                                            context.scratch(thread));
+      });
+    };
+    const auto is_copied = [](const Group& group) { return !group.is_in_place; };
+    const bool has_copies = std::any_of(groups.begin(), groups.end(), is_copied);
+    const auto has_adapter = [](const Batch::Row& row) { return row.adapter; };
+    const bool needs_finish =
+        has_copies || std::any_of(batch.rows.begin(), batch.rows.end(), has_adapter);
+
+    if (has_copies) for_each_segment([&](const Group& segment, float*) { gather(segment); });
+    multiply(first_);
+    if (down_ || needs_finish)
+      for_each_segment(
+          [&](const Group& s, float* scratch) { activate(kernels, batch, s, scratch); });
+    if (!down_) return;
+    multiply({&*down_, 1});
+    if (needs_finish)
+      for_each_segment(
+          [&](const Group& s, float* scratch) { down_->finish(kernels, batch, s, scratch); });
+  }
+
+  Input route_;
+  std::vector<Projection> first_;  // those that read the batch's arrays: gate and up, in an MLP
+  Glu glu_ = {};
+  std::optional<Quantizer> quantizer_;
+  std::optional<Projection> down_;
+  size_t fields_end_ = 0;
+  ExpertGroups sorter_;
+  std::vector<Group> segments_;  // kept, so that a round allocates nothing
 };
 
 }  // namespace
 
 Stage experts(Input route, std::vector<Experts> projections) {
-  const int64_t slots = route.width / 2;
-  require(slots > 0 && !projections.empty() && !projections[0].weights.empty(),
-          "there are no experts");
-  Limits limits{.scratch_floats = kMaxRank};
-  for (const auto& [module, weights, x, quantized, y] : projections) {
-    require(weights.size() == projections[0].weights.size(), "projections differ in their experts");
-    const Matrix& first = weights[0].matrix;
-    const int64_t inputs = x.width == first.inputs ? 1 : slots;
-    for (const Weights& each : weights)
-      require(each.matrix.format == first.format && each.matrix.blocks == first.blocks &&
-                  each.matrix.inputs * inputs == x.width &&
-                  each.matrix.outputs * slots == y.width &&
-                  (!quantized_input_bytes(first) ||
-                   quantized.width == inputs * quantized_input_bytes(first) ||
-                   quantized.width == slots * quantized_input_bytes(first)),
-              "an expert's arrays don't match");
-    require(first.inputs <= kMaxQuantizedWidth, "an expert is too wide");
-    limits.fit_rows(route, x, quantized, y);
-    limits.need_scratch(gemm_scratch_floats(first) +
-                        kGroupRows * (kMostTaskPanels * kPanel + input_bytes(first) / 4));
-  }
-  return {limits, Mixture{route, projections}};
+  for (const Experts& each : projections) require(each.y.data, "an expert has no output");
+  const Mixture mixture(route, projections);
+  return {mixture.limits, mixture};
+}
+
+Stage expert_mlps(Input route, std::vector<Experts> projections, Glu glu, Experts down,
+                  Input factors, View<const int32_t> orders) {
+  Mixture mixture(route, projections);
+  mixture.add_down(glu, down, factors, orders);
+  return {mixture.limits, mixture};
 }
 
 }  // namespace warmline::stages

@@ -33,6 +33,19 @@ bool holds_float32(int store_width, int64_t width) {
   return store_width == 4 * kBlockTokens * width;
 }
 
+RowOp quantize_slots(Input x, Quantizer quantizer, Input route, View<uint8_t> y) {
+  const int slots = std::max(1, route.width / 2), apart = x.width == quantizer.n ? 0 : quantizer.n;
+  Limits limits = rows_of(x, route, y);
+  limits.need_scratch(quantizer.scratch_floats());
+  return {limits, [=](const Kernels& kernels, const Row&, int i, float* scratch) {
+            for (int slot = 0; slot < slots; slot++) {
+              const int expert = route.data ? chosen_expert(route[i], slot, kMaxExperts) : 0;
+              uint8_t* row = y[i] + slot * (y.width / slots);
+              quantizer.apply(kernels, x[i] + slot * apart, expert, row, scratch);
+            }
+          }};
+}
+
 }  // namespace
 
 RowOp embed(int module, Weights table, Input smoothing, bool by_position, Output y) {
@@ -138,10 +151,8 @@ RowOp clamped_swiglu(Input gate, Input up, float limit, float bound, Output y) {
   require(bound > 0, "a clamp's bound must be positive");
   Limits limits = rows_of(gate, up, y);
   limits.need_scratch(n);
-  return {limits, [=](const Kernels& kernels, const Row&, int i, float* times) {
-            for (int j = 0; j < n; j++) times[j] = std::min(std::max(up[i][j], -bound), bound) + 1;
-            std::transform(gate[i], gate[i] + n, y[i], [=](float v) { return std::min(v, bound); });
-            kernels.activate(Activation::silu, y[i], 1 / limit, limit, times, n, y[i]);
+  return {limits, [=](const Kernels& kernels, const Row&, int i, float* scratch) {
+            Glu{Activation::silu, limit, bound}.apply(kernels, gate[i], up[i], n, y[i], scratch);
           }};
 }
 
@@ -150,48 +161,18 @@ RowOp quantize(Input x, Input factors, Input route, View<uint8_t> y) {
   require(n <= kMaxQuantizedWidth, "a row is too wide to quantise");
   require_width(int64_t(n) * slots, x);
   require_width(int64_t(quantized_row_bytes(n)) * slots, y);
-  const int padded = padded_width(n);
-  Limits limits = rows_of(x, route, y);
-  limits.need_scratch(padded + padded / 4);
-  return {limits, [=](const Kernels& kernels, const Row&, int i, float* rotated) {
-            auto* integers = reinterpret_cast<int8_t*>(rotated + padded);
-            for (int slot = 0; slot < slots; slot++) {
-              const int expert = route.data ? chosen_expert(route[i], slot, factors.rows) : 0;
-              const bool has_outliers =
-                  kernels.hadamard_rotate(x[i] + slot * n, factors[expert], n, rotated);
-              uint8_t* row = y[i] + slot * quantized_row_bytes(n);
-              for (int part = 0; part <= has_outliers; part++) {
-                const float scale = kernels.round_to_int8(rotated, padded, integers);
-                kernels.arrange(integers, padded, scale, row + part * layout_bytes(n));
-              }
-              reinterpret_cast<QuantizedHeader*>(row)->has_remainder = has_outliers;
-            }
-          }};
+  return quantize_slots(x, {n, 0, factors, {}}, route, y);
 }
 
 RowOp quantize_blocks(Input x, int n, int group, View<const int32_t> orders, Input route,
                       View<uint8_t> y) {
   require(n > 0 && n <= kMaxQuantizedWidth && n % 32 == 0 && (group == 32 || group == kSuperblock),
           "a row is not whole blocks");
-  const int slots = std::max(1, route.width / 2), apart = x.width == n ? 0 : n;
-  if (apart) require_width(int64_t(n) * slots, x);
+  const int slots = std::max(1, route.width / 2);
+  if (x.width != n) require_width(int64_t(n) * slots, x);
   if (orders.data) require_width(n, orders);
   require_width(int64_t(activation_blocks_bytes(n)) * slots, y);
-  Limits limits = rows_of(x, route, y);
-  limits.need_scratch(n);
-  return {limits, [=](const Kernels& kernels, const Row&, int i, float* ordered) {
-            for (int slot = 0; slot < slots; slot++) {
-              const float* part = x[i] + slot * apart;
-              if (orders.data) {
-                const int expert = route.data ? chosen_expert(route[i], slot, orders.rows) : 0;
-                const auto input = [&](uint32_t at) { return part[std::min(at, n - 1u)]; };
-                std::transform(orders[expert], orders[expert] + n, ordered, input);
-              }
-              uint8_t* row = y[i] + slot * activation_blocks_bytes(n);
-              kernels.quantize_blocks(orders.data ? ordered : part, n, group,
-                                      reinterpret_cast<ActivationBlock*>(row));
-            }
-          }};
+  return quantize_slots(x, {n, group, {}, orders}, route, y);
 }
 
 RowOp pick(Input x, int period, int offset, Output y) {

@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "stages/activations.h"
 #include "stages/lora.h"
 
 namespace warmline {

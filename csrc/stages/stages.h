@@ -39,6 +39,10 @@ Stage rows(std::vector<RowOp> ops);
 // None of them may write what another reads.
 Stage linears(std::vector<Linear> linears);
 Stage experts(Input route, std::vector<Experts> projections);
+// Each chosen expert's whole MLP: gate and up, or up alone, which have no `y`; then `down`, which
+// has no `x`. Its input is quantised by a Quantizer with these `factors` or `orders`.
+Stage expert_mlps(Input route, std::vector<Experts> projections, Glu, Experts down, Input factors,
+                  View<const int32_t> orders);
 // Stores the batch's keys and values, if there are any, then attends over what is stored.
 // Positions below `lag` are left out, and the rest are stored that much earlier.
 // A `soft_cap` of 0 is none. `sinks` has a logit for each query head, or is absent.

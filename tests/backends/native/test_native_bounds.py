@@ -175,8 +175,27 @@ def experts(a, n, k):
     format, outputs, inputs = a.choice(list(Format)), a.size(), a.choice([1, k])
     weights = [a.weights(n, outputs, format) for _ in range(3)]
     quantized = a.each(inputs * native.quantized_row_bytes(n), np.uint8)
-    projection = native.Experts(0, weights, a.each(inputs * n), quantized, a.each(k * outputs))
+    module = a.patch(Kind.linear, n, outputs)
+    projection = native.Experts(module, weights, a.each(inputs * n), quantized, a.each(k * outputs))
     return Stage.experts(a.each(2 * k), [projection])
+
+
+def expert_mlps(a, n, k):
+    width, count = a.size(), a.choice([3, 40])
+
+    def projection(inputs, outputs, format, x=None, quantized=None, y=None):
+        weights = [a.weights(inputs, outputs, format)] * count
+        return native.Experts(a.patch(Kind.linear, inputs, outputs), weights, x, quantized, y)
+
+    x, quantized = a.each(n), a.each(native.quantized_row_bytes(n), np.uint8)
+    formats = [a.choice([*FLOATS, Format.int4, Format.int8]) for _ in range(a.choice([2, 3]))]
+    first = [projection(n, width, format, x, quantized) for format in formats[1:]]
+    down = projection(width, n, formats[0], y=a.each(k * n))
+    factors = None if formats[0] in FLOATS else a.array(count, width)
+    glu = native.Glu(native.Activation.silu, 1.0, a.number(a.choice([0.0, 7.0][: len(first)])))
+    if (route := a.each(2 * k)) is not None:
+        route[:] = np.arange(route.size).reshape(route.shape) * 7 % (count + 1)
+    return Stage.expert_mlps(route, first, glu, down, factors, None)
 
 
 def attention(a, n, k):
@@ -231,7 +250,7 @@ def store(a, n):
 OPS = {
     **{f.__name__: f for f in (embed, norm, quantize, activate, route)},
     **{f.__name__: f for f in (linears, experts, attention, convolve, delta_rule)},
-    **{f.__name__: f for f in (latent_attention, mamba2)},
+    **{f.__name__: f for f in (latent_attention, mamba2, expert_mlps)},
     "angles": lambda a, n, k: RowOp.angles(a.vector(n), a.number(1.0), a.each(2 * n)),
     "rope": lambda a, n, k: RowOp.rope(
         a.each(k * (2 * n + 1)), a.each(2 * n), a.number(2 * n + 1), k == 2, a.each(k * (2 * n + 1))

@@ -79,8 +79,16 @@ class Linear:
 
 class Experts:
     def __init__(
-        self, module: int, weights: list[Weights], x: _Array, quantized: _Array | None, y: _Array
+        self,
+        module: int,
+        weights: list[Weights],
+        x: _Array | None,
+        quantized: _Array | None,
+        y: _Array | None,
     ) -> None: ...
+
+class Glu:
+    def __init__(self, kind: Activation, limit: float, bound: float, /) -> None: ...
 
 class State:
     def __init__(self, blocks: _Array, group: int, /) -> None: ...
@@ -192,6 +200,15 @@ class Stage:
     def linears(linears: list[Linear], /) -> Stage: ...
     @staticmethod
     def experts(route: _Array, projections: list[Experts], /) -> Stage: ...
+    @staticmethod
+    def expert_mlps(
+        route: _Array,
+        projections: list[Experts],
+        glu: Glu,
+        down: Experts,
+        factors: _Array | None,
+        orders: _Array | None,
+    ) -> Stage: ...
     @staticmethod
     def attention(
         queries: _Array,

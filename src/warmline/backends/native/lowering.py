@@ -9,6 +9,7 @@ import numpy as np
 from warmline.backends.arena import Array
 from warmline.backends.native import _native
 from warmline.backends.native._native import RowOp, Stage
+from warmline.backends.native.expert_fusion import ExpertMlps
 from warmline.backends.native.formats import PackedWeights
 from warmline.backends.native.schedule import Buffers, Quantize, Select
 from warmline.program import ops
@@ -76,8 +77,15 @@ class Lowering:
                 return Stage.linears([self._linear(op) for op in run if isinstance(op, ops.Linear)])
             case ops.Experts():
                 return Stage.experts(
-                    x[1], [self._experts(op) for op in run if isinstance(op, ops.Experts)]
+                    x[1],
+                    [
+                        self._experts(op, self.buffers[op.output])
+                        for op in run
+                        if isinstance(op, ops.Experts)
+                    ],
                 )
+            case ExpertMlps():
+                return self._expert_mlps(op, x[1], y)
         return Stage.rows([self._row_op(op) for op in run])
 
     def _state(self, op: ops.Stateful) -> _native.State:
@@ -91,10 +99,20 @@ class Lowering:
         )
         return _native.Linear(self._index(op), matrix, x, self._quantized(op), y)
 
-    def _experts(self, op: ops.Experts) -> _native.Experts:
-        x, y = self.buffers[op.inputs[0]], self.buffers[op.output]
-        return _native.Experts(
-            self._index(op), self.weights.matrices(op), x, self._quantized(op), y
+    def _experts(self, op: ops.Experts, y: Array | None = None) -> _native.Experts:
+        x, matrices = self.buffers[op.inputs[0]], self.weights.matrices(op)
+        return _native.Experts(self._index(op), matrices, x, self._quantized(op), y)
+
+    def _expert_mlps(self, op: ExpertMlps, route: Array, y: Array) -> Stage:
+        weights, activation = self.weights, op.activation
+        bound = activation.bound if isinstance(activation, ops.ClampedSwiglu) else 0
+        return Stage.expert_mlps(
+            route,
+            [*map(self._experts, op.projections)],
+            _native.Glu(_native.Activation[activation.kind], activation.limit, bound),
+            _native.Experts(self._index(op.down), weights.matrices(op.down), None, None, y),
+            None if weights.scales(op.down) is None else weights.smoothing(op.down),
+            weights.orders(op.down),
         )
 
     def _quantized(self, op: ops.Module) -> Array | None:
@@ -171,7 +189,7 @@ def fused(scheduled: Sequence[ops.Op]) -> list[list[ops.Op]]:
 
 def _fusion_key(op: ops.Op) -> Hashable:
     """Equal for neighbours that need no barrier between them."""
-    if isinstance(op, ops.Stateful | ops.AllGather):
+    if isinstance(op, ops.Stateful | ops.AllGather | ExpertMlps):
         return op.output
     # A linear's quantised input may be reused as the next op's output, so it is part of the key.
     return frozenset(op.inputs) if isinstance(op, ops.Linear | ops.Experts) else "rows"

@@ -7,6 +7,7 @@ from itertools import count, groupby
 
 from warmline.backends.arena import Array, Layout, allocate
 from warmline.backends.native import _native
+from warmline.backends.native.expert_fusion import fuse_experts
 from warmline.backends.native.formats import InputFormat
 from warmline.program.ops import (
     Activate,
@@ -96,9 +97,13 @@ def make_schedule(
     carried = [op.output for op in body if op.output.source in read_later]
     selects = [Select((), value) for value in carried]
     sources = count(len(program.ops))
+
+    def lowered(ops: Iterable[Op]) -> list[Op]:
+        return [*fuse_experts([*_quantize_inputs(ops, formats, sources)])]
+
     return Schedule(
-        Section([*_quantize_inputs(body, formats, sources)], rows, kept=carried),
-        Section([*selects, *_quantize_inputs(tail, formats, sources)], tail_rows),
+        Section(lowered(body), rows, kept=carried),
+        Section([*selects, *lowered(tail)], tail_rows),
     )
 
 

@@ -5,6 +5,7 @@ import time
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from warmline.api.llm import LLM
 from warmline.backends.arena import allocate
 from warmline.backends.native import _native
 from warmline.backends.native.backend import NativeBackend
+from warmline.backends.native.expert_fusion import ExpertMlps
 from warmline.engine.step import Entry, Step
 from warmline.errors import InputError
 from warmline.program.ops import Attention, Experts, Linear, Op, Stateful
@@ -98,7 +100,8 @@ def ceiling_rate(llm: LLM, load: Load, ceilings: Ceilings) -> float:
 
 def _least_seconds(plan: ModelPlan, ops: Iterable[Op], load: Load, ceilings: Ceilings) -> float:
     seconds = 0.0
-    for op in (op for op in ops if isinstance(op, Linear)):
+    unfused = ((*op.projections, op.down) if isinstance(op, ExpertMlps) else (op,) for op in ops)
+    for op in (op for op in chain(*unfused) if isinstance(op, Linear | Experts)):
         is_one_each = load.new_tokens or op.name == plan.program.head.name
         rows = load.streams * (1 if is_one_each else load.prompt_tokens)
         dtype, size = plan.precision[op.name], math.prod(op.weight.shape)
@@ -106,6 +109,9 @@ def _least_seconds(plan: ModelPlan, ops: Iterable[Op], load: Load, ceilings: Cei
             read = size * format.block_bytes / format.block_inputs
         else:
             read = size * (0.5 if dtype == "int4" else np.dtype(dtype).itemsize)
+        if isinstance(op, Experts):  # those that any row chose, if routing is uniform
+            read *= op.count * (1 - (1 - op.slots / op.count) ** rows)
+            rows *= op.slots
         seconds += max(read / ceilings.bytes_a_second, size * rows / ceilings.products_a_second)
     return seconds * max(1, load.new_tokens)
 
@@ -120,7 +126,7 @@ def _kind(ops: list[Op], head: str) -> str:
                 if name == head
                 else "+".join(op.name.rpartition(".")[2] for op in ops if isinstance(op, Linear))
             )
-        case [Experts(), *_]:
+        case [Experts() | ExpertMlps(), *_]:
             return "experts"
         case [Attention()]:
             return "attention"
