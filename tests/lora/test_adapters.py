@@ -3,6 +3,7 @@
 import random
 import shutil
 import threading
+import tracemalloc
 
 import numpy as np
 import openai
@@ -173,6 +174,21 @@ def test_the_memory_plan_counts_the_largest_that_can_be_resident(llama, folders,
     monkeypatch.setattr("warmline.backends.native.plan.free_memory", lambda: needed + 1000)
     with LLM(llama, kv_cache_memory_bytes=10**6) as llm, pytest.raises(LoadError, match="memory"):
         llm.load_adapter("b", folders["b"])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_paging_an_adapter_in_stays_inside_the_memory_plan(dtype, llama, tmp_path):
+    save_adapter(llama, tmp_path, r=256, target_modules="all-linear")
+    stored = load_file(tmp_path / WEIGHTS)
+    save_file({name: values.astype(dtype) for name, values in stored.items()}, tmp_path / WEIGHTS)
+    with LLM(llama, lora_modules={"a": tmp_path}, threads=1) as llm:
+        llm.generate(PROMPT, REPLY, "a")
+        plan = llm._loaded.plan
+        tracemalloc.start()
+        llm._loaded.engine.backend.load_adapter(1, plan.adapters[0])
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert plan.memory.adapters < peak <= plan.memory.paging < 3 * peak
 
 
 def config(**fields):

@@ -29,6 +29,7 @@ class MemoryPlan:
     adapters: int  # the largest that can be resident together
     scratch: int
     block_bytes: tuple[int, ...]  # by KV cache group
+    paging: int = 0  # to read one adapter's files, while it is paged into a LoRA slot
     free: int = 0
     margin: int = MARGIN
     cache_share: float = 0.25  # the KV cache's default share of what the rest leaves free
@@ -44,7 +45,7 @@ class MemoryPlan:
 
     @property
     def parts(self) -> dict[str, int]:
-        names = ("weights", "drafter", "adapters", "cache", "scratch", "margin")
+        names = ("weights", "drafter", "adapters", "paging", "cache", "scratch", "margin")
         return {name: getattr(self, name) for name in names}
 
     @property

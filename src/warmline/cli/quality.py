@@ -15,7 +15,7 @@ from warmline.runtime.loaded_model import LoadedModel
 from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
 from warmline.system.text_files import read_text
-from warmline.tools.quality import compare, cut_into_chunks, for_scoring
+from warmline.tools.quality import compare, cut_into_chunks, fit_together, for_scoring
 
 
 @with_options
@@ -46,6 +46,7 @@ def quality(
     exact = replace(
         options, dtype="float32", precision=None, kv_cache_dtype="auto", kv_cache_memory_bytes=None
     )
+    options, exact = fit_together(model, [options, exact], length)
     with (
         TemporaryDirectory() as scratch,  # float32 weights are too large to leave in the cache
         closing(LoadedModel(model, options)) as candidate,

@@ -18,6 +18,7 @@ class Adapter:
     digest: bytes  # SHA-256 of its files; part of its KV cache keys, so it must resist collisions
     checksum: bytes  # a faster hash, for noticing that its files have changed
     size: int  # in bytes, when resident
+    paging_size: int  # the further bytes that reading its files takes, for a moment
     template: ChatTemplate | None = None  # its own, if it has one
     eos_tokens: frozenset[int] = frozenset()  # that end its replies, beside the model's
 

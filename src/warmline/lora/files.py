@@ -14,7 +14,7 @@ from xxhash import xxh3_128_digest
 from warmline.errors import LoadError
 from warmline.lora.adapter import Adapter
 from warmline.lora.gguf_adapter import read_gguf_adapter
-from warmline.lora.patch import Array
+from warmline.lora.patch import Array, Patch
 from warmline.models.family import Config
 from warmline.program.program import Program
 from warmline.weights.sources.files import read_json
@@ -62,6 +62,13 @@ def read_gguf_file(
     except OSError as error:
         raise LoadError(f"{file} can't be read: {error}") from error
     return SavedAdapter(*read_gguf_adapter(file, program, base_config), digest, checksum)
+
+
+def paging_bytes(path: Path, patches: list[Patch]) -> int:
+    """The peak of reading: 16-bit tensors beside their float32, or the patches beside a copy."""
+    stored = (path / ADAPTER_WEIGHTS if path.is_dir() else path).stat().st_size
+    arrays = (x for patch in patches for x in vars(patch).values() if isinstance(x, np.ndarray))
+    return max(3 * stored, 2 * sum(array.nbytes for array in arrays))
 
 
 def _identify(settings: bytes, weights: bytes, known: Adapter | None) -> tuple[bytes, bytes]:

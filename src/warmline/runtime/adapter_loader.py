@@ -10,7 +10,7 @@ from warmline.errors import InputError, LoadError
 from warmline.inputs.chat_template import ChatTemplate
 from warmline.inputs.tokenizer import Tokenizer
 from warmline.lora.adapter import Adapter, about_adapter
-from warmline.lora.files import find_adapter
+from warmline.lora.files import find_adapter, paging_bytes
 from warmline.lora.reader import AdapterReader
 from warmline.runtime.generation_defaults import end_tokens
 from warmline.weights.sources.folder import FolderSource
@@ -50,7 +50,11 @@ class AdapterLoader:
                 "the adapter %r was trained on %s, not on %s", name, base, self.model_name
             )
         size = sum(plan.adapter_bytes(contents.patches) for plan in self.plans)
-        adapter = Adapter(name, str(source), path, pinned, contents.digest, contents.checksum, size)
+        # Each rank reads the whole of it, into the host's memory.
+        paging = paging_bytes(path, contents.patches) * sum(p.shares_memory for p in self.plans)
+        adapter = Adapter(
+            name, str(source), path, pinned, contents.digest, contents.checksum, size, paging
+        )
         return self._with_chat_settings(adapter) if path.is_dir() else adapter
 
     def _with_chat_settings(self, adapter: Adapter) -> Adapter:

@@ -153,19 +153,17 @@ class ModelPlan:
             * self.draft_buffer_blocks
             * sum(plan.draft_state_bytes for plan in plans)
         )
-        return replace(
-            needs,
-            free=plans[0].free_memory(),
-            drafter=needs.drafter + draft_state,
-            adapters=self._resident_bytes(self.adapters),
-        )
+        needs = replace(needs, free=plans[0].free_memory(), drafter=needs.drafter + draft_state)
+        return self._with_adapters(needs, self.adapters)
 
     def check_room_for(self, adapters: Iterable[Adapter]) -> None:
-        replace(self.memory, adapters=self._resident_bytes(adapters)).check()
+        self._with_adapters(self.memory, adapters).check()
 
-    def _resident_bytes(self, adapters: Iterable[Adapter]) -> int:
-        sizes = (adapter.size for adapter in (*adapters, self.default_adapter) if adapter)
-        return sum(nlargest(self.config.lora_slots.max_cpu_loras, sizes))
+    def _with_adapters(self, memory: MemoryPlan, adapters: Iterable[Adapter]) -> MemoryPlan:
+        every = [adapter for adapter in (*adapters, self.default_adapter) if adapter]
+        resident = nlargest(self.config.lora_slots.max_cpu_loras, (each.size for each in every))
+        paging = max((each.paging_size for each in every), default=0)  # they page in one at a time
+        return replace(memory, adapters=sum(resident), paging=paging)
 
     def _read_text_settings(self) -> tuple[Tokenizer, ChatTemplate]:
         """A `tokenizer` brings its own chat template, if it has one."""

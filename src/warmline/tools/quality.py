@@ -11,13 +11,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from warmline.backends.memory import size_text
 from warmline.engine.request import RequestOptions
+from warmline.engine.step import BLOCK_TOKENS
+from warmline.errors import LoadError
+from warmline.program.ops import CacheGroup
 from warmline.runtime.loaded_model import LoadedModel
+from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
 from warmline.sampling_params import SamplingParams
 from warmline.system.progress import track
 
 WINDOW = 64  # positions scored by one request; each has a score for the whole vocabulary
+SCORE_BYTES = 32  # a token's id and log probability, as the backend gives them and as they are kept
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,33 @@ def for_scoring(options: Options) -> Options:
     return replace(
         options, max_num_batched_tokens=WINDOW, enable_prefix_caching=True, disk_cache_bytes=0
     )
+
+
+def fit_together(model: str, precisions: Sequence[Options], chunk_tokens: int) -> list[Options]:
+    """Gives each a KV cache for one chunk, and checks that all of them fit in memory at once."""
+    fitted, needed = [], 0
+    for options in precisions:
+        plan = ModelPlan(model, options)
+        if options.kv_cache_memory_bytes is None:
+            options = replace(options, kv_cache_memory_bytes=_cache_bytes(plan, chunk_tokens))
+            plan = ModelPlan(model, options)
+        fitted.append(options)
+        needed += plan.memory.total + WINDOW * plan.model_config.vocabulary * SCORE_BYTES
+    if needed > plan.memory.free:
+        raise LoadError(
+            f"quality holds the model and its float32 reference at once, which needs "
+            f"{size_text(needed)} of memory, but only {size_text(plan.memory.free)} is free"
+        )
+    return fitted
+
+
+def _cache_bytes(plan: ModelPlan, tokens: int) -> int:
+    blocks = {CacheGroup.FULL: math.ceil(tokens / BLOCK_TOKENS) + 1} | {
+        spec.group: spec.reserved_blocks(plan.program.context_length) + spec.prefill_blocks(WINDOW)
+        for spec in plan.window_specs
+    }
+    # Twice, since the plan may give the other groups half of any budget.
+    return 2 * sum(count * plan.memory.block_bytes[group] for group, count in blocks.items())
 
 
 def compare(
