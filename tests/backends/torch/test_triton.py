@@ -1,11 +1,6 @@
 """Each Triton kernel against its reference kernel on real steps, and compiled for GPUs."""
 
-import inspect
-import json
-import os
 import random
-import subprocess
-import sys
 from collections import Counter
 from functools import partial
 from types import SimpleNamespace
@@ -14,6 +9,7 @@ import pytest
 import torch
 
 import tiny
+from triton_compiling import Launches, assert_compile_and_fit
 from tuning import STACKS, is_mixture, save_adapter
 from warmline import LLM, SamplingParams
 from warmline.backends.torch import reference_kernels
@@ -32,23 +28,6 @@ HAS_GPU = torch.cuda.is_available()
 kernels = pytest.importorskip("warmline.backends.torch.kernels")
 
 CASES = [("gemma4_small", "float32"), ("qwen3_5_moe", "int8"), ("gpt2", "float32")]
-COMPILE = """
-import json, sys, triton
-from triton.backends.compiler import GPUTarget
-from warmline.backends.torch import triton_sources
-for name, signature, constants, options in json.load(sys.stdin):
-    source = triton.compiler.ASTSource(getattr(triton_sources, name), signature, constants)
-    for architecture in (80, 90):
-        assert triton.compile(source, GPUTarget("cuda", architecture, 32), options).asm["cubin"]
-"""
-TYPES = {
-    torch.float32: "fp32",
-    torch.float64: "fp64",
-    torch.bfloat16: "bf16",
-    torch.int8: "i8",
-    torch.int32: "i32",
-    torch.int64: "i64",
-}
 
 
 def run_steps(monkeypatch, model, tmp_path, stand_in, **options):
@@ -111,30 +90,6 @@ def test_each_kernel_equals_its_reference(name, dtype, family_folder, gpt2, tmp_
 
 
 def test_each_kernel_compiles_for_sm_80_and_sm_90(family_folder, tmp_path, monkeypatch):
-    launches, sources = {}, kernels.sources
-
-    class Recorded:
-        def __init__(self, name):
-            self.name, self.parameters = (
-                name,
-                inspect.signature(getattr(sources, name).fn).parameters,
-            )
-
-        def __getitem__(self, grid):
-            return self
-
-        def __call__(self, *arguments, **options):
-            signature, constants = {}, {}
-            for name, value in zip(self.parameters, arguments, strict=True):
-                if name.isupper() or value is None:
-                    signature[name], constants[name] = "constexpr", value
-                elif torch.is_tensor(value):
-                    signature[name] = f"*{TYPES[value.dtype]}"
-                    value.zero_() if name == "winners" else None
-                else:
-                    signature[name] = "fp32" if isinstance(value, float) else "i32"
-            launches[self.name, *signature.values()] = (self.name, signature, constants, options)
-
     def both(name, *arguments):
         copies = [x.clone() if torch.is_tensor(x) else x for x in arguments]
         if name == "int8_linear":  # as on a GPU
@@ -143,18 +98,10 @@ def test_each_kernel_compiles_for_sm_80_and_sm_90(family_folder, tmp_path, monke
         return getattr(reference_kernels, name)(*arguments)
 
     names = [name for name in NAMES if name != "add_lora"] + ["lora_shrink", "lora_expand"]
-    monkeypatch.setattr(
-        kernels, "sources", SimpleNamespace(**{name: Recorded(name) for name in names})
-    )
+    monkeypatch.setattr(kernels, "sources", launches := Launches(kernels.sources))
     stand_in = SimpleNamespace(**{name: partial(both, name) for name in NAMES})
     for name, dtype in CASES[:2]:
         run_steps(monkeypatch, family_folder(name), tmp_path / name, stand_in, dtype=dtype)
-    assert {key[0] for key in launches} == set(names)
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    subprocess.run(
-        [sys.executable, "-c", COMPILE],
-        input=json.dumps([*launches.values()]),
-        text=True,
-        env=environment,
-        check=True,
-    )
+    by_types = {(each[0], *each[1].values()): each for each in launches.seen.values()}
+    assert {key[0] for key in by_types} == set(names)
+    assert_compile_and_fit(by_types.values(), (80, 90), tmp_path)
