@@ -22,7 +22,15 @@ from safetensors.torch import load_file
 
 import prequantized
 import tiny
-from checks import greedy, largest_error, reference_model
+from checks import (
+    as_q8_0,
+    divergence,
+    exact_table,
+    greedy,
+    largest_error,
+    prompt_table,
+    reference_model,
+)
 from prequantized import assert_decodes_exactly, gptq_config, round_to_groups, save_pair
 from warmline import LLM
 
@@ -43,11 +51,18 @@ def import_alone(name, *skipped):
 
 
 def check(stored, decoded):
-    assert assert_decodes_exactly(stored, decoded)
+    formats = assert_decodes_exactly(stored, decoded)
+    assert formats
+    prompt, reference = tiny.random_tokens(random.Random(0), 30), reference_model(decoded)
     with LLM(stored, dtype="float32", threads=1) as llm:
-        prompt = tiny.random_tokens(random.Random(0), 30)
         (result,) = llm.generate(prompt, greedy(4, logprobs=5, prompt_logprobs=5))
-    assert largest_error(result, reference_model(decoded)) < 5e-3
+    assert largest_error(result, reference) < 5e-3
+    with LLM(stored, threads=1) as llm:
+        assert formats <= set(llm.precision_plan.values())
+        ours = prompt_table(llm, prompt)
+    # As stored, only activations are rounded, which must cost less than Q8_0 does.
+    exact = exact_table(reference, prompt)
+    assert divergence(exact, ours) < divergence(exact, exact_table(as_q8_0(reference), prompt))
 
 
 def linear_of(weight):
@@ -127,6 +142,7 @@ def test_gptqmodel(bits, version, source, tmp_path):
         )
         q = round_to_groups(weight, own, size, False, True)
         q.zeros[::7] = 0  # which version 1 can only store by borrowing
+        q.scales[::7] /= 16  # those rows are all positive, and would swamp the others
         exact = (q.codes - q.zeros[:, q.g_idx]) * q.scales[:, q.g_idx].float()
         layer = library.TorchLinear(own, size, False, True, *weight.shape[::-1])
         layer.pack_original(linear_of(exact), q.scales.float(), q.zeros.float(), q.g_idx)

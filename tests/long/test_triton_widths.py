@@ -17,7 +17,8 @@ from warmline.program import ops
 
 empty = partial(torch.empty, device="meta")
 whole = partial(empty, dtype=torch.int64)
-ROWS = Rows(*map(whole, (2, 2)), empty((3, 2, 512), dtype=torch.int32), *map(whole, [64] * 5))
+TABLES, IS_LIVE = empty((3, 2, 512), dtype=torch.int32), empty(64, dtype=torch.bool)
+ROWS = Rows(whole(2), whole(2), TABLES, *map(whole, [64] * 4), IS_LIVE)
 ATTENTION = {  # query heads, KV heads, head size
     "gpt-oss": (64, 8, 64),
     "Phi-3": (32, 32, 96),

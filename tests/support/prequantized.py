@@ -16,6 +16,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import tiny
+from families import save_family
 from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
 
@@ -141,6 +142,17 @@ def random_mxfp4(*shape):
 def mxfp4(module, weight):
     blocks, scales, decoded = random_mxfp4(1, *weight.shape)
     return {"weight_packed": blocks[0].flatten(1), "weight_scale": scales[0]}, decoded[0].T
+
+
+def save_gpt_oss_pair(folder):
+    """As its publisher stores it: each stack of experts is a tensor of blocks and one of scales."""
+    source = save_family("gpt_oss", folder / "float", hidden_size=64, intermediate_size=96)
+    stored, decoded = (load_file(source / "model.safetensors") for _ in range(2))
+    torch.manual_seed(0)
+    for name in sorted(name for name in stored if name.endswith(("gate_up_proj", "down_proj"))):
+        blocks, scales, decoded[name] = random_mxfp4(*stored.pop(name).mT.shape)
+        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    return write_pair(source, folder, {"quant_method": "mxfp4"}, stored, decoded)
 
 
 def by_module(**packers):

@@ -5,7 +5,10 @@ import re
 
 import pytest
 
+import prequantized
+import tiny
 from commands import warmline
+from gguf_files import Contents
 from warmline.cli import bench
 from warmline.runtime.options import Options
 
@@ -38,3 +41,11 @@ def test_a_sweep_prints_a_table_to_post(llama):
     rates = json.loads(warmline("bench", llama, *flags, "--json"))
     assert list(rates["threads"]) == ["1", "2"]
     assert rates["threads"]["2"]["prompt"] == rates["prompt"]
+
+
+def test_a_gguf_is_named_with_its_formats_and_can_be_profiled(tmp_path):
+    source = tiny.save_llama(tmp_path / "float", **prequantized.SIZES)
+    file = Contents(source).write(tmp_path / "model.gguf", "Q8_0")
+    printed = warmline("bench", file, *QUICK, "--threads", "1", "--profile")
+    assert re.search(r"- model\.gguf: .* MB, \d+% q8_0", printed)
+    assert re.search(r"head +[\d.]+% +\d+%", printed)

@@ -1,15 +1,27 @@
 """Quantised checkpoints on the torch backend, which keeps them quantised."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+import prequantized
+import tiny
+from checks import greedy, largest_error, reference_model
+from families import save_family
+from gguf_files import Contents
 from stored_matrices import FORMATS, as_matrix, random_rows
+from tuning import reference_adapter, save_adapter
+from warmline import LLM
 from warmline.backends.torch import reference_kernels
 from warmline.backends.torch.stored_formats import block_bytes_on_device
 from warmline.weights.formats.ggml import GGML_FORMATS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+PROMPT = tiny.random_tokens(random.Random(0), 20)
+SCORED = greedy(3, logprobs=5, prompt_logprobs=5)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -42,3 +54,50 @@ def test_the_triton_kernel_equals_its_reference(name):
     for case in cases:
         expected = reference_kernels.quantized_linear(*case)
         torch.testing.assert_close(kernels.quantized_linear(*case), expected, atol=1e-3, rtol=1e-4)
+
+
+def assert_runs_as_stored(model, decoded, formats, monkeypatch, tmp_path, **options):
+    """With and without an adapter that was made for the float model, against transformers."""
+    adapter, targets = tmp_path / "a", ["embed_tokens", "q_proj", "o_proj"]
+    save_adapter(decoded, adapter, target_modules=targets, r=4, lora_alpha=4)
+    # Beside quantised weights, an adapter's matrices are held in bfloat16.
+    file = adapter / "adapter_model.safetensors"
+    rounded = {k: x.bfloat16().float() for k, x in load_file(file).items() if "lora_" in k}
+    save_file(rounded, file)
+    monkeypatch.setenv("WARMLINE_BACKEND", "torch")
+    options |= {"kv_cache_dtype": "float32", "kv_cache_memory_bytes": 10**6, "threads": 1}
+    with LLM(model, lora_modules={"a": adapter}, keep_in_fp32=["1.mlp"], **options) as llm:
+        base, tuned = llm.generate([PROMPT] * 2, SCORED, [None, "a"])
+        plan, planned = llm.precision_plan, llm._loaded.plan.memory.weights
+    assert formats <= set(plan.values())
+    assert {dtype for name, dtype in plan.items() if ".1.mlp." in name} == {"float32"}
+    assert largest_error(base, reference_model(decoded)) < 2e-3
+    assert largest_error(tuned, reference_adapter(decoded, adapter)) < 2e-3
+    return planned
+
+
+@pytest.mark.parametrize(("name", "ranks"), [("qwen3_5_moe", 1), ("llama", 2)])
+def test_a_gguf_runs_as_stored(name, ranks, monkeypatch, tmp_path):
+    contents = Contents(save_family(name, tmp_path / "float", **prequantized.SIZES))
+    file = contents.write(tmp_path / "model.gguf", "Q5_1")
+    decoded = contents.save_decoded(tmp_path / "decoded", "Q5_1")
+    planned = assert_runs_as_stored(
+        file, decoded, {"q5_1"}, monkeypatch, tmp_path, tensor_parallel_size=ranks
+    )
+    assert planned < (decoded / "model.safetensors").stat().st_size * ranks * 0.6
+
+
+@pytest.mark.parametrize(
+    ("name", "case"), [("llama", "mixed groups"), ("qwen3_moe", "w4a16 asymmetric act-order")]
+)
+def test_pre_quantised_safetensors_run_as_stored(name, case, monkeypatch, tmp_path):
+    sizes = prequantized.SIZES | ({"moe_intermediate_size": 64} if "moe" in name else {})
+    config, pack, formats = prequantized.CASES[case]
+    source = save_family(name, tmp_path / "float", **sizes)
+    stored, decoded = prequantized.save_pair(source, tmp_path, config, pack)
+    assert_runs_as_stored(stored, decoded, formats, monkeypatch, tmp_path)
+
+
+def test_mxfp4_experts_run_as_stored(monkeypatch, tmp_path):
+    stored, decoded = prequantized.save_gpt_oss_pair(tmp_path)
+    assert_runs_as_stored(stored, decoded, {"mxfp4"}, monkeypatch, tmp_path)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import prequantized
 import tiny
-from checks import greedy, largest_error, reference_model
+from checks import divergence, exact_table, greedy, largest_error, prompt_table, reference_model
 from prequantized import CASES, F8, W4, assert_decodes_exactly, compressed, gptq_config, save_pair
 from warmline import LLM
 from warmline.errors import LoadError
@@ -37,6 +37,15 @@ def test_each_layout_decodes_exactly_and_equals_transformers(case, pair):
     with LLM(stored, dtype="float32", threads=1) as llm:
         (result,) = llm.generate(PROMPT, SCORED)
     assert largest_error(result, reference_model(decoded)) < 5e-3
+
+
+def test_mxfp4_experts_decode_exactly_and_run_as_stored(tmp_path):
+    stored, decoded = prequantized.save_gpt_oss_pair(tmp_path)
+    assert assert_decodes_exactly(stored, decoded) == {"mxfp4"}
+    with LLM(stored, threads=1) as llm:
+        assert "mxfp4" in llm.precision_plan.values()
+        found = prompt_table(llm, PROMPT)
+    assert divergence(exact_table(reference_model(decoded), PROMPT), found) < 2e-3
 
 
 def test_a_quantiser_undoes_gpt2s_transposition(tmp_path):

@@ -15,6 +15,7 @@ from warmline.program.ops import Experts, Module, Norm, Vector
 from warmline.system.progress import track
 from warmline.weights.formats.format import WeightFormat
 from warmline.weights.network import Network
+from warmline.weights.precision import stored_format
 
 
 class Weight(NamedTuple):
@@ -40,15 +41,9 @@ def weight_bytes(network: Network) -> int:
 def _row_bytes(module: Module, network: Network) -> int:
     """With room for a bias, and for int8's scale."""
     inputs = math.prod(module.weight.shape[1:])
-    if format := _stored_format(module, network):
+    if format := stored_format(module, network.precision, network.checkpoint):
         return inputs // format.block_inputs * block_bytes_on_device(format) + 8
     return inputs * np.dtype(network.precision[module.name]).itemsize + 8
-
-
-def _stored_format(module: Module, network: Network) -> WeightFormat | None:
-    """If the precision plan leaves the module as it is stored."""
-    format = network.checkpoint.format(module.weight)
-    return format if format and format.name == network.precision[module.name] else None
 
 
 def load_weights(network: Network, device: torch.device) -> dict[str, Weight]:
@@ -81,6 +76,7 @@ def _quantized(
             for whole, part in zip(fields, split_fields(format, rows), strict=True):
                 if whole is not None and part is not None:
                     whole[index, run] = part
+    checkpoint.release_pages()
     orders, order = [*map(checkpoint.input_order, module.weights)], None
     if any(own is not None for own in orders):
         listed = [np.arange(inputs) if own is None else own for own in orders]
@@ -89,7 +85,7 @@ def _quantized(
 
 
 def _matrix(module: Module, network: Network, device: torch.device) -> Weight:
-    if format := _stored_format(module, network):
+    if format := stored_format(module, network.precision, network.checkpoint):
         matrix = _quantized(module, network, format, device)
         return Weight(matrix.fields.codes, quantized=matrix)
     dtype = getattr(torch, network.precision[module.name])
