@@ -25,7 +25,8 @@ class Fields(NamedTuple):
     signs: Tensor | None = None  # a bit for each weight, set if it is negated
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Fields":
-        return self._make(None if field is None else change(field) for field in self)
+        optional = (None if field is None else change(field) for field in self[2:])
+        return Fields(change(self.codes), change(self.scales), *optional)
 
 
 class QuantizedMatrix(NamedTuple):

@@ -1,18 +1,25 @@
 """Rearranges each stored format's blocks, without loss, into the fields of a QuantizedMatrix."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from warmline.backends.torch.quantized import Fields, pack, unpack
+from warmline.weights.formats import ggml
 from warmline.weights.formats.format import WeightFormat
 from warmline.weights.formats.grouped import GroupedFormat
 
-_IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_DOUBLED_FP4_VALUES = tuple(sign * x for sign in (1, -1) for x in (0, 1, 2, 3, 4, 6, 8, 12))
 _IQ1_DELTA = 0.125
+
+
+class _Codebook(NamedTuple):
+    """Says how to read the format's table in the `gguf` package."""
+
+    width: int = 1  # weights for each code
+    unit: float = 1
 
 
 def code_table(format: WeightFormat) -> Tensor:
@@ -22,7 +29,12 @@ def code_table(format: WeightFormat) -> Tensor:
             return codes.to(torch.uint8).view(torch.float8_e4m3fn).float()
         return codes.float() - (0 if format.has_zero_points else len(codes) // 2)
     values = _GGML[format.name][1]
-    return values() if callable(values) else torch.tensor(values, dtype=torch.float32)[:, None]
+    if isinstance(values, range):
+        return torch.tensor(values, dtype=torch.float32)[:, None]
+    table = torch.tensor(ggml.code_table(format), dtype=torch.float32).view(-1, values.width)
+    if format.name.startswith("iq1"):  # a code's top bit says which way its vector is shifted
+        table = torch.cat([table + _IQ1_DELTA, table - _IQ1_DELTA])
+    return table * values.unit
 
 
 def split_fields(format: WeightFormat, rows: Tensor) -> Fields:
@@ -111,6 +123,7 @@ def _iq4_xs(blocks: Tensor) -> Fields:
 
 
 def _mxfp4(blocks: Tensor) -> Fields:
+    """GGML's table of FP4 values is doubled, so the scales are halved, here and in NVFP4."""
     scales = (blocks[:, :1].double() - 128).exp2().bfloat16()  # which holds every such power of 2
     return Fields(pack(_planes(blocks[:, 1:], 4, 16), 4), scales)
 
@@ -197,23 +210,8 @@ def _triples(words: Tensor) -> tuple[Tensor, Tensor]:
     return unpack(words.reshape(-1, 2), 3)[:, :4].reshape(len(words), -1), words[:, 1::2] >> 4
 
 
-@cache
-def _grid(name: str, unit: float = 1) -> Tensor:
-    """An IQ format's codebook, from llama.cpp's own package."""
-    import gguf
-
-    quantizer = getattr(gguf.quants, name)
-    quantizer.init_grid()
-    return torch.tensor(quantizer.grid[0, 0]) * unit
-
-
-def _iq1_grid() -> Tensor:
-    """A code's top bit says which way the whole vector is shifted."""
-    return torch.cat([_grid("IQ1_S") + _IQ1_DELTA, _grid("IQ1_S") - _IQ1_DELTA])
-
-
 # How to split a block, and what its codes stand for.
-_GGML: Mapping[str, tuple[Callable[[Tensor], Fields], Sequence[int] | Callable[[], Tensor]]] = {
+_GGML: Mapping[str, tuple[Callable[[Tensor], Fields], range | _Codebook]] = {
     "q4_0": (_q4_0, range(-8, 8)),
     "q4_1": (partial(_with_minimum, _q4_0), range(16)),
     "q5_0": (_q5_0, range(-16, 16)),
@@ -224,17 +222,17 @@ _GGML: Mapping[str, tuple[Callable[[Tensor], Fields], Sequence[int] | Callable[[
     "q4_k": (partial(_q4_k_or_q5_k, 4), range(16)),
     "q5_k": (partial(_q4_k_or_q5_k, 5), range(32)),
     "q6_k": (_q6_k, range(-32, 32)),
-    "iq1_s": (_iq1_s, _iq1_grid),
-    "iq1_m": (_iq1_m, _iq1_grid),
-    "iq2_xxs": (_iq2_xxs, partial(_grid, "IQ2_XXS", 1 / 8)),
-    "iq2_xs": (_iq2_xs, partial(_grid, "IQ2_XS", 1 / 8)),
-    "iq2_s": (_iq2_s, partial(_grid, "IQ2_S", 1 / 8)),
-    "iq3_xxs": (_iq3_xxs, partial(_grid, "IQ3_XXS", 1 / 4)),
-    "iq3_s": (_iq3_s, partial(_grid, "IQ3_S")),
-    "iq4_nl": (_q4_0, _IQ4_VALUES),
-    "iq4_xs": (_iq4_xs, _IQ4_VALUES),
+    "iq1_s": (_iq1_s, _Codebook(8)),
+    "iq1_m": (_iq1_m, _Codebook(8)),
+    "iq2_xxs": (_iq2_xxs, _Codebook(8, 1 / 8)),
+    "iq2_xs": (_iq2_xs, _Codebook(8, 1 / 8)),
+    "iq2_s": (_iq2_s, _Codebook(8, 1 / 8)),
+    "iq3_xxs": (_iq3_xxs, _Codebook(4, 1 / 4)),
+    "iq3_s": (_iq3_s, _Codebook(4)),
+    "iq4_nl": (_q4_0, _Codebook()),
+    "iq4_xs": (_iq4_xs, _Codebook()),
     "tq1_0": (_tq1_0, range(-1, 3)),
     "tq2_0": (_tq2_0, range(-1, 3)),
-    "mxfp4": (_mxfp4, _DOUBLED_FP4_VALUES),
-    "nvfp4": (_nvfp4, _DOUBLED_FP4_VALUES),
+    "mxfp4": (_mxfp4, _Codebook()),
+    "nvfp4": (_nvfp4, _Codebook()),
 }
