@@ -71,7 +71,7 @@ def pack_codes(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
     if bits == 8:
         return codes
     if bits == 4:  # the common case, many times quicker
-        return codes[..., 0::2] | codes[..., 1::2] << 4
+        return np.asarray(codes[..., 0::2] | codes[..., 1::2] << 4, np.uint8)
     stream = np.unpackbits(codes[..., None], axis=-1, count=bits, bitorder="little")
     return np.packbits(stream.reshape(*codes.shape[:-1], -1), axis=-1, bitorder="little")
 
@@ -93,4 +93,4 @@ def _decode(bits: int, size: int, is_fp8: bool, rows: NDArray[np.uint8]) -> NDAr
     else:
         values = codes.astype(np.float32) - blocks[..., 4:_HEADER_BYTES].view("<i2")
     values *= blocks[..., :4].view("<f4")
-    return values.reshape(len(rows), -1)
+    return np.asarray(values, np.float32).reshape(len(rows), -1)
