@@ -167,7 +167,8 @@ class CallReader:
         """Closing tags within the strings of a JSON array or object don't end it."""
         cursor, ends = self._cursor, marker(*self._format.ends_of_value)
         yield from cursor.run(SPACE)
-        container = {"[": [], "{": {}}.get((yield from cursor.peek()))
+        empty: dict[str, object] = {"[": [], "{": {}}
+        container = empty.get((yield from cursor.peek()))
         quotes = 0
         while True:
             start = cursor.position

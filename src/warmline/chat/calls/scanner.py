@@ -213,7 +213,7 @@ class CallScanner:
 @lru_cache(maxsize=64)
 def _starts(format: CallFormat) -> tuple[str, ...]:
     """Each way to begin calls in the midst of text. Models often leave out the outer tags."""
-    starts = {}
+    starts: dict[str, None] = {}
     for opening in filter(trigger_of, format.openings):
         if isinstance(format.arguments, JsonEnvelope):
             opening = opening.rstrip("[ \n")
