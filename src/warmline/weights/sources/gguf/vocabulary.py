@@ -144,7 +144,7 @@ class Vocabulary:
         )
         return [(piece[:-back], piece[-back:]) for _, back, _, piece in ranked]
 
-    def _bpe(self, merges: list[tuple[str, ...]], **options: Any) -> Any:
+    def _bpe(self, merges: list[Any], **options: Any) -> Any:
         try:
             return tokenizers.Tokenizer(BPE(self._ids, merges, **options))
         except Exception as error:  # the library raises no narrower type
@@ -152,16 +152,17 @@ class Vocabulary:
 
     def _added_tokens(self, strips: bool) -> list[Any]:
         """Matched whole, before the text is split. Phi-3's take the whitespace after them too."""
-        ends, ids = set(self.end_tokens()), self._ids
+        ends, types = set(self.end_tokens()), self._types
+        whole = {UNKNOWN, CONTROL, USER_DEFINED}
         return [
             AddedToken(
                 text,
-                special=self._types[id] != USER_DEFINED or id in ends,
+                special=types[id] != USER_DEFINED or id in ends,
                 normalized=False,
                 rstrip=strips and text not in ("<unk>", "<s>", "<|endoftext|>"),
             )
-            for text, id in ids.items()
-            if self._types[id] in (UNKNOWN, CONTROL, USER_DEFINED) or id in ends
+            for text, id in self._ids.items()
+            if types[id] in whole or id in ends
         ]
 
     def _post_processor(self, adds_bos: bool) -> Any:
