@@ -41,7 +41,6 @@ def text_fields(file):
 
 
 def shrunk(fields):
-    """With all its heads, so that fields that count them keep their meaning."""
     small = {n: min(fields[n], most) for n, most in MOST.items() if fields.get(n) is not None}
     small["hidden_size"] = 4 * fields["num_attention_heads"]
     layers = small["num_hidden_layers"] = 6
@@ -51,7 +50,8 @@ def shrunk(fields):
     if "layer_types" in fields:
         small["layer_types"] = fields["layer_types"][:layers]
     if "short_factor" in (fields.get("rope_scaling") or {}):  # one for each pair of channels
-        small["head_dim"] = fields["hidden_size"] // fields["num_attention_heads"]
+        small["hidden_size"] = 2 * fields["hidden_size"] // fields["num_attention_heads"]
+        small |= {"num_attention_heads": 2, "num_key_value_heads": 1}
     elif "head_dim" in fields and "mrope_section" not in str(fields):
         small |= {"head_dim": 16} | ({"global_head_dim": 32} if "global_head_dim" in fields else {})
     return fields | small
