@@ -38,7 +38,7 @@ from warmline.runtime.options import Options
 from warmline.server import guard, served
 from warmline.spec_decode.draft_state import DRAFT_STATE_BUFFERS
 from warmline.spec_decode.speculator import MAX_DRAFT_TOKENS
-from warmline.storage import block_files, transcripts
+from warmline.storage import block_files, database, transcripts
 from warmline.system import sandbox
 from warmline.weights.sources import hub, tekken
 from warmline.weights.sources.gguf import header
@@ -272,7 +272,7 @@ def test_limits_are_the_codes(llama, adapter, family_folder, tmp_path):
         "Draft tokens in a step, when adaptive": [MAX_DRAFT_TOKENS],
         "Sequences that a recurrent model drafts for": [DRAFT_STATE_BUFFERS],
         "Free disk that the cache leaves": [block_files.LEFT_FREE],
-        "Waiting for another process's transcript": [transcripts.BUSY_SECONDS],
+        "Waiting for another process's transcript": [database.BUSY_SECONDS],
         "A rank's silence": [group.SILENT_SECONDS, group.LOADING_SILENT_SECONDS],
         "A rank's step without progress": [group.STALLED_SECONDS],
         "Waiting for Ray to place ranks": [ray_executor.PLACING_SECONDS],

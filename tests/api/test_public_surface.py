@@ -126,13 +126,13 @@ def stored_shape(database):
     )
 
 
-def test_sessions_are_still_written_in_format_1(llm, tmp_path):
+def test_sessions_are_still_written_in_format_2(llm, tmp_path):
     llm.session("new").send("Hello", warmline.SamplingParams(max_tokens=2))
     with (
         closing(sqlite3.connect(":memory:")) as pinned,
         closing(sqlite3.connect(tmp_path / "state" / "sessions.sqlite")) as written,
     ):
-        pinned.executescript((RELEASED / "sessions_v1.sql").read_text())
+        pinned.executescript((RELEASED / "sessions_v2.sql").read_text())
         assert stored_shape(written) == stored_shape(pinned)
 
 

@@ -149,7 +149,7 @@ def test_mistakes(llm):
         (lambda: chat.fork("a"), "already exists"),
         (chat.rewind, "0 turns"),
         (lambda: chat.send("x", SamplingParams(n=2)), "n must be 1"),
-        (lambda: llm.import_session({"messages": [], "version": 2}), "version"),
+        (lambda: llm.import_session({"messages": [], "version": 3}), "version"),
         (lambda: llm.import_session({"messages": [5]}), "role"),
         (lambda: llm.import_session({"messages": [{"role": "x", "content": "\ud83d"}]}), "Unicode"),
         (lambda: llm.session("b", system="\ud83d"), "Unicode"),
@@ -286,7 +286,7 @@ def test_format_version_1_opens_and_a_later_one_is_refused(llama, state):
     with LLM(llama, state_dir=state) as llm:
         assert [m["content"] for m in llm.session("kept").messages] == ["Be brief.", "Héllo", "Hi."]
         assert "Hi." in llm.session("kept").send("More", REPLY).prompt
-    database.execute("PRAGMA user_version = 2")
+    database.execute("PRAGMA user_version = 3")
     with LLM(llama, state_dir=state) as llm, pytest.raises(StorageError, match="upgrade"):
         llm.sessions()
 

@@ -30,6 +30,7 @@ from warmline.server.app import make_app
 from warmline.server.failures import Failure
 from warmline.server.served import Served
 from warmline.server.wire import event, failure_response
+from warmline.storage.database import Database
 from warmline.storage.transcripts import Transcripts
 
 logger = logging.getLogger("warmline")
@@ -41,7 +42,7 @@ _SCOPE_FIELDS = ("type", "method", "path", "raw_path", "query_string", "headers"
 Changes = dict[str, tuple[str | None, int]]
 
 
-class _RoutersTranscripts(Transcripts):
+class _RoutersDatabase(Database):
     def __init__(self, keeper: Any) -> None:
         super().__init__(None)
         self._keeper = keeper
@@ -58,7 +59,7 @@ class _Replica:
     def __init__(
         self, model: str, options: Options, names: Sequence[str], lora_dir: Path | None, keeper: Any
     ) -> None:
-        self._loaded = LoadedModel(model, options, _RoutersTranscripts(keeper))
+        self._loaded = LoadedModel(model, options, Transcripts(_RoutersDatabase(keeper)))
         self._app, self._lora_dir = make_app(Served(self._loaded, names, lora_dir)), lora_dir
         self._changes: Changes = {}
         self._changing = asyncio.Lock()
@@ -126,7 +127,7 @@ class Router:
             fit_threads(count, "replicas", options.threads, on_gpu, ranks) if ranks else (0, 0)
         )
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        keeping = ray.remote(Transcripts).options(
+        keeping = ray.remote(Database).options(
             num_cpus=0, max_restarts=-1, scheduling_strategy=here
         )
         self._keeper = keeping.remote(options.transcripts_file.resolve())

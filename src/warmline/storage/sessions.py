@@ -9,8 +9,9 @@ from typing import Any
 
 from warmline.errors import ConflictError, InputError, NotFoundError, check_integer, check_number
 from warmline.inputs.chat_template import Message, normalize_messages
+from warmline.storage.database import FORMAT_VERSION
 from warmline.storage.disk_cache import DiskCache
-from warmline.storage.transcripts import FORMAT_VERSION, Kind, TokenHistory, Transcript, Transcripts
+from warmline.storage.transcripts import Kind, TokenHistory, Transcript, Transcripts
 
 EXPORT_FORMAT = "warmline-session"
 
@@ -20,11 +21,17 @@ class Sessions:
         self.transcripts = transcripts
         self._disk_cache = disk_cache
 
+    def of(self, user: str) -> "Sessions":
+        return Sessions(self.transcripts.of(user), self._disk_cache)
+
     def create(self, id: str | None, system: str | None, adapter: str | None) -> Transcript:
         if not isinstance(system, str | None):
             raise InputError(f"system must be text, not {system!r:.80}")
         messages = [] if system is None else [{"role": "system", "content": system}]
-        return self.transcripts.save(Transcript(_or_new(id), messages=messages, adapter=adapter))
+        new = Transcript(
+            _or_new(id), messages=messages, adapter=adapter, user=self.transcripts.user
+        )
+        return self.transcripts.save(new)
 
     def open(self, id: str | None, system: str | None, adapter: str | None) -> Transcript:
         """Creates it if need be. What is given must agree with what is stored."""
@@ -40,7 +47,7 @@ class Sessions:
             self.transcripts.save(transcript)
         except ConflictError:
             try:
-                self.transcripts.get(transcript.id, transcript.kind)
+                self.transcripts.of(transcript.user).get(transcript.id, transcript.kind)
             except NotFoundError:  # it was deleted while this turn was writing blocks
                 self._disk_cache.forget(transcript.owner)
             raise
@@ -91,6 +98,7 @@ class Sessions:
                 history=_read_history(exported.get("history")),
                 adapter=adapter,
                 created=created,
+                user=self.transcripts.user,
                 given_title=title if isinstance(title := exported.get("title"), str) else None,
             )
         )
@@ -105,9 +113,10 @@ class Sessions:
 
 def as_export(transcript: Transcript) -> dict[str, Any]:
     history = transcript.history
+    has_parts = any(isinstance(message.get("content"), list) for message in transcript.messages)
     return {
         "format": EXPORT_FORMAT,
-        "version": FORMAT_VERSION,
+        "version": 2 if has_parts else 1,  # the earliest that can hold it
         "id": transcript.id,
         "created": transcript.created,
         "adapter": transcript.adapter,

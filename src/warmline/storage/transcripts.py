@@ -1,41 +1,20 @@
 """Conversations in SQLite. Each change is one statement, on disk before it returns."""
 
 import json
-import sqlite3
-import threading
 import time
 import uuid
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from warmline.errors import ConflictError, InputError, NotFoundError, StorageError
+from warmline.errors import ConflictError, InputError, NotFoundError
+from warmline.storage.database import DEFAULT_USER, Database
 
-FORMAT_VERSION = 1
 MAX_ID_LENGTH = 256
-BUSY_SECONDS = 30  # to wait for another process
 
 Kind = Literal["session", "response"]
 
-_SCHEMA = f"""
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS transcripts (
-    kind TEXT NOT NULL,
-    id TEXT NOT NULL,
-    revision TEXT NOT NULL,
-    created REAL NOT NULL,
-    updated REAL NOT NULL,
-    adapter TEXT,
-    title TEXT NOT NULL,
-    message_count INTEGER NOT NULL,
-    messages TEXT NOT NULL,
-    history TEXT NOT NULL,
-    response TEXT NOT NULL,
-    PRIMARY KEY (kind, id)
-);
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
-"""
+_ONE = "WHERE user = ? AND kind = ? AND id = ?"
 
 
 class Mark(NamedTuple):
@@ -72,17 +51,26 @@ class Transcript:
     created: float = field(default_factory=time.time)  # also the date that templates print
     revision: str | None = None  # as it was read; None if it has not been stored
     given_title: str | None = None
+    user: str = DEFAULT_USER
+    model: str | None = None  # as a server named the one that last answered
 
     @property
     def title(self) -> str:
         """The start of the first question, unless it was given one."""
         asked = (m["content"] for m in self.messages if m["role"] == "user")
-        return self.given_title or " ".join(next(asked, "")[:80].split())
+        first = next(asked, "")
+        text = first if isinstance(first, str) else " ".join(p.get("text", "") for p in first)
+        return self.given_title or " ".join(text[:80].split())
+
+    @property
+    def key(self) -> tuple[str, Kind, str]:
+        return self.user, self.kind, self.id
 
     @property
     def owner(self) -> str:
         """Its name in the disk cache."""
-        return f"{self.kind} {self.id}"
+        whose = "" if self.user == DEFAULT_USER else f"{self.user!r} "
+        return f"{whose}{self.kind} {self.id}"
 
 
 class Summary(NamedTuple):
@@ -95,26 +83,29 @@ class Summary(NamedTuple):
 
 
 class Transcripts:
-    """Safe across threads and processes. With no file, nothing outlives the object."""
+    """One user's: no id finds another's. A `Transcript` is saved under the user that it names."""
 
-    def __init__(self, file: Path | None) -> None:
-        self._file = file
-        self._connection: sqlite3.Connection | None = None
-        self._lock = threading.Lock()
+    def __init__(self, store: Database | Path | None, user: str = DEFAULT_USER) -> None:
+        self.database = store if isinstance(store, Database) else Database(store)
+        self.user, self.execute = user, self.database.execute
+
+    def of(self, user: str) -> "Transcripts":
+        return Transcripts(self.database, user)
 
     def get(self, id: str, kind: Kind = "session") -> Transcript:
         rows, _ = self.execute(
-            "SELECT messages, history, adapter, response, created, revision, title "
-            "FROM transcripts WHERE kind = ? AND id = ?",
-            (kind, _checked(id)),
+            "SELECT messages, history, adapter, response, created, revision, title, model "
+            f"FROM transcripts {_ONE}",
+            (self.user, kind, _checked(id)),
         )
         if not rows:
             raise NotFoundError(f"there is no {kind} {id!r}")
-        messages, history, adapter, response, created, revision, title = rows[0]
+        messages, history, adapter, response, created, revision, title, model = rows[0]
         history = TokenHistory.from_json(json.loads(history))
         messages, response = json.loads(messages), json.loads(response)
         found = Transcript(id, kind, messages, history, adapter, response, created, revision)
-        return found if found.title == title else replace(found, given_title=title)
+        given_title = None if found.title == title else title
+        return replace(found, given_title=given_title, user=self.user, model=model)
 
     def save(self, transcript: Transcript) -> Transcript:
         """Refuses if the stored one is no longer the one that this was made from."""
@@ -124,6 +115,7 @@ class Transcripts:
                 "created": transcript.created,
                 "updated": time.time(),
                 "adapter": transcript.adapter,
+                "model": transcript.model,
                 "title": transcript.title,
                 "message_count": len(transcript.messages),
                 # Unescaped, so that half a surrogate pair is refused now, not at each later turn.
@@ -133,19 +125,19 @@ class Transcripts:
             }
         except (TypeError, ValueError) as error:
             raise InputError(f"messages must be made of JSON's types: {error}") from error
-        values = (*columns.values(), transcript.kind, _checked(transcript.id))
+        values = (*columns.values(), transcript.user, transcript.kind, _checked(transcript.id))
         names, slots = ", ".join(columns), ", ".join("?" * len(columns))
         if transcript.revision is None:
             problem = "already exists"
             _, changed = self.execute(
-                f"INSERT OR IGNORE INTO transcripts ({names}, kind, id) VALUES ({slots}, ?, ?)",
+                f"INSERT OR IGNORE INTO transcripts ({names}, user, kind, id) "
+                f"VALUES ({slots}, ?, ?, ?)",
                 values,
             )
         else:
             problem = "was changed or deleted meanwhile, so this change was not stored"
             _, changed = self.execute(
-                f"UPDATE transcripts SET ({names}) = ({slots}) "
-                "WHERE kind = ? AND id = ? AND revision = ?",
+                f"UPDATE transcripts SET ({names}) = ({slots}) {_ONE} AND revision = ?",
                 (*values, transcript.revision),
             )
         if not changed:
@@ -154,73 +146,33 @@ class Transcripts:
 
     def touch(self, transcript: Transcript) -> bool:
         """Notes that it is still being worked on. False if it was changed or deleted meanwhile."""
-        statement = "UPDATE transcripts SET updated = ? WHERE kind = ? AND id = ? AND revision = ?"
-        values = (time.time(), transcript.kind, transcript.id, transcript.revision)
+        statement = f"UPDATE transcripts SET updated = ? {_ONE} AND revision = ?"
+        values = (time.time(), *transcript.key, transcript.revision)
         return bool(self.execute(statement, values)[1])
 
     def idle_seconds(self, transcript: Transcript) -> float:
         """Since it was last saved or touched."""
-        statement = "SELECT updated FROM transcripts WHERE kind = ? AND id = ?"
-        rows, _ = self.execute(statement, (transcript.kind, transcript.id))
+        rows, _ = self.execute(f"SELECT updated FROM transcripts {_ONE}", transcript.key)
         return time.time() - float(rows[0][0]) if rows else 0
 
     def delete(self, id: str, kind: Kind = "session") -> None:
-        statement = "DELETE FROM transcripts WHERE kind = ? AND id = ?"
-        if not self.execute(statement, (kind, _checked(id)))[1]:
+        if not self.execute(f"DELETE FROM transcripts {_ONE}", (self.user, kind, _checked(id)))[1]:
             raise NotFoundError(f"there is no {kind} {id!r}")
 
-    def summaries(self, search: str = "") -> list[Summary]:
-        """Of the sessions whose title or messages hold `search`, the most recently used first."""
+    def summaries(self, search: str = "", kind: Kind = "session") -> list[Summary]:
+        """Of those whose title or messages hold `search`, the most recently used first."""
         rows, _ = self.execute(
-            f"SELECT {', '.join(Summary._fields)} FROM transcripts WHERE kind = 'session' "
+            f"SELECT {', '.join(Summary._fields)} FROM transcripts WHERE user = ?2 AND kind = ?3 "
             "AND (?1 = '' OR instr(casefold(title), ?1) OR EXISTS ("
-            "  SELECT 1 FROM json_each(messages)"
-            "  WHERE instr(casefold(json_extract(value, '$.content')), ?1)"
+            "  SELECT 1 FROM json_tree(messages)"
+            "  WHERE key IN ('content', 'text') AND type = 'text' AND instr(casefold(atom), ?1)"
             ")) ORDER BY updated DESC",
-            (search.strip().casefold(),),
+            (search.strip().casefold(), self.user, kind),
         )
         return [Summary(*row) for row in rows]
 
     def close(self) -> None:
-        with self._lock:
-            if self._connection:
-                self._connection.close()
-                self._connection = None
-
-    def execute(self, statement: str, values: tuple[object, ...] = ()) -> tuple[list[Any], int]:
-        """Returns the rows read, and the number changed."""
-        with self._lock:
-            try:
-                self._connection = self._connection or self._connect()
-                cursor = self._connection.execute(statement, values)
-                return cursor.fetchall(), cursor.rowcount
-            except UnicodeError as error:
-                raise InputError(f"the text is not valid Unicode: {error}") from error
-            except (sqlite3.Error, OSError) as error:
-                raise StorageError(f"{self._file}: {error}; nothing was changed") from error
-
-    def _connect(self) -> sqlite3.Connection:
-        if self._file and not self._file.exists():
-            self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._file.touch(mode=0o600)
-        connection = sqlite3.connect(
-            self._file or ":memory:", BUSY_SECONDS, isolation_level=None, check_same_thread=False
-        )
-        connection.execute("PRAGMA synchronous = EXTRA")
-        connection.execute("PRAGMA fullfsync = ON")  # macOS's fsync stops at the drive's cache
-        connection.create_function("casefold", 1, lambda text: (text or "").casefold())
-        connection.execute("PRAGMA secure_delete = ON")
-        connection.execute("PRAGMA cache_size = -256")  # KiB; the system caches the file anyway
-        (version,) = connection.execute("PRAGMA user_version").fetchone()
-        if version > FORMAT_VERSION:
-            connection.close()
-            raise StorageError(
-                f"{self._file} has format version {version}, and this Warmline reads up to "
-                f"{FORMAT_VERSION}; upgrade Warmline"
-            )
-        if not version:
-            connection.executescript(_SCHEMA)
-        return connection
+        self.database.close()
 
 
 def _checked(id: object) -> str:
