@@ -14,7 +14,7 @@ nanobind_add_module(_native NOMINSIZE NOSTRIP
   csrc/runtime/replay.cpp csrc/runtime/sampler.cpp
   csrc/stages/attention.cpp csrc/stages/experts.cpp csrc/stages/gather.cpp csrc/stages/linears.cpp
   csrc/stages/lora.cpp csrc/stages/recurrence.cpp csrc/stages/row_ops.cpp csrc/stages/rows.cpp
-  csrc/stages/router.cpp csrc/stages/weights.cpp
+  csrc/stages/encoder.cpp csrc/stages/router.cpp csrc/stages/weights.cpp
   csrc/formats/readers.cpp csrc/formats/stored_format.cpp csrc/kernels/gemm/codebooks.cpp
   csrc/kernels/isa/usable.cpp csrc/kernels/isa/portable.cpp)
 target_include_directories(_native PRIVATE csrc)

@@ -20,6 +20,7 @@ from typer.testing import CliRunner
 
 import tiny
 from checks import wait_until
+from encoders import save_model
 from tuning import save_adapter
 from warmline import InputError, SamplingParams, sampling_params
 from warmline.backends.distributed import backend as group
@@ -35,7 +36,7 @@ from warmline.models.family import MAX_LAYERS
 from warmline.runtime import loaded_model
 from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
-from warmline.server import guard, served
+from warmline.server import guard, pooling, served
 from warmline.spec_decode.draft_state import DRAFT_STATE_BUFFERS
 from warmline.spec_decode.speculator import MAX_DRAFT_TOKENS
 from warmline.storage import block_files, database, transcripts
@@ -52,6 +53,11 @@ COMMANDS = typer.main.get_command(app)
 
 ADDRESS = "127.0.0.1:8000"
 MODELS = ["MODEL", *(f"HuggingFaceTB/SmolLM2-{n}-Instruct" for n in ("135M", "360M", "1.7B"))]
+ENCODERS = {  # and their labels
+    "sentence-transformers/all-MiniLM-L6-v2": 0,
+    "cross-encoder/ms-marco-MiniLM-L6-v2": 1,
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": 2,
+}
 ADAPTERS = ["sql-adapter", "pirate-adapter", "someone/hub-adapter", "adapters/sql-v2"]
 # Commands with these words need a cluster, a GPU or minutes, so they are only parsed.
 TOO_LARGE = {"ray", "--replicas", "cuda", "fit-drafter", "bench"}
@@ -158,6 +164,9 @@ class Reader:
 
 @pytest.mark.parametrize("name", [name for name, page in PAGES.items() if blocks(page)])
 def test_examples_run(name, workplace):
+    for model, labels in ENCODERS.items():
+        if model in PAGES[name].read_text():
+            save_model("bert", Path(model), labels)
     with ExitStack() as stack:
         reader = Reader(stack)
         for kind, code in blocks(PAGES[name]):
@@ -244,6 +253,7 @@ def test_limits_are_the_codes(llama, adapter, family_folder, tmp_path):
             p.default for p in COMMANDS.commands["serve"].params if p.name == "max_requests"
         ],
         "Prompts times `n`": [served.MAX_SEQUENCES],
+        "Texts to embed, score or classify": [pooling.MAX_INPUTS],
         "`top_logprobs`, `logprobs`": [served.MAX_LOGPROBS],
         "A reply left unread, once the buffers are full": [guard.UNREAD_SECONDS],
         "A schema or grammar": [grammar.MAX_GRAMMAR_CHARACTERS],

@@ -175,6 +175,34 @@ struct AttentionKernels {
   void (*merge_splits)(int head_size, const Queries&, const float* partials, float* scratch);
 };
 
+template <class T>
+struct StridedRows {
+  T* data;
+  size_t stride;
+
+  constexpr T* operator[](size_t row) const { return data + row * stride; }
+};
+
+constexpr int kEncoderQueries = 256, kEncoderKeys = 64;  // in a task; packed at a time
+
+// Some queries of one head of a sequence whose keys and values are all in the batch.
+struct EncoderHead {
+  StridedRows<const float> queries, keys, values;  // from the sequence's first position
+  StridedRows<float> y;
+  int head_size, length;
+  int first_query, end_query;
+  int before, after;  // how many positions a query sees on each side of its own
+  float scale;
+  // A relative position bias, or null. A key that is d positions after the query adds
+  // bias[buckets[bucket_reach + d]] to its score, with d clamped to the reach.
+  const float* bias;
+  const int32_t* buckets;
+  int bucket_reach;
+};
+constexpr int encoder_scratch_floats(int head_size) {
+  return 2 * (kEncoderQueries + kEncoderKeys) * round_up(head_size, kLanes);
+}
+
 // One value head of a gated delta rule or of Mamba-2, for rows in one block. See delta_rule.h.
 struct DeltaRows {
   int key_size, value_size;
@@ -241,6 +269,7 @@ struct Kernels {
 
   AttentionKernels attention[3];         // by CacheFormat
   AttentionKernels latent_attention[3];  // `store` takes the RoPE key, then the latent
+  void (*encoder_attention[2])(const EncoderHead&, float* scratch);  // in int16, and in float32
 
   // The largest of x, or NaN if any is not finite.
   float (*peak)(const float* x, int n);

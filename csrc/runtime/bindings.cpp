@@ -56,6 +56,8 @@ std::vector<Sequence> read_step(nb::handle step) {
   const nb::object settings = step.attr("settings");
   read_column(settings["logprobs"], sequences, &Sequence::logprobs);
   read_column(settings["prompt_logprobs"], sequences, &Sequence::prompt_logprobs);
+  read_column(settings["pooled_from"], sequences, &Sequence::pooled_from);
+  read_column(settings["second_segment"], sequences, &Sequence::second_segment);
   read_column(settings["temperature"], sequences, &Sampling::temperature);
   read_column(settings["top_p"], sequences, &Sampling::top_p);
   read_column(settings["min_p"], sequences, &Sampling::min_p);
@@ -92,6 +94,12 @@ nb::object to_numpy(std::vector<T>& values) {
       .cast(nb::rv_policy::copy);
 }
 
+nb::object rows_to_numpy(std::vector<float>& values, size_t width) {
+  if (values.empty()) return nb::none();
+  return nb::ndarray<nb::numpy, float, nb::ndim<2>>(values.data(), {values.size() / width, width})
+      .cast(nb::rv_policy::copy);
+}
+
 nb::list to_python(std::vector<Score>& scores) {
   nb::list list;
   for (Score& score : scores)
@@ -121,8 +129,8 @@ nb::list run(Replay& replay, const Graph& graph, nb::handle step, nb::tuple adap
   nb::list outcomes;
   for (Sequence& s : sequences) {
     const std::vector<int32_t> sampled(s.tokens.end() - s.sampled, s.tokens.end());
-    outcomes.append(
-        nb::make_tuple(sampled, to_python(s.prompt_scores), to_python(s.scores), s.failed));
+    outcomes.append(nb::make_tuple(sampled, to_python(s.prompt_scores), to_python(s.scores),
+                                   s.failed, rows_to_numpy(s.vectors, graph.result.width)));
   }
   return outcomes;
 }
@@ -171,6 +179,21 @@ NB_MODULE(_native, m) {
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu2", Activation::relu2)
       .value("relu", Activation::relu);
+  nb::enum_<EmbedBy>(m, "EmbedBy")
+      .value("token", EmbedBy::token)
+      .value("position", EmbedBy::position)
+      .value("token_type", EmbedBy::token_type);
+  nb::enum_<PoolingMode>(m, "PoolingMode")
+      .value("mean", PoolingMode::mean)
+      .value("mean_sqrt_len_tokens", PoolingMode::mean_sqrt_len_tokens)
+      .value("weightedmean", PoolingMode::weightedmean)
+      .value("max", PoolingMode::max)
+      .value("lasttoken", PoolingMode::lasttoken);
+  nb::enum_<GraphOutput>(m, "GraphOutput")
+      .value("logits", GraphOutput::logits)
+      .value("first_row", GraphOutput::first_row)
+      .value("last_row", GraphOutput::last_row)
+      .value("every_row", GraphOutput::every_row);
 
   nb::class_<StoredFormat>(m, "StoredFormat")
       .def(nb::init<const std::string&, const std::vector<int8_t>&>())
@@ -205,8 +228,8 @@ NB_MODULE(_native, m) {
 
   nb::class_<Routing>(m, "Routing").def(nb::init<bool, bool, float, float, int, int, int>());
   nb::class_<RowOp>(m, "RowOp")
-      .def_static("embed", row_ops::embed, "module"_a, "table"_a, "smoothing"_a.none(),
-                  "by_position"_a, "y"_a)
+      .def_static("embed", row_ops::embed, "module"_a, "table"_a, "smoothing"_a.none(), "by"_a,
+                  "y"_a)
       .def_static("angles", row_ops::angles)
       .def_static("attention_temperature", row_ops::attention_temperature)
       .def_static("rope", row_ops::rope)
@@ -238,13 +261,18 @@ NB_MODULE(_native, m) {
                   "head_size"_a, "scale"_a, "window"_a, "lag"_a, "cache"_a, "format"_a, "y"_a,
                   "soft_cap"_a = 0.f, "sinks"_a.none() = nb::none())
       .def_static("latent_attention", stages::latent_attention)
+      .def_static("encoder_attention", stages::encoder_attention, "queries"_a, "keys"_a, "values"_a,
+                  "head_size"_a, "scale"_a, "before"_a, "after"_a, "bias"_a.none(), "buckets"_a,
+                  "format"_a, "y"_a)
+      .def_static("pool", stages::pool)
       .def_static("convolve", stages::convolve, "x"_a, "weights"_a, "bias"_a.none(), "head_size"_a,
                   "recent"_a, "y"_a)
       .def_static("mamba2", stages::mamba2)
       .def_static("delta_rule", stages::delta_rule)
       .def_static("gather", stages::gather);
   nb::class_<Graph>(m, "Graph")
-      .def(nb::init<std::vector<Stage>, std::vector<Stage>, Input>())
+      .def(nb::init<std::vector<Stage>, std::vector<Stage>, Input, GraphOutput>(), "body"_a,
+           "tail"_a, "result"_a, "output"_a = GraphOutput::logits)
       .def_ro("seconds", &Graph::seconds);
 
   nb::class_<Replay>(m, "Replay")

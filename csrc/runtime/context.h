@@ -49,6 +49,8 @@ struct Batch {
     int source;              // in the tail: the row of the whole batch that this one continues
     const Adapter* adapter;  // or null
     ByGroup<const int32_t*> block_tables;
+    int token_type = 0;     // 1 in the second text of a pair
+    bool is_pooled = true;  // false in a prompt that pooling leaves out
   };
   std::vector<Row> rows;
   std::vector<Span> spans;

@@ -1,5 +1,6 @@
 #include "runtime/replay.h"
 
+#include <cmath>
 #include <utility>
 
 #include "runtime/communicator.h"
@@ -47,24 +48,32 @@ void check(const std::vector<Sequence>& sequences, const Limits& limits) {
   require(rows <= limits.rows, "a step has more rows than the buffers");
 }
 
+bool is_returned(GraphOutput output, const Sequence& s, int position) {
+  if (s.pooled_from < 0) return false;
+  if (output == GraphOutput::every_row) return position >= s.pooled_from;
+  return position == (output == GraphOutput::first_row ? s.pooled_from : s.known() - 1);
+}
+
 }  // namespace
 
-Graph::Graph(std::vector<Stage> body, std::vector<Stage> tail, Input logits)
+Graph::Graph(std::vector<Stage> body, std::vector<Stage> tail, Input result, GraphOutput output)
     : body(body),
       tail(tail),
-      logits(logits),
+      result(result),
+      output(output),
       body_limits(limits_of(body)),
       tail_limits(limits_of(tail)),
       seconds(body.size() + tail.size() + 1) {
-  tail_limits.fit_rows(logits);
-  require(logits.rows > 0 && logits.width > 0 && tail_limits.rows > 0, "there are no logits");
-  require(logits.width < kMaxOutputs, "the vocabulary is too large");
+  tail_limits.fit_rows(result);
+  require(result.rows > 0 && result.width > 0 && tail_limits.rows > 0, "there is no result");
+  require(result.width < kMaxOutputs, "the vocabulary is too large");
   const int rows = body_limits.rows;
   body_limits = combine(body_limits, tail_limits);
-  require(logits.width <= body_limits.tokens, "a sampled token would have no embedding");
-  body_limits.tokens = logits.width;
   body_limits.rows = std::min(rows, body_limits.sources);
-  body_limits.need_scratch(Sampler::scratch_floats(logits.width));
+  if (output != GraphOutput::logits) return;
+  require(result.width <= body_limits.tokens, "a sampled token would have no embedding");
+  body_limits.tokens = result.width;
+  body_limits.need_scratch(Sampler::scratch_floats(result.width));
 }
 
 void Replay::run(const Graph& graph, std::vector<Sequence>& sequences, int rounds, double seconds) {
@@ -76,7 +85,7 @@ void Replay::run(const Graph& graph, std::vector<Sequence>& sequences, int round
   for (int round = 0; round < rounds; round++) {
     gather_rows(sequences);
     if (batch_.rows.empty()) break;
-    find_logit_rows(sequences, graph.logits.width);
+    find_logit_rows(sequences, graph);
     lap();
     run_stages(graph.body, batch_, graph.seconds.data());
     for (size_t done = 0, most = graph.tail_limits.rows; done < logit_rows_.size(); done += most)
@@ -120,16 +129,22 @@ void Replay::gather_rows(std::vector<Sequence>& sequences) {
     ByGroup<const int32_t*> tables;
     for (int group = 0; group < kCacheGroups; group++) tables[group] = s.block_tables[group].data();
     for (int position = s.start; position < s.end; position++)
-      batch_.rows.push_back(
-          {s.tokens[position], position, int(batch_.rows.size()), s.adapter, tables});
+      batch_.rows.push_back({s.tokens[position], position, int(batch_.rows.size()), s.adapter,
+                             tables, position >= s.second_segment, position >= s.pooled_from});
   }
 }
 
-void Replay::find_logit_rows(std::vector<Sequence>& sequences, int vocabulary) {
+void Replay::find_logit_rows(std::vector<Sequence>& sequences, const Graph& graph) {
+  const int vocabulary = graph.result.width;
   logit_rows_.clear();
   int row = 0;
   for (Sequence& s : sequences)
     for (int position = s.start; position < s.end; position++, row++) {
+      if (s.pooled_from >= 0 || graph.output != GraphOutput::logits) {
+        if (is_returned(graph.output, s, position))
+          logit_rows_.push_back({&s, row, -1, /*samples=*/false, /*is_returned=*/true});
+        continue;
+      }
       const bool samples = position + 1 >= s.known();
       const bool scored = s.prompt_logprobs >= 0 && position >= s.scored_from &&
                           position + 1 < s.sampling.prompt_length;
@@ -151,10 +166,22 @@ void Replay::read_logits(const Graph& graph, std::span<LogitRow> rows) {
   }
   run_stages(graph.tail, selected_, &graph.seconds[graph.body.size()]);
 
+  const Input& result = graph.result;
+  size_t returned = 0;
+  for (size_t i = 0; i < rows.size(); i++) {
+    if (!rows[i].is_returned) continue;
+    std::vector<float>& vectors = rows[i].sequence->vectors;
+    vectors.insert(vectors.end(), result[i], result[i] + result.width);
+    rows[i].token = std::isnan(context.kernels.peak(result[i], result.width)) ? -1 : 0;
+    returned++;
+  }
+  if (returned == rows.size()) return;
+
   context.pool.run(int(rows.size()), [&](int i, int thread) {
     LogitRow& row = rows[i];
+    if (row.is_returned) return;
     Sequence& s = *row.sequence;
-    Sampler sampler(context.kernels, graph.logits[i], graph.logits.width, context.scratch(thread));
+    Sampler sampler(context.kernels, result[i], result.width, context.scratch(thread));
     if (!sampler.is_finite()) return;
     const int next = selected_.rows[i].position + 1;
     if (row.samples) {

@@ -10,12 +10,16 @@
 
 namespace warmline {
 
+// As `Output` in program/program.py: which rows of a sequence hold its result.
+enum class GraphOutput { logits, first_row, last_row, every_row };
+
 struct Graph {
-  // `body` runs on every row. `tail` runs on those that need logits, and writes `logits`.
-  Graph(std::vector<Stage> body, std::vector<Stage> tail, Input logits);
+  // `body` runs on every row. `tail` runs on those whose result is read, and writes `result`.
+  Graph(std::vector<Stage> body, std::vector<Stage> tail, Input result, GraphOutput);
 
   std::vector<Stage> body, tail;
-  Input logits;
+  Input result;
+  GraphOutput output;
   Limits body_limits, tail_limits;
   // Spent so far in each stage of the body, then of the tail, then in the sampler.
   mutable std::vector<double> seconds;
@@ -31,13 +35,16 @@ struct Sequence {
   int limit;                      // tokens that may still be sampled
   int scored_from;                // the first position whose known next token is scored
   int logprobs, prompt_logprobs;  // likeliest tokens to report; -1 for no scores
+  int pooled_from;                // the first position to pool; -1 if its result is not returned
+  int second_segment;             // the first position whose token type is 1
   Sampling sampling;
   std::vector<uint8_t> masks;  // grammar bitmasks: one per sample of the first round, or none
   const Adapter* adapter = nullptr;
 
   int sampled = 0;
   std::vector<Score> prompt_scores, scores;
-  bool failed = false;  // its logits were not finite
+  std::vector<float> vectors;  // rows of the result
+  bool failed = false;         // its logits or vectors were not finite
 
   int known() const { return int(tokens.size()) - drafts; }
   size_t mask_bytes() const { return masks.size() / (drafts + 1); }
@@ -59,19 +66,20 @@ class Replay {
   std::mutex in_use;
 
  private:
-  // A row that needs logits, to sample from or to score a prompt token.
+  // A row that needs the tail: to sample from, to score a prompt token, or to be returned.
   struct LogitRow {
     Sequence* sequence;
     int index;  // in the batch
     int score;  // an index into the sequence's scores of that kind, or -1
     bool samples;
+    bool is_returned = false;
     int32_t token = -1;  // that comes next; stays -1 if the logits are not finite
   };
 
   void run_stages(const std::vector<Stage>&, const Batch&, double* seconds);
   double lap();
   void gather_rows(std::vector<Sequence>&);
-  void find_logit_rows(std::vector<Sequence>&, int vocabulary);
+  void find_logit_rows(std::vector<Sequence>&, const Graph&);
   void read_logits(const Graph&, std::span<LogitRow>);
   void advance(std::vector<Sequence>&);
   static void verify(std::span<const LogitRow> samples);

@@ -48,17 +48,21 @@ RowOp quantize_slots(Input x, Quantizer quantizer, Input route, View<uint8_t> y)
 
 }  // namespace
 
-RowOp embed(int module, Weights table, Input smoothing, bool by_position, Output y) {
+RowOp embed(int module, Weights table, Input smoothing, EmbedBy by, Output y) {
   require_width(table.matrix.inputs, y);
   require(table.matrix.format != Format::int4 &&
               smoothing.width == table.matrix.is_quantized() * y.width,
           "an embedding is stored as floats, or as int8 with its smoothing");
   Limits limits = rows_of(y);
-  (by_position ? limits.positions : limits.tokens) = table.matrix.outputs;
+  const int entries = table.matrix.outputs;
+  if (by != EmbedBy::token_type)
+    (by == EmbedBy::position ? limits.positions : limits.tokens) = entries;
   limits.need_scratch(std::max(kMaxRank, padded_width(y.width)));
   const ModuleId target{module, ModuleId::Kind::embed, table.matrix.outputs, y.width};
   return {limits, [=](const Kernels& kernels, const Row& row, int i, float* low) {
-            const int id = by_position ? row.position : row.token;
+            const int id = by == EmbedBy::token      ? row.token
+                           : by == EmbedBy::position ? row.position
+                                                     : std::min(row.token_type, entries - 1);
             const Patch* patch = patch_of(row, target);
             const Matrix& matrix = (patch && patch->replaced ? *patch->replaced : table).matrix;
             if (matrix.blocks)

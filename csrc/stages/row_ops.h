@@ -23,6 +23,8 @@ struct Routing {
   int groups, top_groups, group_top_k;
 };
 
+enum class EmbedBy { token, position, token_type };
+
 inline int chosen_expert(const float* route, int slot, int experts) {
   return route[slot] >= 0 && route[slot] < experts ? int(route[slot]) : 0;
 }
@@ -32,7 +34,7 @@ inline int chosen_expert(const float* route, int slot, int experts) {
 namespace row_ops {
 
 // An int8 table is a linear's matrix, and `smoothing` is that linear's smoothing factors.
-RowOp embed(int module, Weights table, Input smoothing, bool by_position, Output y);
+RowOp embed(int module, Weights table, Input smoothing, EmbedBy, Output y);
 // The cosines, then the sines, of the position times each frequency, all times `factor`.
 RowOp angles(Input frequencies, float factor, Output y);
 // Llama 4's factor on the queries: 1 + beta * ln(1 + position / period), in whole periods.

@@ -31,6 +31,9 @@ struct Experts {
   Output y;
 };
 
+// As `PoolingMode` in program/ops.py.
+enum class PoolingMode { mean, mean_sqrt_len_tokens, weightedmean, max, lasttoken };
+
 Limits combine(Limits a, const Limits& b);
 
 namespace stages {
@@ -51,6 +54,13 @@ Stage attention(Input queries, Input keys, Input values, int head_size, float sc
 // The same for multi-head latent attention. Queries and outputs have a latent's width per head.
 Stage latent_attention(Input queries, Input rope_queries, Input latents, Input rope_keys,
                        float scale, int lag, State cache, CacheFormat format, Output y);
+// Attention within each of the batch's sequences, with no cache; see EncoderHead in kernels.h.
+// `bias` is [head][bucket], or absent. It works in int16, unless the format is float32.
+Stage encoder_attention(Input queries, Input keys, Input values, int head_size, float scale,
+                        int before, int after, Input bias, std::vector<int32_t> buckets,
+                        CacheFormat format, Output y);
+// Reduces each sequence's pooled rows to one, which it writes at the first of them.
+Stage pool(PoolingMode, Input x, Output y);
 // A causal depthwise convolution. `weights` is [channel][tap], and the last tap is the present.
 Stage convolve(Input x, Input weights, Input bias, int head_size, State recent, Output y);
 // `decays` and `rates` have an entry for each value head. The first is exp(-exp(decay_logs) *

@@ -13,25 +13,40 @@ from warmline.errors import (
     StorageError,
 )
 from warmline.lora.request import LoRARequest
-from warmline.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+from warmline.outputs import (
+    ClassificationOutput,
+    CompletionOutput,
+    EmbeddingOutput,
+    Logprob,
+    PoolingRequestOutput,
+    RequestMetrics,
+    RequestOutput,
+    ScoringOutput,
+)
+from warmline.pooling_params import PoolingParams
 from warmline.sampling_params import SamplingParams, StructuredOutputsParams
 
 __all__ = [
     "LLM",
     "AsyncLLM",
     "AsyncSession",
+    "ClassificationOutput",
     "CompletionOutput",
     "ConflictError",
     "ContextLengthError",
+    "EmbeddingOutput",
     "EngineError",
     "InputError",
     "LoRARequest",
     "LoadError",
     "Logprob",
     "NotFoundError",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestMetrics",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
     "Session",
     "StorageError",
     "StructuredOutputsParams",

@@ -4,6 +4,9 @@ In a stream, each output holds only the text, tokens and log probabilities that 
 """
 
 from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,3 +52,28 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     num_dropped_messages: int = 0  # the oldest, which `truncate` kept from the model
     adapter: str | None = None
+
+
+@dataclass(slots=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass(slots=True)
+class ScoringOutput:
+    score: float
+
+
+@dataclass(slots=True)
+class ClassificationOutput:
+    probs: list[float]  # by label, in the model's order
+    label: str  # the likeliest
+
+
+@dataclass(slots=True)
+class PoolingRequestOutput(Generic[T]):
+    request_id: str
+    outputs: T
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    finished: bool = True

@@ -37,6 +37,7 @@ struct Trial {
           attention(CacheFormat(format), size, group);
           attention(CacheFormat(format), size, group, /*rope_size=*/6 * group);
         }
+        encoder_attention(size, group);
         recurrence("delta_rule", k.delta_rule, size, size + group);
         recurrence("mamba2", k.mamba2, size, size + group);
       }
@@ -185,6 +186,35 @@ struct Trial {
       kernel(d, scratch.data());
       keep(name, y);
     }
+  }
+
+  void encoder_attention(int size, int window) {
+    const int32_t buckets[] = {0, 1, 2, 3, 4};
+    Floats scratch(encoder_scratch_floats(size));
+    for (int length : {1, 5, 17, 64, 131})
+      for (int format = 0; format < 2; format++) {
+        shape = tag("head_size", size) + tag("length", length) + tag("format", format);
+        const size_t stride = 3 * size + 1;
+        const Floats x = noise(length * stride, 3), bias = noise(5);
+        Floats y = blank(length * stride);
+        const int reach = window == 1 ? length : 9 * window;
+        k.encoder_attention[format]({{x.data(), stride},
+                                     {x.data() + size, stride},
+                                     {x.data() + 2 * size, stride},
+                                     {y.data(), stride},
+                                     size,
+                                     length,
+                                     0,
+                                     length,
+                                     reach,
+                                     reach,
+                                     .2f,
+                                     maybe(bias),
+                                     buckets,
+                                     2},
+                                    scratch.data());
+        keep("encoder_attention", y);
+      }
   }
 
   // With a `rope_size`, latent attention.

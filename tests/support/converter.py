@@ -7,6 +7,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -33,26 +34,27 @@ def _checkout_gguf():
     return gguf
 
 
-def _run(script, config_folder, *arguments):
+def _run(script, config_folder, *arguments, keeps_vocabulary=False):
     """In this process, as imports take longer than converting. It knows no tiny tokenizer."""
     _checkout_gguf()
     import conversion
 
     architecture = json.loads((config_folder / "config.json").read_text())["architectures"][0]
     model_class = conversion.get_model_class(architecture)
+    tiny_vocabulary = mock.patch.object(
+        getattr(model_class, "Ministral3Model", model_class),  # to which Mistral 3 delegates
+        "set_vocab",
+        lambda self: add_vocabulary(self.gguf_writer, config_folder),
+    )
     with (
         mock.patch.object(sys, "argv", [script, "--outtype", "f32", *map(str, arguments)]),
-        mock.patch.object(
-            getattr(model_class, "Ministral3Model", model_class),  # to which Mistral 3 delegates
-            "set_vocab",
-            lambda self: add_vocabulary(self.gguf_writer, config_folder),
-        ),
+        nullcontext() if keeps_vocabulary else tiny_vocabulary,
     ):
         runpy.run_path(str(LLAMA_CPP / script), run_name="__main__")
 
 
-def convert(folder, file, *flags):
-    _run("convert_hf_to_gguf.py", folder, folder, "--outfile", file, *flags)
+def convert(folder, file, *flags, **options):
+    _run("convert_hf_to_gguf.py", folder, folder, "--outfile", file, *flags, **options)
     return file
 
 

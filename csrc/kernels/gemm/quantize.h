@@ -193,18 +193,24 @@ __attribute__((noinline)) inline void store_unusual_sums(const Gemm& p, int row,
 
 template <int Rows, int Panels>
 INLINE void store_sums(const Gemm& p, int row, int panel, const Ints (&sums)[Rows][Panels]) {
-  if (p.adds_to_y || p.matrix.bias || (panel + Panels) * kPanel > p.matrix.outputs) {
+  if (p.adds_to_y || (panel + Panels) * kPanel > p.matrix.outputs) {
     Ints copies[Rows * Panels];  // so that `sums` can stay in registers
     UNROLL for (int i = 0; i < Rows * Panels; i++) copies[i] = sums[i / Panels][i % Panels];
     return store_unusual_sums(p, row, panel, Rows, Panels, copies);
   }
-  const Gemm own = p;  // which no store can alias
+  const Gemm own = p;                   // which no store can alias
+  static constexpr auto kNoBias = [] {  // adding -0 changes no bits
+    std::array<float, Panels * kPanel> zeros;
+    zeros.fill(-0.f);
+    return zeros;
+  }();
+  const float* bias = own.matrix.bias ? own.matrix.bias + panel * kPanel : kNoBias.data();
   UNROLL for (int r = 0; r < Rows; r++) {
     const auto header = read<QuantizedHeader>(own.x + (row + r) * own.x_stride);
     UNROLL for (int c = 0; c < Panels; c++) {
       const int first = (panel + c) * kPanel;
       store(own.y + (row + r) * own.y_stride + first,
-            scaled(header, sums[r][c], load(own.matrix.scales + first)));
+            scaled(header, sums[r][c], load(own.matrix.scales + first)) + load(bias + c * kPanel));
     }
   }
 }

@@ -85,6 +85,8 @@ INLINE Floats power_of_two(Ints n) {
   const Ints biased = n - splat(-127);
   return {_mm256_castsi256_ps(_mm256_slli_epi32(biased.low, 23)), _mm256_castsi256_ps(_mm256_slli_epi32(biased.high, 23))};
 }
+INLINE __m256i pair_up(__m256i a, __m256i b) { return _mm256_blend_epi16(a, _mm256_slli_epi32(b, 16), 0xAA); }
+INLINE Ints pair_up(Ints a, Ints b) { return {pair_up(a.low, b.low), pair_up(a.high, b.high)}; }
 INLINE Ints widen_bytes(const int8_t* x) { return {_mm256_cvtepi8_epi16(load128(x)), _mm256_cvtepi8_epi16(load128(x + 16))}; }
 INLINE __m256i level_bytes(__m256i v, bool high) {
   const __m256i indices = (high ? _mm256_srli_epi16(v, 4) : v) & _mm256_set1_epi8(15);

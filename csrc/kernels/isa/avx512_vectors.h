@@ -60,6 +60,7 @@ INLINE Ints lookup_bytes(const uint8_t* table, Ints indices) { return {_mm512_sh
 INLINE Ints round_to_ints(Floats v) { return {_mm512_cvtps_epi32(v.all)}; }
 INLINE Floats to_floats(Ints v) { return {_mm512_cvtepi32_ps(v.all)}; }
 INLINE Floats power_of_two(Ints n) { return {_mm512_castsi512_ps(_mm512_slli_epi32((n - splat(-127)).all, 23))}; }
+INLINE Ints pair_up(Ints a, Ints b) { return {_mm512_mask_blend_epi16(0xAAAAAAAA, a.all, _mm512_slli_epi32(b.all, 16))}; }
 INLINE Ints widen_bytes(const int8_t* x) { return {_mm512_cvtepi8_epi16(load256(x))}; }
 INLINE Ints level_bytes(Ints v, bool high) {
   const __m512i indices = (high ? _mm512_srli_epi16(v.all, 4) : v.all) & _mm512_set1_epi8(15);

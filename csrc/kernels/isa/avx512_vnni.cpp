@@ -12,6 +12,7 @@ INLINE Ints add_quad_products(Ints sum, Ints weights, Ints inputs) {
 }  // namespace
 }  // namespace warmline
 
+#include "kernels/attention/encoder_attention.h"
 #include "kernels/attention/paged_attention.h"
 #include "kernels/gemm/block_gemm.h"
 #include "kernels/gemm/vnni_gemm.h"
@@ -20,6 +21,7 @@ namespace warmline {
 
 Kernels avx512_vnni_kernels() {
   Kernels kernels = avx512_kernels();
+  kernels.encoder_attention[0] = encoder_attention<Int16Words>;
   kernels.attention[int(CacheFormat::int8)] = attention_kernels<Int8Cache>();
   kernels.attention[int(CacheFormat::int16)] = attention_kernels<Int16Cache>();
   kernels.rows_worth_unpacking = INT32_MAX;  // idle ports expand them for free

@@ -77,6 +77,7 @@ inline Floats as_floats(Ints v) { return std::bit_cast<Floats>(v); }
 inline Ints round_to_ints(Floats v) LANEWISE(Ints, round_to_int(v.lane[i]))
 inline Floats to_floats(Ints v) LANEWISE(Floats, float(v.lane[i]))
 inline Floats power_of_two(Ints n) LANEWISE(Floats, std::bit_cast<float>((n.lane[i] + 127u) << 23))
+inline Ints pair_up(Ints a, Ints b) LANEWISE(Ints, uint16_t(a.lane[i]) | uint32_t(b.lane[i]) << 16)
 inline Ints widen_bytes(const int8_t* x) LANEWISE(Ints, uint16_t(x[2 * i]) | uint32_t(x[2 * i + 1]) << 16)
 inline void store(uint8_t* y, Ints v) { std::memcpy(y, &v, sizeof v); }
 // clang-format on

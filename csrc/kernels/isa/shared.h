@@ -1,6 +1,7 @@
 // The kernels that all instruction sets share, compiled over the including file's vectors.
 #pragma once
 
+#include "kernels/attention/encoder_attention.h"
 #include "kernels/attention/latent_attention.h"
 #include "kernels/attention/paged_attention.h"
 #include "kernels/delta_rule.h"
@@ -45,6 +46,7 @@ constexpr Kernels kernels_with(const char* name, int task_panels,
       .latent_attention = {latent_attention_kernels<Int8Cache>(),
                            latent_attention_kernels<Int16Cache>(),
                            latent_attention_kernels<Float32Cache>()},
+      .encoder_attention = {encoder_attention<Int16Words>, encoder_attention<Float32Words>},
       .peak = peak,
       .exponentiate = exponentiate,
   };

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
@@ -13,14 +14,23 @@ from warmline.engine.request import Request, RequestOptions
 from warmline.errors import InputError
 from warmline.inputs.chat_template import Message
 from warmline.lora.request import LoRARequest
-from warmline.outputs import RequestOutput
+from warmline.outputs import (
+    ClassificationOutput,
+    EmbeddingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+)
+from warmline.pooling_params import PoolingParams
 from warmline.runtime.loaded_model import LoadedModel, Prompt
 from warmline.runtime.options import Options
+from warmline.runtime.pooling import Pooler
 from warmline.runtime.prompt_lists import Names, Params, for_each, gathering, in_order
 from warmline.sampling_params import SamplingParams
 from warmline.system.progress import track
 
 Conversation = Sequence[Message]
+Texts = str | Iterable[str]
 LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 S = TypeVar("S", Session, AsyncSession)
 
@@ -103,6 +113,11 @@ class _BaseLLM(Generic[S]):
         delivery = RequestOptions(is_streamed=True, adapter=self._loaded.adapters.get(name))
         return [self._loaded.request(prompt, params, delivery)]
 
+    def _pooler(self, params: PoolingParams | None, truncate: int | None, names: Names) -> Pooler:
+        if truncate is not None and isinstance(params, PoolingParams | None):
+            params = replace(params or PoolingParams(), truncate_prompt_tokens=truncate)
+        return Pooler(self._loaded, params, names)
+
     def _names(self, adapter: Names, requests: LoRARequests) -> Names:
         """Translates vLLM's `lora_request`."""
 
@@ -179,10 +194,61 @@ class LLM(_BaseLLM[Session]):
         """Outputs that each hold what is new. Closing the generator cancels the request."""
         return self._loaded.run(self._streamed(prompt, sampling_params, adapter))
 
-    def _finish(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
+    def embed(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        pooling_params: PoolingParams | None = None,
+        adapter: Names = None,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """A vector for each text, in order. One that is too long is refused, unless truncated."""
+        names = self._names(adapter, lora_request)
+        job = self._pooler(pooling_params, truncate_prompt_tokens, names).embed(prompts)
+        self._finish(job.requests, use_tqdm, "Embedding")
+        return job.outputs()
+
+    def score(
+        self,
+        queries: Texts,
+        documents: Texts,
+        pooling_params: PoolingParams | None = None,
+        adapter: Names = None,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """Each document's relevance to the one query, or to its own. The higher, the better."""
+        names = self._names(adapter, lora_request)
+        job = self._pooler(pooling_params, truncate_prompt_tokens, names).score(queries, documents)
+        self._finish(job.requests, use_tqdm, "Scoring")
+        return job.outputs()
+
+    def classify(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        pooling_params: PoolingParams | None = None,
+        adapter: Names = None,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """For each text, the probability of each of the model's labels."""
+        names = self._names(adapter, lora_request)
+        job = self._pooler(pooling_params, truncate_prompt_tokens, names).classify(prompts)
+        self._finish(job.requests, use_tqdm, "Classifying")
+        return job.outputs()
+
+    def _finish(
+        self, requests: list[Request], use_tqdm: bool, activity: str = "Generating"
+    ) -> list[RequestOutput]:
         with closing(self._loaded.run(requests)) as outputs:
             is_shown = use_tqdm and len(requests) > 1
-            shown = track(outputs, "Generating", len(requests)) if is_shown else outputs
+            shown = track(outputs, activity, len(requests)) if is_shown else outputs
             return in_order(requests, shown)
 
 
@@ -233,6 +299,46 @@ class AsyncLLM(_BaseLLM[AsyncSession]):
         async with aclosing(self._loaded.run_async(requests)) as outputs:
             async for output in outputs:
                 yield output
+
+    async def embed(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        pooling_params: PoolingParams | None = None,
+        adapter: Names = None,
+        *,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        pooler = self._pooler(pooling_params, truncate_prompt_tokens, adapter)
+        job = await asyncio.to_thread(pooler.embed, prompts)
+        await self._finish(job.requests)
+        return job.outputs()
+
+    async def score(
+        self,
+        queries: Texts,
+        documents: Texts,
+        pooling_params: PoolingParams | None = None,
+        adapter: Names = None,
+        *,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        pooler = self._pooler(pooling_params, truncate_prompt_tokens, adapter)
+        job = await asyncio.to_thread(pooler.score, queries, documents)
+        await self._finish(job.requests)
+        return job.outputs()
+
+    async def classify(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        pooling_params: PoolingParams | None = None,
+        adapter: Names = None,
+        *,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        pooler = self._pooler(pooling_params, truncate_prompt_tokens, adapter)
+        job = await asyncio.to_thread(pooler.classify, prompts)
+        await self._finish(job.requests)
+        return job.outputs()
 
     async def __aenter__(self) -> Self:
         return self

@@ -14,6 +14,7 @@ COMMANDS = {
     "chat": "chat",
     "generate": "generate",
     "run-batch": "run_batch",
+    "embed": "embed",
     "serve": "serve",
     "pull": "pull",
     "inspect": "inspect",

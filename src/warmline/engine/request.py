@@ -18,6 +18,7 @@ from warmline.engine.thinking_budget import ThinkingBudget
 from warmline.errors import ContextLengthError, InputError
 from warmline.inputs.detokenizer import Detokenizer
 from warmline.inputs.grammar import AnswerCheck, Constraint, Grammar, GrammarCompiler
+from warmline.inputs.pooling_prompts import PoolingPrompt
 from warmline.inputs.thinking import ThinkingFormat
 from warmline.inputs.tokenizer import Tokenizer
 from warmline.lora.adapter import Adapter
@@ -85,6 +86,7 @@ class RequestOptions:
     # position on, and these of the hidden states that the model stores.
     raw_scores_from: int | None = None
     hidden_states: tuple[str, ...] = ()
+    pooling: PoolingPrompt | None = None  # asks for the program's result, as `vectors`
 
 
 class Request:
@@ -109,6 +111,7 @@ class Request:
         self._tokenizer = model.tokenizer
         self.prompt_scores: list[Score] = []  # that no output has taken
         self.hidden_states: dict[str, NDArray[Any]] = {}
+        self.vectors: list[NDArray[Any]] = []
         self._owes_prompt_logprobs = (
             params.prompt_logprobs is not None and options.raw_scores_from is None
         )
@@ -130,7 +133,10 @@ class Request:
                 Sequence(
                     tokens=array("i", tokens),
                     max_length=min(model.context_length, len(tokens) + room),
-                    settings=_settings(params, index, seed, len(tokens), model.vocabulary),
+                    settings=_with_pooling(
+                        _settings(params, index, seed, len(tokens), model.vocabulary),
+                        options.pooling,
+                    ),
                     root_hash=root_hash,
                     stop_tokens=(*eos_tokens, *(params.stop_token_ids or ())),
                     logit_bias=logit_bias,
@@ -223,6 +229,8 @@ class Choice:
         sequence = self.sequence
         sequence.scored += len(outcome.prompt_scores)
         self.request.prompt_scores += outcome.prompt_scores
+        if outcome.vectors is not None:
+            self.request.vectors.extend(outcome.vectors)
 
         kept: list[int] = []
         for token in outcome.tokens:
@@ -287,6 +295,13 @@ class Choice:
         )
         self._tokens, self._scores, self.has_news = [], [], False
         return output
+
+
+def _with_pooling(settings: Settings, prompt: PoolingPrompt | None) -> Settings:
+    if prompt is None:
+        return settings
+    second = settings.second_segment if prompt.second_segment is None else prompt.second_segment
+    return settings._replace(pooled_from=prompt.pooled_from, second_segment=second)
 
 
 def _settings(

@@ -29,6 +29,12 @@ class SchedulerConfig:
     max_num_seqs: int
     max_num_batched_tokens: int
     num_scheduler_steps: int | None  # rounds in a step; None to adapt them to MULTI_STEP_SECONDS
+    chunks_prefill: bool = True  # False for an encoder, which reads a sequence in one step
+
+    def most_rows(self, context_length: int) -> int:
+        """In one step."""
+        budget = self.max_num_batched_tokens
+        return budget if self.chunks_prefill else max(budget, context_length + budget // 4)
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,9 +112,10 @@ class Scheduler:
         if any(sequence.is_streamed for sequence in rows):
             paced = int(PREFILL_CHUNK_SECONDS / self._seconds_per_row)
             budget = min(budget, max(paced, len(rows) + MIN_PREFILL_ROWS))
-        rows |= self._chunk_prefills(budget - len(rows))
+        share_out = self._chunk_prefills if self._config.chunks_prefill else self._pack_whole
+        rows |= share_out(budget - len(rows))
 
-        spare = self._config.max_num_batched_tokens - sum(rows.values())
+        spare = max(0, self._config.max_num_batched_tokens - sum(rows.values()))
         drafts = min(max_draft_tokens, spare)
         room = {
             s: self._allocate_lookahead(s, drafts + 1) - 1 for s in rows if drafts and s.is_decoding
@@ -163,6 +170,16 @@ class Scheduler:
             chunks[sequence] = self.kv_cache.allocate(sequence, end) - sequence.computed
             budget -= chunks[sequence]
         return chunks
+
+    def _pack_whole(self, budget: int) -> dict[Sequence, int]:
+        """The oldest however long it is, then the shortest, which always get a quarter."""
+        packed = {oldest: oldest.pending for oldest in self.running[:1]}
+        room = max(budget - sum(packed.values()), budget // 4)
+        for sequence in sorted(self.running[1:], key=lambda sequence: sequence.pending):
+            if (room := room - sequence.pending) < 0:
+                break
+            packed[sequence] = sequence.pending
+        return packed
 
     def _allocate_or_preempt(self) -> bool:
         """Gives running sequences blocks for their tokens. True if it had to preempt any."""

@@ -19,7 +19,7 @@ NO_ADAPTER = -1  # in place of a slot
 
 
 class Settings(NamedTuple):
-    """A sequence's sampling settings. The defaults are greedy."""
+    """A sequence's settings for sampling and pooling. The defaults are greedy."""
 
     seed: int = 0
     temperature: float = 0.0
@@ -33,6 +33,8 @@ class Settings(NamedTuple):
     min_length: int = 0  # no stop token is sampled at a position below this
     logprobs: int = -1  # likeliest tokens to report beside each sample; -1 for no scores
     prompt_logprobs: int = -1
+    pooled_from: int = -1  # unless -1, it returns the program's result, pooled from this position
+    second_segment: int = 2**31 - 1  # the position from which a pair's token type is 1
 
 
 _SETTINGS = np.dtype(
@@ -152,7 +154,8 @@ class Outcome(NamedTuple):
     tokens: list[int]
     prompt_scores: list[Score]
     scores: list[Score]  # one a token, if they were asked for
-    failed: bool  # its logits were not finite
+    failed: bool  # its logits or vectors were not finite
+    vectors: NDArray[np.float32] | None = None  # those rows of the result that this step computed
 
 
 class Backend(Protocol):

@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 from tokenizers.models import BPE
@@ -19,6 +20,16 @@ BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
     for index, byte in enumerate(byte for byte in range(256) if byte not in _PRINTABLE)
 }
 _FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
+# No real text has tokens this long on average, so longer text need not be tokenized.
+MAX_CHARACTERS_PER_TOKEN = 128
+
+
+class Frame(NamedTuple):
+    """The special tokens that a tokenizer puts around one text, and around a pair."""
+
+    single: tuple[list[int], ...]  # before and after
+    pair: tuple[list[int], ...]  # before, between and after
+    second_type: int | None  # how many of those between are of type 0; None if all tokens are
 
 
 def special_tokens(tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
@@ -63,18 +74,49 @@ class Tokenizer:
         id: int | None = self._inner.token_to_id(token) if token else None
         return id
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def _encodings(self, texts: list[str], add_special_tokens: bool) -> list[Any]:
         if not self.is_present:
             raise InputError(
                 "this model's tokenizer.json is missing, so it takes only token ids; "
                 "transformers' AutoTokenizer writes that file with save_pretrained"
             )
         try:
-            text.encode()
+            "".join(texts).encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid Unicode: {error}") from error
         # The batch call releases the GIL, so a long text does not stall the engine.
-        (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(self._inner.encode_batch_fast(texts, add_special_tokens=add_special_tokens))
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        """Without special tokens."""
+        return [encoding.ids for encoding in self._encodings(texts, False)]
+
+    def start_of(self, text: str, tokens: int) -> str:
+        """As much of it as that many tokens cover."""
+        text = text[: MAX_CHARACTERS_PER_TOKEN * tokens]
+        if len(self.encode(text, add_special_tokens=False)) <= tokens:
+            return text
+        return text[: self._inner.encode(text, add_special_tokens=False).offsets[tokens - 1][1]]
+
+    @cached_property
+    def frame(self) -> Frame:
+        def around_texts(encoding: Any) -> tuple[list[int], ...]:
+            parts: list[list[int]] = [[]]
+            for id, text in zip(encoding.ids, encoding.sequence_ids, strict=True):
+                if text is None:
+                    parts[-1].append(id)
+                elif text == len(parts) - 1:
+                    parts.append([])
+            return (*parts, [], [])
+
+        pair = self._inner.encode("a", "b")
+        between, second_type = around_texts(pair)[1], None
+        if 1 in pair.type_ids and 1 in pair.sequence_ids:
+            second_type = len(between) + pair.type_ids.index(1) - pair.sequence_ids.index(1)
+        return Frame(around_texts(self._inner.encode("a"))[:2], around_texts(pair)[:3], second_type)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        (encoding,) = self._encodings([text], add_special_tokens)
         ids: list[int] = encoding.ids
         # A chat template may have written the BOS token that the tokenizer adds too.
         doubled = ids[:2] == [self.bos_id] * 2 and encoding.special_tokens_mask[:2] == [1, 0]

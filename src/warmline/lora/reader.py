@@ -18,7 +18,7 @@ from warmline.lora.patch import Array, Expert, Patch, row_runs
 from warmline.lora.peft_config import PeftConfig
 from warmline.lora.stacked_experts import unstack
 from warmline.lora.trained_tokens import replace_rows
-from warmline.models.family import Config
+from warmline.models.family import Config, Family
 from warmline.program.ops import Embed, Experts, Linear, Module, Norm
 from warmline.program.program import Program
 from warmline.weights.checkpoint import Checkpoint
@@ -69,10 +69,10 @@ class AdapterContents:
 
 class AdapterReader:
     def __init__(
-        self, program: Program, checkpoint: Checkpoint, base_prefix: str, base_config: Config
+        self, program: Program, checkpoint: Checkpoint, family: Family, base_config: Config
     ) -> None:
         self._program, self._checkpoint, self._base_config = program, checkpoint, base_config
-        self._base_prefix = base_prefix
+        self._base_prefix, self._spare = family.base_prefix, family.spare
 
     @cached_property
     def _modules(self) -> list[Module]:
@@ -159,7 +159,7 @@ class AdapterReader:
         if not is_checked and any(map(_OTHER_MODALITIES.search, tensors)):
             logger.warning("an adapter also adapts image or audio layers, which text does not use")
         for key, values in tensors.items():
-            if _FOR_TRAINING.search(key) or _OTHER_MODALITIES.search(key):
+            if _FOR_TRAINING.search(key) or _OTHER_MODALITIES.search(key) or self._is_spare(key):
                 continue
             if not is_checked and not np.isfinite(values).all():
                 raise LoadError(f"{key} has values that are not finite")
@@ -187,6 +187,13 @@ class AdapterReader:
                 if other.weight.tied_to == module.weight.name:
                     tokens.setdefault(other.name, (ids, rows))
         return tokens
+
+    def _is_spare(self, key: str) -> bool:
+        """Of a module that the program never runs, such as BERT's pooler."""
+        match = _KEY.fullmatch(_plain(key))
+        if not match or match[1] in self._named:
+            return False
+        return bool(re.fullmatch(self._spare, f"{match[1]}.weight"))
 
     def _place(
         self, key: str, values: Array, config: PeftConfig

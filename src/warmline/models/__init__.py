@@ -5,8 +5,10 @@ from difflib import get_close_matches
 from types import MappingProxyType
 
 from warmline.models import (
+    bert,
     deepseek_v2,
     deepseek_v3,
+    distilbert,
     gemma2,
     gemma3,
     gemma4,
@@ -24,7 +26,10 @@ from warmline.models import (
     ministral3,
     mistral,
     mixtral,
+    modernbert,
+    mpnet,
     nemotron_h,
+    nomic_bert,
     olmo2,
     olmo3,
     phi3,
@@ -35,14 +40,18 @@ from warmline.models import (
     qwen3_5_moe,
     qwen3_moe,
     qwen3_next,
+    roberta,
     smollm3,
 )
 from warmline.models.family import Config, Family
 
 FAMILIES = MappingProxyType(
     {
+        "bert": bert.FAMILY,
+        "camembert": roberta.FAMILY,
         "deepseek_v2": deepseek_v2.FAMILY,
         "deepseek_v3": deepseek_v3.FAMILY,
+        "distilbert": distilbert.FAMILY,
         "gemma2": gemma2.FAMILY,
         "gemma3_text": gemma3.FAMILY,
         "gemma4_text": gemma4.FAMILY,
@@ -62,7 +71,10 @@ FAMILIES = MappingProxyType(
         "ministral3": ministral3.FAMILY,
         "mistral": mistral.FAMILY,
         "mixtral": mixtral.FAMILY,
+        "modernbert": modernbert.FAMILY,
+        "mpnet": mpnet.FAMILY,
         "nemotron_h": nemotron_h.FAMILY,
+        "nomic_bert": nomic_bert.FAMILY,
         "olmo2": olmo2.FAMILY,
         "olmo3": olmo3.FAMILY,
         "phi3": phi3.FAMILY,
@@ -73,7 +85,9 @@ FAMILIES = MappingProxyType(
         "qwen3_5_text": qwen3_5.FAMILY,
         "qwen3_moe": qwen3_moe.FAMILY,
         "qwen3_next": qwen3_next.FAMILY,
+        "roberta": roberta.FAMILY,
         "smollm3": smollm3.FAMILY,
+        "xlm-roberta": roberta.FAMILY,
     }
 )
 

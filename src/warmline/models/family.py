@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from warmline.errors import LoadError
-from warmline.program.ops import ActivationKind
+from warmline.program.ops import ActivationKind, Value
 from warmline.program.program import Program
+from warmline.program.tracer import Tracer
 
 MAX_LAYERS = 1024
 
@@ -49,6 +50,7 @@ class Config:
 
     fields: Mapping[str, Any]
     max_model_len: int | None = None  # as the user asked
+    file: str = "config.json"
 
     def get(self, name: str, default: Any = None) -> Any:
         value = self.fields.get(name)
@@ -83,7 +85,12 @@ class Config:
     def section(self, name: str) -> "Config":
         if not isinstance(fields := self.get(name, {}), Mapping):
             raise self.refuse(name, "it must be an object")
-        return Config(fields)
+        return Config(fields, file=self.file)
+
+    def with_aliases(self, **aliases: str) -> "Config":
+        """Gives fields the values that the checkpoint has under other names."""
+        found = {name: self.get(other) for name, other in aliases.items() if self.get(other)}
+        return replace(self, fields={**self.fields, **found})
 
     def number(self, name: str, default: float | None = None) -> float:
         value = self.get(name, default)
@@ -120,7 +127,7 @@ class Config:
         found = (
             f"has {name} = {self.fields[name]!r:.80}" if name in self.fields else f"lacks {name}"
         )
-        return LoadError(f"config.json {found}: {reason}")
+        return LoadError(f"{self.file} {found}: {reason}")
 
 
 @dataclass(frozen=True)
@@ -131,6 +138,8 @@ class Family:
     keep_in_fp32: tuple[str, ...] = ()
     implements: tuple[str, ...] = ()  # those of the `_NEUTRAL` fields that it supports
     spare: str = ""  # a regular expression for tensors that it is right to leave unused
+    # From hidden states to the logits of so many labels. A decoder's is one linear, `score`.
+    classifier: Callable[[Tracer, Config, Value, int], Value] | None = None
 
     def check(self, config: Config) -> None:
         for name, neutral in _NEUTRAL.items():

@@ -1,11 +1,16 @@
-"""Gemma 3: Gemma 2 with QK-norm, and five local layers to each global one."""
+"""Gemma 3: Gemma 2 with QK-norm, and five local layers to each global one.
 
+EmbeddingGemma is Gemma 3 with bidirectional attention.
+"""
+
+from dataclasses import replace
 from typing import Any
 
 from warmline.models import gemma2
-from warmline.models.family import Family
+from warmline.models.family import Config, Family
 from warmline.models.layers.decoder import SLIDING
 from warmline.models.layers.local_global import LocalGlobalDecoder
+from warmline.program.program import Program
 
 
 class Gemma3(LocalGlobalDecoder, gemma2.Gemma2):
@@ -21,6 +26,14 @@ class Gemma3(LocalGlobalDecoder, gemma2.Gemma2):
         }
 
 
+def trace(config: Config) -> Program:
+    if not config.flag("use_bidirectional_attention", False):
+        return Gemma3.trace(config)
+    one_side = {"sliding_window": config.size("sliding_window") // 2 + 1}  # with its own position
+    causal = Gemma3.trace(replace(config, fields={**config.fields, **one_side}))
+    return causal.without_head().without_cache(is_causal=False)
+
+
 # A composite checkpoint's config leaves out whatever has its default.
 DEFAULTS = gemma2.DEFAULTS | {
     "vocab_size": 262208,
@@ -30,4 +43,6 @@ DEFAULTS = gemma2.DEFAULTS | {
     "num_attention_heads": 8,
     "max_position_embeddings": 131072,
 }
-FAMILY = Family(Gemma3.trace, DEFAULTS, implements=("final_logit_softcapping",))
+FAMILY = Family(
+    trace, DEFAULTS, implements=("final_logit_softcapping", "use_bidirectional_attention")
+)

@@ -35,7 +35,7 @@ def trace(config: Config) -> Program:
         return conv1d(x, f"{name}.c_proj", hidden)
 
     x = t.embed("transformer.wte", vocabulary, hidden, tied_to="lm_head" if tied else None)
-    x = t.add(x, t.embed("transformer.wpe", positions, hidden, by_position=True))
+    x = t.add(x, t.embed("transformer.wpe", positions, hidden, by="position"))
     for index in range(config.size("n_layer", 12, most=MAX_LAYERS)):
         t.begin_layer(x)
         layer = f"transformer.h.{index}"

@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 ActivationKind = Literal["none", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "relu", "relu2"]
+EmbedBy = Literal["token", "position", "token_type"]
+# By sentence-transformers' names. Its "cls" needs no op: a pooled result is read at that row.
+PoolingMode = Literal["mean", "mean_sqrt_len_tokens", "weightedmean", "max", "lasttoken"]
+POOLING_MODES: tuple[PoolingMode, ...] = get_args(PoolingMode)
 
 
 @dataclass(frozen=True)
@@ -143,7 +147,7 @@ class Module(Op):
 
 @dataclass(frozen=True)
 class Embed(Module):
-    by_position: bool
+    by: EmbedBy
 
 
 @dataclass(frozen=True)
@@ -334,6 +338,32 @@ class Mamba2(Stateful):
 
     state: RecurrentState
     dt_limit: tuple[float, float]  # the time step is clamped to these
+
+
+@dataclass(frozen=True)
+class SequenceOp(Op):
+    """Reads all of a sequence's rows and keeps nothing, so they must all be in one step."""
+
+
+@dataclass(frozen=True)
+class EncoderAttention(SequenceOp):
+    """Attention with no KV cache, over queries, keys and values. Bidirectional by default.
+
+    With `buckets`, a fourth input is a relative position bias, [head][bucket]. The middle of
+    `buckets` is for a query's own position, and its ends are also for all that lie beyond them.
+    """
+
+    head_size: int
+    scale: float
+    window: tuple[int | None, int | None] = (None, None)  # positions seen before and after its own
+    buckets: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Pool(SequenceOp):
+    """Reduces a sequence's rows to one, at the first of them. The other rows are undefined."""
+
+    mode: PoolingMode
 
 
 @dataclass(frozen=True)

@@ -3,26 +3,34 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import count
+from typing import Literal
 
 from warmline.program.ops import (
     Attention,
     Embed,
+    EncoderAttention,
     Keep,
     Linear,
     Module,
     Op,
+    SequenceOp,
     State,
     Stateful,
     Tensor,
     Value,
 )
 
+# What the last op gives: logits, to sample from at any row; a pooled vector, at the first or the
+# last row of a sequence; or hidden states, at every row.
+Output = Literal["logits", "first_row", "last_row", "every_row"]
+
 
 @dataclass(frozen=True)
 class Program:
-    ops: tuple[Op, ...]  # the last gives the logits
+    ops: tuple[Op, ...]  # the last gives the result
     context_length: int
     layer_inputs: tuple[Value, ...] = ()  # the residual stream before each layer, and at the end
+    output: Output = "logits"
 
     @property
     def head(self) -> Linear:
@@ -34,8 +42,25 @@ class Program:
         return self.head.inputs[0]
 
     @property
-    def logits(self) -> Value:
+    def result(self) -> Value:
         return self.ops[-1].output
+
+    @property
+    def logits(self) -> Value:
+        assert self.output == "logits"
+        return self.result
+
+    @property
+    def vocabulary(self) -> int:
+        if self.output == "logits":
+            return self.result.width
+        tables = (op for op in self.ops if isinstance(op, Embed) and op.by == "token")
+        return min((op.weight.shape[0] for op in tables), default=0)
+
+    @property
+    def needs_whole_sequences(self) -> bool:
+        """If so it has no cache, and a sequence is computed in one step."""
+        return any(isinstance(op, SequenceOp) for op in self.ops)
 
     @property
     def modules(self) -> list[Module]:
@@ -47,7 +72,7 @@ class Program:
 
     @property
     def position_tables(self) -> list[Tensor]:
-        return [op.weight for op in self.ops if isinstance(op, Embed) and op.by_position]
+        return [op.weight for op in self.ops if isinstance(op, Embed) and op.by == "position"]
 
     @property
     def states(self) -> dict[int, State]:
@@ -79,6 +104,24 @@ class Program:
             )
 
         return replace(self, ops=tuple(map(in_full_group, self.ops)))
+
+    def without_head(self) -> "Program":
+        """The same, up to its final hidden states."""
+        end = [op.output.source for op in self.ops].index(self.hidden.source) + 1
+        return replace(self, ops=self.ops[:end], output="every_row")
+
+    def without_cache(self, is_causal: bool) -> "Program":
+        """The same, with encoder attention. It stays as it is if any layer has no such form."""
+
+        def uncached(op: Op) -> Op:
+            if not isinstance(op, Attention) or len(op.inputs) != 3 or op.soft_cap:
+                return op
+            reach = op.window and op.window - 1
+            window = (reach, 0 if is_causal else reach)
+            return EncoderAttention(op.inputs, op.output, op.state.head_size, op.scale, window)
+
+        converted = replace(self, ops=tuple(map(uncached, self.ops)))
+        return self if converted.states else converted
 
     def renamed(self, rename: Callable[[str], str]) -> "Program":
         def tensor(old: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ PANEL = 16  # output columns in a GEMM tile
 
 
 def shard(program: Program, rank: int, ranks: int) -> Program:
-    return Program(_Shard(program, rank, ranks).ops, program.context_length)
+    return replace(program, ops=_Shard(program, rank, ranks).ops, layer_inputs=())
 
 
 def _units(op: Op) -> int | None:
@@ -38,6 +38,8 @@ def _units(op: Op) -> int | None:
             return op.inputs[-1].width // op.state.key_size
         case ops.LatentAttention():  # by query head; every rank caches the whole latent
             return op.output.width // op.state.head_size
+        case ops.EncoderAttention():
+            return op.inputs[1].width // op.head_size
         case ops.Stateful():
             return op.state.heads
     return None
@@ -89,7 +91,7 @@ class _Shard:
         self._units = _units_of_split_ops(program, ranks)
         # How each source is read: a value and its units, or None for all of it on every rank.
         self._reads: defaultdict[int, list[tuple[Value, int] | None]] = defaultdict(list)
-        self._reads[program.logits.source].append(None)
+        self._reads[program.result.source].append(None)
         for op in program.ops:
             units = self._units.get(op.output.source)
             for index, value in enumerate(op.inputs):
@@ -103,7 +105,7 @@ class _Shard:
         self._slots: dict[int, int] = {}
         for op in program.ops:
             self._add(op)
-        self._read_whole(program.logits)
+        self._read_whole(program.result)
         self.ops = tuple(self._ops)
 
     def _add(self, op: Op) -> None:

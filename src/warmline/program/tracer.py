@@ -7,17 +7,18 @@ from itertools import count
 
 from warmline.program import ops
 from warmline.program.ops import Tensor, Value
-from warmline.program.program import Program
+from warmline.program.program import Output, Program
 
 
 class Tracer:
-    def __init__(self) -> None:
-        self._ops: list[ops.Op] = []
+    def __init__(self, start: Program | None = None) -> None:
+        """It may go on from the end of a program, with ops that keep no state."""
+        self._ops: list[ops.Op] = list(start.ops) if start else []
         self._layers = count()
         self._layer_inputs: list[Value] = []
 
-    def program(self, context_length: int) -> Program:
-        return Program(tuple(self._ops), context_length, tuple(self._layer_inputs))
+    def program(self, context_length: int, output: Output = "logits") -> Program:
+        return Program(tuple(self._ops), context_length, tuple(self._layer_inputs), output)
 
     def begin_layer(self, x: Value) -> None:
         self._layer_inputs.append(x)
@@ -32,11 +33,15 @@ class Tracer:
         rows: int,
         width: int,
         *,
-        by_position: bool = False,
+        by: ops.EmbedBy = "token",
+        first_row: int = 0,
         tied_to: str | None = None,
     ) -> Value:
         table = Tensor(f"{name}.weight", (rows, width), tied_to=tied_to and f"{tied_to}.weight")
-        return self._record(ops.Embed((), self._next(width), name, table, None, by_position))
+        if first_row:  # the stored table has that many more, which are never read
+            stored = first_row + rows
+            table = replace(table, part=ops.Part((range(first_row, stored),), stored))
+        return self._record(ops.Embed((), self._next(width), name, table, None, by))
 
     def linear(
         self,
@@ -94,9 +99,9 @@ class Tracer:
     def combine_experts(self, x: Value, route: Value) -> Value:
         return self._record(ops.CombineExperts((x, route), self._next(2 * x.width // route.width)))
 
-    def vector(self, name: str, *shape: int) -> Value:
+    def vector(self, name: str, *shape: int, transposed: bool = False) -> Value:
         output, module = self._next(math.prod(shape)), name.removesuffix(".weight")
-        return self._record(ops.Vector((), output, module, Tensor(name, shape), None))
+        return self._record(ops.Vector((), output, module, Tensor(name, shape, transposed), None))
 
     def rms_norm(
         self,
@@ -115,9 +120,10 @@ class Tracer:
             ops.Norm((x,), self._next(x.width), name, weight, offsets, False, epsilon)
         )
 
-    def layer_norm(self, x: Value, name: str, epsilon: float) -> Value:
-        weight, bias = Tensor(f"{name}.weight", (x.width,)), Tensor(f"{name}.bias", (x.width,))
-        return self._record(ops.Norm((x,), self._next(x.width), name, weight, bias, True, epsilon))
+    def layer_norm(self, x: Value, name: str, epsilon: float, *, bias: bool = True) -> Value:
+        weight = Tensor(f"{name}.weight", (x.width,))
+        shift = Tensor(f"{name}.bias", (x.width,)) if bias else None
+        return self._record(ops.Norm((x,), self._next(x.width), name, weight, shift, True, epsilon))
 
     def rope_table(self, frequencies: Sequence[float], factor: float) -> Value:
         output = self._next(2 * len(frequencies))
@@ -187,6 +193,27 @@ class Tracer:
         return self._record(
             ops.LatentAttention(inputs, output, next(self._layers), state, scale, lag)
         )
+
+    def encoder_attention(
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        head_size: int,
+        *,
+        scale: float | None = None,
+        window: tuple[int | None, int | None] = (None, None),
+        bias: Value | None = None,
+        buckets: Sequence[int] = (),
+    ) -> Value:
+        inputs, output = (q, k, v, bias) if bias else (q, k, v), self._next(q.width)
+        scale = scale or head_size**-0.5
+        return self._record(
+            ops.EncoderAttention(inputs, output, head_size, scale, window, tuple(buckets))
+        )
+
+    def pool(self, x: Value, mode: ops.PoolingMode) -> Value:
+        return self._record(ops.Pool((x,), self._next(x.width), mode))
 
     def causal_conv1d(
         self, x: Value, weights: Value, head_size: int, bias: Value | None = None

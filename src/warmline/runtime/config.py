@@ -1,7 +1,7 @@
 """Resolves the user's options, once, into a small frozen config for each part of the engine."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -60,6 +60,13 @@ class RuntimeConfig:
             ),
             weights_folder,
         )
+
+    def for_whole_sequences(self, context_length: int) -> Self:
+        """An encoder's step must have room for its longest sequence."""
+        scheduler = replace(self.scheduler, chunks_prefill=False)
+        rows = scheduler.most_rows(context_length)
+        backend = replace(self.backend, max_num_batched_tokens=rows)
+        return replace(self, scheduler=scheduler, backend=backend)
 
 
 def disk_cache_config(options: Options) -> DiskCacheConfig:

@@ -1,6 +1,5 @@
 """A loaded model: turns prompts into requests, and waits for them in a thread or an event loop."""
 
-import operator
 import weakref
 from collections.abc import (
     AsyncGenerator,
@@ -21,11 +20,13 @@ from warmline.engine.request import Listener, Request, RequestOptions
 from warmline.errors import ContextLengthError, InputError
 from warmline.inputs.chat_template import ChatTemplate
 from warmline.inputs.grammar import Grammar
+from warmline.inputs.tokenizer import MAX_CHARACTERS_PER_TOKEN
+from warmline.models.pooling import POOLING_ADVICE
 from warmline.outputs import RequestOutput
 from warmline.runtime.adapter_registry import AdapterRegistry
 from warmline.runtime.loader import HiddenStates, ModelPlan
 from warmline.runtime.options import Options
-from warmline.runtime.prompt_lists import Names, Params, as_batch, for_each
+from warmline.runtime.prompt_lists import Names, Params, as_batch, for_each, token_ids
 from warmline.runtime.startup import load_backend, start_engine
 from warmline.sampling_params import SamplingParams
 from warmline.storage.disk_cache import DiskCache
@@ -35,8 +36,6 @@ from warmline.storage.transcripts import Transcripts
 # Text, token ids, or vLLM's {"prompt": ...} or {"prompt_token_ids": ...}.
 Prompt = str | Sequence[int] | Mapping[str, Any]
 
-# No real text has tokens this long on average, so longer text is refused without tokenizing it.
-MAX_CHARACTERS_PER_TOKEN = 128
 # Tokenizing takes hundreds of bytes a token, so it stops this far past the context.
 MAX_SURPLUS_TOKENS = 2**16
 PIECE_CHARACTERS = 2**15
@@ -86,6 +85,7 @@ class LoadedModel:
 
     def template_for(self, adapter: str | None) -> ChatTemplate:
         """An adapter that was saved with a chat template was trained on that one."""
+        self.check_generates()
         found = self.adapters.get(adapter)
         return (found and found.template) or self.template
 
@@ -116,7 +116,16 @@ class LoadedModel:
         counts = (len(encode(text[start : start + PIECE_CHARACTERS], False)) for start in starts)
         return any(total > most for total in accumulate(counts))
 
+    def check_generates(self) -> None:
+        if self.plan.pools and self.plan.pooling:
+            task = self.plan.pooling.task
+            raise InputError(
+                f"{self.plan.name} can't generate text or chat: {POOLING_ADVICE[task]}; "
+                "for text, name a chat model"
+            )
+
     def checked(self, params: object) -> SamplingParams:
+        self.check_generates()
         if not isinstance(params, SamplingParams | None):
             raise InputError(f"sampling_params must be SamplingParams, not {params!r:.80}")
         return (params or SamplingParams()).filled_from(self.model_config.defaults)
@@ -176,9 +185,8 @@ class LoadedModel:
         if isinstance(prompt, Mapping) and prompt and set(prompt) <= {"prompt", "prompt_token_ids"}:
             _, tokens = self._read_prompt(prompt.get("prompt_token_ids", prompt.get("prompt")))
             return prompt.get("prompt"), tokens
-        if not isinstance(prompt, bytes | Mapping):
-            with suppress(TypeError):
-                return None, [*map(operator.index, prompt)]
+        if (ids := token_ids(prompt)) is not None:
+            return None, ids
         raise InputError(f"a prompt must be text or a list of token ids, not {prompt!r:.80}")
 
 

@@ -13,11 +13,13 @@ from warmline.engine.request import ModelConfig
 from warmline.errors import InputError, LoadError, require_extra
 from warmline.inputs.chat_template import ChatTemplate
 from warmline.inputs.grammar import GrammarCompiler
+from warmline.inputs.pooling_prompts import QWEN3_RERANKER_TEMPLATE
 from warmline.inputs.tokenizer import Tokenizer
 from warmline.lora.adapter import Adapter
 from warmline.lora.reader import AdapterReader
 from warmline.models import read_family
 from warmline.models.family import Config
+from warmline.models.pooling import PoolingConfig, with_pooling
 from warmline.program.ops import Value
 from warmline.program.program import Program
 from warmline.runtime.adapter_loader import AdapterLoader
@@ -54,30 +56,39 @@ class ModelPlan:
         self.source = files.model.open()
         outer = Config(self.source.config(), options.max_model_len)
         family, self.hf_config = read_family(outer)
-        self.program = family.trace(self.hf_config)
+        traced, pooling = family.trace(self.hf_config), self.source.pooling_config()
+        self.program, self.pooling = with_pooling(
+            traced, family, self.hf_config, pooling, options.runner
+        )
+        if self.program.needs_whole_sequences:
+            self.config = config = config.for_whole_sequences(self.program.context_length)
         self.checkpoint: Checkpoint = RandomCheckpoint()
         if options.load_format != "dummy":
             self.program, self.checkpoint = self.source.open_checkpoint(self.program, family)
         modules = self.program.modules
+        # What follows pooling runs once for each text, so quantising it would gain nothing.
+        body = traced.without_head() if traced.output == "logits" else traced
+        heads = [module.name for module in modules[len(body.modules) :] if self.pools]
         self.precision = plan_precision(
-            modules, self.checkpoint, config.precision, family.keep_in_fp32
+            modules, self.checkpoint, config.precision, (*family.keep_in_fp32, *heads)
         )
         self.tokenizer, self.own_template = self._read_text_settings()
         self.template = self.own_template
         if options.chat_template:
             self.template = ChatTemplate({"default": options.chat_template}, self.tokenizer.special)
+        self.pooling, self.pooling_template = self._with_reranker_prompt()
 
         target = Network(self.source.path, (self.program,), self.checkpoint, self.precision)
         self.drafter, kept = None, keeps(self.program) if keeps else {}
         if config.speculative.model not in ("ngram", "none"):
+            if self.pools:
+                raise LoadError(f"{self.name} generates no tokens, so leave out speculative_model")
             path = (files.drafter or files.model).path
             self.drafter = read_drafter(config.speculative, path, target, self.tokenizer)
             kept = self.drafter.reads
         self.rank_plans = self._plan_ranks(replace(target, programs=(self.program.keeping(kept),)))
 
-        self.adapter_reader = AdapterReader(
-            self.program, self.checkpoint, family.base_prefix, self.hf_config
-        )
+        self.adapter_reader = AdapterReader(self.program, self.checkpoint, family, self.hf_config)
         self.adapter_loader = AdapterLoader(
             self.adapter_reader,
             self.name,
@@ -102,6 +113,11 @@ class ModelPlan:
         )
         self.model_config = self._model_config(outer)
         self._configs_by_ends = {self.model_config.eos_tokens: self.model_config}
+
+    @property
+    def pools(self) -> bool:
+        """Whether it ends in vectors, and so can't generate."""
+        return self.program.output != "logits"
 
     def model_config_for(self, adapter: Adapter | None) -> ModelConfig:
         """An adapter may add end tokens, which grammars must allow too."""
@@ -169,7 +185,7 @@ class ModelPlan:
         """A `tokenizer` brings its own chat template, if it has one."""
         named = self.files.tokenizer.downloaded().open() if self.files.tokenizer else None
         tokenizer = (named or self.source).tokenizer()
-        if named and tokenizer.size > (rows := self.program.logits.width):
+        if named and tokenizer.size > (rows := self.program.vocabulary):
             raise LoadError(
                 f"the tokenizer {self.options.tokenizer} has {tokenizer.size:,} tokens, but the "
                 f"model has only {rows:,}"
@@ -178,8 +194,20 @@ class ModelPlan:
             return tokenizer, template
         return tokenizer, self.source.chat_template(tokenizer)
 
+    def _with_reranker_prompt(self) -> tuple[PoolingConfig | None, ChatTemplate]:
+        """Qwen3-Reranker's first release is, by its files, any Qwen3; so each can be asked."""
+        pooling, tokenizer = self.pooling, self.tokenizer
+        ids = [tokenizer.id_of(token) for token in ("yes", "no", "<|im_start|>")]
+        if self.hf_config.get("model_type") != "qwen3" or None in ids:
+            return pooling, self.template
+        pooling = pooling or PoolingConfig(task="score", answers=tuple(filter(None, ids[:2])))
+        if pooling.task != "score" or pooling.chat_variables is not None:
+            return pooling, self.template
+        template = ChatTemplate({"default": QWEN3_RERANKER_TEMPLATE}, tokenizer.special)
+        return replace(pooling, chat_variables={}), template
+
     def _model_config(self, outer: Config) -> ModelConfig:
-        tokenizer, vocabulary = self.tokenizer, self.program.logits.width
+        tokenizer, vocabulary = self.tokenizer, self.program.vocabulary
         own = self.source.generation_config()
         generation = with_overrides(own, self.options.override_generation_config or {})
         configs = (generation, outer.fields, self.hf_config.fields)

@@ -68,6 +68,7 @@ class Options:
     state_dir: str | Path | None = _option(None, "Where sessions and caches are kept.")
     disk_cache_bytes: int = _option(10**10, "The disk cache's cap, such as 2GB; 0 is off.")
     load_format: str = _option("auto", "auto, or dummy: random weights, for benchmarks.")
+    runner: str = _option("auto", "auto, generate, or pooling: embed with any model.")
     revision: str | None = _option(None, "A hub model's branch, tag or commit.")
     tokenizer: str | Path | None = _option(None, "A folder or hub id, in place of the model's own.")
     chat_template: str | None = _option(None, "A Jinja template's file or text, likewise.")
@@ -103,6 +104,7 @@ class Options:
         check_choice(
             "distributed_executor_backend", self.distributed_executor_backend, ("mp", "ray")
         )
+        check_choice("runner", self.runner, ("auto", "generate", "pooling"))
         check_choice("load_format", self.load_format, ("auto", "dummy"))
         check_choice("enable_prefix_caching", self.enable_prefix_caching, (True, False))
         for name, most in {

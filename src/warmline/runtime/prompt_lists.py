@@ -1,7 +1,8 @@
 """Many prompts in one call: a request for each, and their outputs in order."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from numbers import Integral
 from typing import Any
 
@@ -20,7 +21,7 @@ def for_each(
     batch: Sequence[Any], params: Params, adapter: Names, make: Callable[[Any, Any, Any], Request]
 ) -> list[Request]:
     """Makes every request first, so that a bad one is refused before any has run."""
-    columns = [_one_each(params, batch, "sampling_params"), _one_each(adapter, batch, "adapters")]
+    columns = [one_each(params, batch, "sampling_params"), one_each(adapter, batch, "adapters")]
     requests = []
     for index, arguments in enumerate(zip(batch, *columns, strict=True)):
         try:
@@ -32,7 +33,7 @@ def for_each(
     return requests
 
 
-def _one_each(given: object, batch: Sequence[Any], name: str) -> Sequence[Any]:
+def one_each(given: object, batch: Sequence[Any], name: str) -> Sequence[Any]:
     each = given if isinstance(given, list | tuple) else [given] * len(batch)
     if len(each) != len(batch):
         raise InputError(f"there are {len(batch)} prompts but {len(each)} {name}")
@@ -44,6 +45,14 @@ def as_batch(prompts: Any) -> list[Any]:
         return [prompts]
     batch = prompts.tolist() if isinstance(prompts, np.ndarray) else list(prompts)
     return [batch] if batch and isinstance(batch[0], Integral) else batch
+
+
+def token_ids(prompt: Any) -> list[int] | None:
+    """None unless it is a sequence of integers."""
+    if not isinstance(prompt, bytes | Mapping):
+        with suppress(TypeError):
+            return [*map(operator.index, prompt)]
+    return None
 
 
 @contextmanager

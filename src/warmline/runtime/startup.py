@@ -13,7 +13,7 @@ from warmline.backends.distributed.rank import Handle
 from warmline.backends.memory import MemoryPlan
 from warmline.backends.plan import LoadContext, LocalBackend, RankInfo
 from warmline.engine.kv_cache.block_store import BlockStore
-from warmline.engine.kv_cache.manager import KVCacheManager
+from warmline.engine.kv_cache.manager import KVCacheManager, NoKVCache
 from warmline.engine.loop import Engine
 from warmline.engine.lora_slots import LoRASlots
 from warmline.engine.scheduler import Scheduler
@@ -49,7 +49,7 @@ def load_backend(plan: ModelPlan) -> Backend:
         )
     is_in_process = config.ranks == 1 and config.are_ranks_local
     backend = _load_shard(plan, None) if is_in_process else _load_ranks(plan)
-    _warm_up(backend, min(4, config.max_num_batched_tokens, context_length))
+    _warm_up(backend, min(4, config.max_num_batched_tokens, context_length), plan.pools)
     return backend
 
 
@@ -57,16 +57,20 @@ def start_engine(plan: ModelPlan, backend: Backend, disk: DiskCache) -> Engine:
     config, num_blocks = plan.config, plan.memory.num_blocks
     speculator = _speculator(plan, backend)
     stores = {group: BlockStore(group, num_blocks[group], disk, backend) for group in CacheGroup}
-    kv_cache = KVCacheManager(stores, plan.window_specs, config.kv_cache)
+    manager = NoKVCache if plan.program.needs_whole_sequences else KVCacheManager
+    kv_cache = manager(stores, plan.window_specs, config.kv_cache)
     scheduler = Scheduler(kv_cache, LoRASlots(backend, config.lora_slots), config.scheduler)
     return Engine(backend, scheduler, speculator)
 
 
-def _warm_up(backend: Backend, rows: int) -> None:
+def _warm_up(backend: Backend, rows: int, pools: bool) -> None:
     """One real step, so that the first request pays for no page faults or thread starts."""
     tokens, tables = array("i", [0] * rows), [[0] for _ in CacheGroup]
     settings = Settings(temperature=1, logprobs=1)
-    backend.submit(Step.of([Entry(tokens, tables, 0, rows, rows, 0, settings, drafts=rows - 1)]))
+    entry = Entry(tokens, tables, 0, rows, rows, 0, settings, drafts=rows - 1)
+    if pools:
+        entry = Entry(tokens, tables, 0, rows, settings=Settings(pooled_from=0))
+    backend.submit(Step.of([entry]))
     backend.result()
 
 

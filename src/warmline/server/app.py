@@ -17,7 +17,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Scope
 
 from warmline.errors import EngineError, InputError, StorageError
-from warmline.server import adapters, infill, information, sessions
+from warmline.server import adapters, embeddings, infill, information, scoring, sessions
 from warmline.server.anthropic import messages
 from warmline.server.failures import Failure
 from warmline.server.guard import Access, guarded
@@ -36,6 +36,8 @@ ROUTERS = [
         responses,
         messages,
         infill,
+        embeddings,
+        scoring,
         sessions,
         adapters,
         information,

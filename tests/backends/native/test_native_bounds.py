@@ -139,10 +139,9 @@ class Arguments:
 def embed(a, n, k):
     format = a.choice([Format.int8, *FLOATS])
     smoothing = None if format in FLOATS else a.vector(n)
-    by_position = a.choice([False, True])
-    rows = 400 if by_position else VOCABULARY
+    by, rows = a.choice([("token", VOCABULARY), ("position", 400), ("token_type", 1)])
     module = a.patch(Kind.embed, rows, n)
-    return RowOp.embed(module, a.weights(n, rows, format), smoothing, by_position, a.each(n))
+    return RowOp.embed(module, a.weights(n, rows, format), smoothing, native.EmbedBy[by], a.each(n))
 
 
 def norm(a, n, k):
@@ -243,6 +242,15 @@ def delta_rule(a, n, k):
     return Stage.delta_rule(*rows, a.vector(heads), a.vector(heads), a.number(n), state, y)
 
 
+def encoder_attention(a, n, k):
+    heads = k * a.choice([1, 2])
+    rows, window = map(a.each, (n * heads, n * k, n * k)), a.choice([0, 9, 2**31 - 1])
+    shape = (a.number(n), a.number(0.3), a.number(window), a.number(window))
+    bias, buckets = a.vector(2 * heads, is_optional=True), [0, a.number(1), 1]
+    format = a.choice([*native.CacheFormat])
+    return Stage.encoder_attention(*rows, *shape, bias, buckets, format, a.each(n * heads))
+
+
 def store(a, n):
     return a.array(BLOCKS, a.choice([32, 64]) * n, np.uint8)
 
@@ -250,7 +258,8 @@ def store(a, n):
 OPS = {
     **{f.__name__: f for f in (embed, norm, quantize, activate, route)},
     **{f.__name__: f for f in (linears, experts, attention, convolve, delta_rule)},
-    **{f.__name__: f for f in (latent_attention, mamba2, expert_mlps)},
+    **{f.__name__: f for f in (latent_attention, mamba2, expert_mlps, encoder_attention)},
+    "pool": lambda a, n, k: Stage.pool(a.choice([*native.PoolingMode]), a.each(n), a.each(n)),
     "angles": lambda a, n, k: RowOp.angles(a.vector(n), a.number(1.0), a.each(2 * n)),
     "rope": lambda a, n, k: RowOp.rope(
         a.each(k * (2 * n + 1)), a.each(2 * n), a.number(2 * n + 1), k == 2, a.each(k * (2 * n + 1))

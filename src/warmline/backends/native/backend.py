@@ -90,8 +90,8 @@ class NativeBackend(Backend):
         adapters = tuple(self._adapters[slot] for slot in step.adapter_slots.tolist())
         outcomes = self.replay.run(self._graphs[step.program], step, adapters)
         return [
-            Outcome(tokens, [*map(Score._make, prompt_scores)], [*map(Score._make, scores)], failed)
-            for tokens, prompt_scores, scores, failed in outcomes
+            Outcome(tokens, [*map(Score._make, prompt)], [*map(Score._make, reply)], failed, rows)
+            for tokens, prompt, reply, failed, rows in outcomes
         ]
 
     def interrupt(self) -> None:

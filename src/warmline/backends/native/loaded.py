@@ -9,7 +9,8 @@ from warmline.backends.native.formats import PackedWeights, WeightLayout, block_
 from warmline.backends.native.lowering import Lowering
 from warmline.backends.native.packer import Packer
 from warmline.backends.native.schedule import Schedule, make_schedule
-from warmline.program.ops import AllGather, Value
+from warmline.program.ops import AllGather
+from warmline.program.program import Program
 from warmline.weights.network import Network
 
 LOGIT_ROWS = 64  # computed at a time; enough that the head is bound by multiplying, not reading
@@ -75,17 +76,18 @@ class LoadedNetwork:
         }
         self._reachable = (target.parts if target else {}) | self.parts
         self.graphs = [
-            self._graph(schedule, program.logits, plan.cache_format)
+            self._graph(schedule, program, plan.cache_format)
             for schedule, program in zip(plan.schedules, network.programs, strict=True)
         ]
 
     def _graph(
-        self, schedule: Schedule, logits: Value, format: _native.CacheFormat
+        self, schedule: Schedule, program: Program, format: _native.CacheFormat
     ) -> _native.Graph:
         body, tail = schedule.body.allocate(), schedule.tail.allocate()
         lowering = Lowering(self.weights, body, self._reachable, format)
         return _native.Graph(
             lowering.stages(schedule.body.ops),
             replace(lowering, buffers=tail, selected_from=body).stages(schedule.tail.ops),
-            tail[logits],
+            tail[program.result],
+            _native.GraphOutput[program.output],
         )

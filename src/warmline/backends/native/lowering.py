@@ -71,6 +71,15 @@ class Lowering:
                 return Stage.delta_rule(
                     q, k, v, decays, rates, logs, shifts, op.state.key_size, self._state(op), y
                 )
+            case ops.EncoderAttention():
+                before, after = (ANY_ROWS if side is None else side for side in op.window)
+                shape = (op.head_size, op.scale, before, after)
+                bias, buckets = x[3] if op.buckets else None, list(op.buckets)
+                return Stage.encoder_attention(
+                    x[0], x[1], x[2], *shape, bias, buckets, self.cache_format, y
+                )
+            case ops.Pool():
+                return Stage.pool(_native.PoolingMode[op.mode], x[0], y)
             case ops.AllGather():
                 return Stage.gather(x[0], list(op.widths), op.slots, y)
             case ops.Linear():
@@ -130,7 +139,7 @@ class Lowering:
                 weights = self.weights.of(op)
                 smoothing = None if weights.scales(op) is None else weights.smoothing(op)
                 return RowOp.embed(
-                    self._index(op), weights.matrices(op)[0], smoothing, op.by_position, y
+                    self._index(op), weights.matrices(op)[0], smoothing, _native.EmbedBy[op.by], y
                 )
             case ops.RopeTable():
                 return RowOp.angles(np.array(op.frequencies, np.float32), op.factor, y)
@@ -189,7 +198,7 @@ def fused(scheduled: Sequence[ops.Op]) -> list[list[ops.Op]]:
 
 def _fusion_key(op: ops.Op) -> Hashable:
     """Equal for neighbours that need no barrier between them."""
-    if isinstance(op, ops.Stateful | ops.AllGather | ExpertMlps):
+    if isinstance(op, ops.Stateful | ops.SequenceOp | ops.AllGather | ExpertMlps):
         return op.output
     # A linear's quantised input may be reused as the next op's output, so it is part of the key.
     return frozenset(op.inputs) if isinstance(op, ops.Linear | ops.Experts) else "rows"

@@ -42,7 +42,7 @@ class NativePlan:
             "threads": threads,
             "cache_dtype": format.name,
         }
-        samplers = threads * 12 * target.programs[0].logits.width
+        samplers = threads * 12 * target.programs[0].result.width
         self.needs = MemoryPlan(
             weights=networks[0].weights.arrays.size,
             drafter=sum(plan.weights.arrays.size for plan in networks[1:]),

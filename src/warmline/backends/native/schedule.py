@@ -18,6 +18,7 @@ from warmline.program.ops import (
     Linear,
     Op,
     Rope,
+    SequenceOp,
     Stateful,
     Value,
     Vector,
@@ -35,7 +36,7 @@ class Quantize(Op):
 
 @dataclass(frozen=True)
 class Select(Op):
-    """Copies the rows that need logits from the body's buffer to the tail's."""
+    """Copies the rows whose result is read from the body's buffer to the tail's."""
 
 
 class Section:
@@ -85,15 +86,16 @@ class Buffers:
 @dataclass(frozen=True)
 class Schedule:
     body: Section  # runs on every row
-    tail: Section  # the rest, which only rows that give logits need
+    tail: Section  # the rest, which runs only on the rows whose result is read
 
 
 def make_schedule(
     program: Program, formats: Mapping[str, InputFormat], rows: int, tail_rows: int
 ) -> Schedule:
     cut = max((at for at, op in enumerate(program.ops, 1) if _needs_every_row(op)), default=0)
+    cut = len(program.ops) if program.output == "every_row" else cut
     body, tail = program.ops[:cut], program.ops[cut:]
-    read_later = {value.source for op in tail for value in op.inputs}
+    read_later = {value.source for op in tail for value in op.inputs} | {program.result.source}
     carried = [op.output for op in body if op.output.source in read_later]
     selects = [Select((), value) for value in carried]
     sources = count(len(program.ops))
@@ -108,6 +110,8 @@ def make_schedule(
 
 
 def _needs_every_row(op: Op) -> bool:
+    if isinstance(op, SequenceOp):
+        return True
     only_reads = isinstance(op, Attention) and len(op.inputs) == 1
     return op.every_row if isinstance(op, Keep) else isinstance(op, Stateful) and not only_reads
 

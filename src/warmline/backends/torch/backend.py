@@ -74,7 +74,7 @@ class TorchBackend(Backend):
 
         (program,), rows = target.programs, config.max_num_batched_tokens
         positions = min(program.context_length, context.num_blocks[CacheGroup.FULL] * BLOCK_TOKENS)
-        batch = Batch(min(rows, config.max_num_seqs), rows, positions, program.logits.width, device)
+        batch = Batch(min(rows, config.max_num_seqs), rows, positions, program.result.width, device)
         self._rounds = Rounds(programs, batch, self._graphs, kernels)
         self._pending: list[tuple[PendingStep, int, float]] = []
         self._seconds_per_round = 0.01

@@ -25,6 +25,8 @@ _INTEGERS = (
     "top_k",
     "prompt_length",
     "min_length",
+    "pooled_from",
+    "second_segment",
 )
 _FLOATS = (
     "temperature",
@@ -131,7 +133,9 @@ class Batch:
         position = (self["start"][sequence] + index) * is_live
         slot = torch.where(is_live, self["slot"][sequence], NO_ADAPTER)
         token = self.tokens[sequence, position] * is_live
-        return Rows(self["start"], counts, self.tables, sequence, position, token, slot, is_live)
+        token_type = (position >= self["second_segment"][sequence]).long()
+        by_sequence = (self["start"], counts, self.tables, self["pooled_from"])
+        return Rows(*by_sequence, sequence, position, token, token_type, slot, is_live)
 
     def _scatter(self, dense: Tensor, tokens: Ragged, values: NDArray[Any]) -> None:
         dense[: len(tokens.lengths)] = 0
@@ -145,12 +149,14 @@ class Batch:
 class Rows:
     """One forward pass's tokens. Padding comes last, has no adapter, and writes the spare block."""
 
-    starts: Tensor  # per sequence, as are the next two; the rest are per row
+    starts: Tensor  # per sequence, as are the next three; the rest are per row
     counts: Tensor
     tables: Tensor  # block tables, by KV cache group
+    pooled_from: Tensor
     sequence: Tensor
     position: Tensor
     token: Tensor
+    token_type: Tensor
     slot: Tensor
     is_live: Tensor
 

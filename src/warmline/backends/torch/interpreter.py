@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from warmline.backends.torch.adapters import AdapterBank, DevicePatch, LoraScope
 from warmline.backends.torch.batch import Rows
+from warmline.backends.torch.encoder import encoder_attention, pool
 from warmline.backends.torch.recurrent import causal_conv1d, delta_inputs, mamba2_inputs
 from warmline.backends.torch.router import route
 from warmline.backends.torch.weights import Weight
@@ -42,7 +43,9 @@ class Interpreter:
         kernels: ModuleType,
     ) -> None:
         self._weights, self._caches, self._bank, self._kernels = weights, caches, bank, kernels
-        cut, device = program.ops.index(program.head), bank.directory.device
+        has_head, device = program.output == "logits", bank.directory.device
+        cut = program.ops.index(program.head) if has_head else len(program.ops)
+        self.body_output = program.hidden if has_head else program.result
         self.program, self._body, self._tail = program, program.ops[:cut], program.ops[cut:]
         # RoPE is fused into the attention that reads it: one kernel rotates and writes the cache.
         attended = {x for op in program.ops if isinstance(op, ops.Attention) for x in op.inputs}
@@ -61,11 +64,11 @@ class Interpreter:
         }
 
     def hidden(self, rows: Rows, scope: LoraScope) -> Tensor:
-        return _read(self._run(self._body, {}, rows, scope), self.program.hidden)
+        return _read(self._run(self._body, {}, rows, scope), self.body_output)
 
     def logits(self, hidden: Tensor, rows: Rows, scope: LoraScope) -> Tensor:
-        values = self._run(self._tail, {self.program.hidden.source: hidden}, rows, scope)
-        return _read(values, self.program.logits)
+        values = self._run(self._tail, {self.body_output.source: hidden}, rows, scope)
+        return _read(values, self.program.result)
 
     def _inputs(self, op: Op) -> list[Value]:
         ropes = [self._ropes[value.source] for value in op.inputs if value.source in self._ropes]
@@ -110,7 +113,9 @@ class Interpreter:
                     )
                 return y
             case ops.Embed():
-                ids = (rows.position if op.by_position else rows.token).long()
+                types = rows.token_type.clamp(max=op.weight.shape[0] - 1)
+                by = {"token": rows.token, "position": rows.position, "token_type": types}
+                ids = by[op.by].long()
                 stored = weight.quantized
                 y = stored.decode(0, ids) if stored else weight.values[0, ids].float()
                 for patch, uses_patch in self._patches(op, rows, scope):
@@ -234,6 +239,10 @@ class Interpreter:
             case ops.CombineExperts():
                 weights = x[1].chunk(2, 1)[1]
                 return (x[0].unflatten(1, (weights.shape[1], -1)) * weights[..., None]).sum(1)
+            case ops.EncoderAttention():
+                return encoder_attention(op, rows, *x)
+            case ops.Pool():
+                return pool(op, rows, x[0])
             case ops.AllGather():
                 own = x[0].unflatten(1, (op.slots, -1))
                 own = functional.pad(own, (0, max(op.widths) - own.shape[2])).contiguous()

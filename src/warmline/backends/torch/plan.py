@@ -79,8 +79,8 @@ class TorchPlan:
     def _scratch_bytes(self) -> int:
         """An upper estimate, which warm-up checks against the peak that it measures."""
         (program,), rows = self._networks[0].programs, self._config.max_num_batched_tokens
-        body = program.ops[: program.ops.index(program.head)]
-        widest, vocabulary = max(op.output.width for op in body), program.logits.width
+        body = (program.without_head() if program.output == "logits" else program).ops
+        widest, vocabulary = max(op.output.width for op in body), program.result.width
         sequences = min(rows, self._config.max_num_seqs)
         tables = sequences * 6 * (vocabulary + program.context_length) + rows * math.ceil(
             vocabulary / 8

@@ -32,6 +32,7 @@ class PendingStep:
     # Chunks of rows: their sequences (-1 for padding), lengths, ranks, tokens and logprobs.
     prompt_scores: list[tuple[Tensor, ...]] = field(default_factory=list)
     scores: list[tuple[Tensor, ...]] = field(default_factory=list)
+    vectors: dict[int, Tensor] = field(default_factory=dict)  # by sequence
     ending: tuple[Tensor, ...] = ()  # each sequence's length, failure and new tokens
 
     def outcomes(self) -> list[Outcome]:
@@ -44,11 +45,10 @@ class PendingStep:
             prompt, reply = list(prompts[index].values()), replies[index]
             failed = failures[index] or any(np.isnan(score.logprobs[0]) for score in prompt)
             scores = [reply[length] for length in range(known, lengths[index]) if reply]
-            outcomes.append(
-                Outcome(
-                    tokens[index, : lengths[index] - known].tolist(), prompt, scores, bool(failed)
-                )
-            )
+            vectors = self.vectors[index].cpu().numpy() if index in self.vectors else None
+            failed = failed or (vectors is not None and not np.isfinite(vectors).all())
+            sampled = tokens[index, : lengths[index] - known].tolist()
+            outcomes.append(Outcome(sampled, prompt, scores, bool(failed), vectors))
         return outcomes
 
 
@@ -71,7 +71,7 @@ class Rounds:
         self._programs, self._batch, self._graphs, self._kernels = programs, batch, graphs, kernels
         self._rows, device = len(batch.is_masked), batch.tokens.device
         self._logit_rows = min(self._rows, LOGIT_ROWS)
-        widths = {interpreter.program.hidden.width for interpreter in programs}
+        widths = {interpreter.body_output.width for interpreter in programs}
         self._hidden = {width: torch.zeros((self._rows, width), device=device) for width in widths}
         self._logits = torch.zeros((self._logit_rows, batch.stops.shape[1]), device=device)
         # The sequence, length and token of each sample in a round, with room for padding.
@@ -83,7 +83,9 @@ class Rounds:
 
     def capture(self) -> None:
         """Captures each CUDA graph on padding rows, largest first so the rest reuse its memory."""
-        for program in range(len(self._programs)):
+        for program, interpreter in enumerate(self._programs):
+            if interpreter.program.output != "logits":  # whose steps are all prefill, and eager
+                continue
             scopes: list[LoraScope] = ["nothing"] if program else ["linears", "nothing"]
             for rows, scope in product(buckets(self._rows)[::-1], scopes):
                 self._graphs.capture(*self._body(program, rows, scope))
@@ -104,6 +106,7 @@ class Rounds:
             self._graphs.run(*self._body(step.program, bucket(rows, self._rows), scope))
             if round == 0:
                 pending.prompt_scores += self._score_prompts(step, scope)
+                pending.vectors = dict(self._read_results(step, scope))
             for first in range(0, samples, self._logit_rows):
                 height = bucket(samples - first, self._logit_rows)
                 self._first_sample.fill_(first)
@@ -152,7 +155,7 @@ class Rounds:
         batch, interpreter = self._batch, self._programs[program]
         rows = batch.rows(len(sequence))
         row = (rows.counts.cumsum(0) - batch["end"])[sequence] + length - 1
-        hidden = self._hidden[interpreter.program.hidden.width][row * is_live]
+        hidden = self._hidden[interpreter.body_output.width][row * is_live]
         slot = torch.where(is_live, batch["slot"][sequence], NO_ADAPTER)
         return interpreter.logits(hidden, replace(rows, slot=slot), scope)
 
@@ -179,6 +182,19 @@ class Rounds:
                 length,
                 *sampler.score(logits, token, int(settings["prompt_logprobs"].max())),
             )
+
+    def _read_results(self, step: Step, scope: LoraScope) -> Iterator[tuple[int, Tensor]]:
+        """The rows that the program declares, of each sequence that asks for them."""
+        output, device = self._programs[step.program].program.output, self._logits.device
+        for index in np.flatnonzero(step.settings["pooled_from"] >= 0).tolist():
+            first, end = int(step.settings["pooled_from"][index]), int(step.tokens.lengths[index])
+            wanted = {"every_row": (first, end), "first_row": (first, first + 1)}
+            first, end = wanted.get(output, (end - 1, end))
+            first, end = max(first, int(step.starts[index])), min(end, int(step.ends[index]))
+            if first < end:
+                length = torch.arange(first + 1, end + 1, device=device)
+                sequence = torch.full_like(length, index)
+                yield index, self._logits_of(step.program, sequence, length, sequence >= 0, scope)
 
     def _advance(self) -> None:
         """Verifies drafts: accepts samples up to and including the first that differs."""

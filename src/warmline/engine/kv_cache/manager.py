@@ -134,3 +134,25 @@ class KVCacheManager:
         for group in self.groups:
             group.skip(sequence)
         sequence.skip_block()
+
+
+class NoKVCache(KVCacheManager):
+    """For a program that keeps no state: every sequence fits, and holds no blocks."""
+
+    def admit(self, sequence: Sequence) -> bool:
+        return True
+
+    def allocate_all(self, sequence: Sequence) -> bool:
+        return True
+
+    def allocate(self, sequence: Sequence, positions: int) -> int:
+        return positions
+
+    def load_prefix(self, sequence: Sequence, deadline: float) -> bool:
+        return True
+
+    def commit(self, sequence: Sequence, computed_before: int) -> None:
+        pass
+
+    def finish(self, sequence: Sequence) -> None:
+        pass

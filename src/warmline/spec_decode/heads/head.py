@@ -54,7 +54,7 @@ class HeadSource:
         """Embeds the token by the head's own table, or else by the target's."""
         if f"{name}.weight" in self.tensors:
             return t.embed(name, self.target.logits.width, self.shape(f"{name}.weight", 1))
-        table = next(m for m in self.target.modules if isinstance(m, Embed) and not m.by_position)
+        table = next(m for m in self.target.modules if isinstance(m, Embed) and m.by == "token")
         x = self._borrow(t, table)
         # Some families scale the embedding, and their heads were trained on that.
         after = self.target.ops[self.target.ops.index(table) + 1]

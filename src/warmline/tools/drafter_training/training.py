@@ -61,7 +61,7 @@ def train(kind: str, model: ModelPlan, samples: Sequence[Sample], epochs: int) -
 
 def target_of(model: ModelPlan, samples: Sequence[Sample]) -> Target:
     modules = model.program.modules
-    table = next(m for m in modules if isinstance(m, Embed) and not m.by_position)
+    table = next(m for m in modules if isinstance(m, Embed) and m.by == "token")
     embedding, head = (torch.tensor(model.checkpoint.read(m.weight)) for m in (table, modules[-1]))
     ids, counts = torch.cat([sample.tokens for sample in samples]).unique(return_counts=True)
     commonest = ids[counts.argsort(descending=True, stable=True)[:DRAFT_VOCABULARY]].sort().values

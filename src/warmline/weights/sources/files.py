@@ -39,12 +39,15 @@ class Files:
 
 def read_json(file: Path) -> dict[str, Any]:
     """An absent file reads as empty."""
-    if not file.exists():
-        return {}
-    try:
-        fields = json.loads(file.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise LoadError(f"{file} can't be read as JSON: {error}") from error
-    if not isinstance(fields, dict):
+    if not isinstance(fields := read_any_json(file, {}), dict):
         raise LoadError(f"{file} must hold a JSON object")
     return fields
+
+
+def read_any_json(file: Path, if_absent: object) -> object:
+    if not file.exists():
+        return if_absent
+    try:
+        return json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise LoadError(f"{file} can't be read as JSON: {error}") from error

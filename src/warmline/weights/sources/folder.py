@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,17 +11,21 @@ from typing import Any
 from warmline.errors import LoadError
 from warmline.inputs.chat_template import ChatTemplate, read_templates
 from warmline.inputs.tokenizer import Tokenizer, read_tokenizer, special_tokens
+from warmline.inputs.wordpiece import read_wordpiece
 from warmline.models.family import Family
+from warmline.models.pooling import PoolingConfig
 from warmline.program.program import Program
 from warmline.weights.checkpoint import Checkpoint
 from warmline.weights.fused import Unfuser
-from warmline.weights.sources.files import read_json
+from warmline.weights.sources.files import Files, read_json
 from warmline.weights.sources.safetensors import (
     SafetensorsCheckpoint,
     StoredTensor,
+    list_tensors,
     read_schemes,
     stored_tensors,
 )
+from warmline.weights.sources.sentence_transformers import module_weights, read_pooling_config
 from warmline.weights.sources.tekken import read_tekken
 
 logger = logging.getLogger("warmline")
@@ -33,6 +38,7 @@ _PREFIXES = (
     "model.text_model.",
 )
 _MTP_INPUT = "eh_proj.weight"  # marks the layers that DeepSeek and GLM store after the model's own
+_LEGACY_ROLES = {"gamma": "weight", "beta": "bias"}  # as in the first BERT checkpoints
 
 
 class FolderSource:
@@ -47,10 +53,16 @@ class FolderSource:
     def generation_config(self) -> Mapping[str, Any]:
         return read_json(self.path / "generation_config.json")
 
+    def pooling_config(self) -> PoolingConfig:
+        return read_pooling_config(self.path)
+
     def tokenizer(self) -> Tokenizer:
         if self._tekken:
             return self._tekken[0]
-        return read_tokenizer(self.path / "tokenizer.json", self.special_tokens())
+        file, vocabulary = self.path / "tokenizer.json", self.path / "vocab.txt"
+        if not file.exists() and vocabulary.exists():
+            return read_wordpiece(vocabulary, self._tokenizer_config())
+        return read_tokenizer(file, self.special_tokens())
 
     def chat_template(self, tokenizer: Tokenizer) -> ChatTemplate:
         sources = self.template_sources() or (self._tekken[1] if self._tekken else {})
@@ -69,7 +81,7 @@ class FolderSource:
         return [str(token.get("content")) for token in listed if isinstance(token, dict)]
 
     def open_checkpoint(self, program: Program, family: Family) -> tuple[Program, Checkpoint]:
-        stored = self._tensors or stored_tensors(self.path)
+        stored = self._tensors or self._stored_tensors()
         rename = stored_naming(stored)
         program = program.renamed(rename)
         self._check_layout(stored, program, family)
@@ -77,12 +89,25 @@ class FolderSource:
         checkpoint = SafetensorsCheckpoint(self.path, stored, unfuser.stored, family.base_prefix)
         own = "".join(re.findall(r"(?:language|text)_model\.", rename("model.")))
         unused = [n for n in checkpoint.unused if own in n and not re.fullmatch(family.spare, n)]
+        unused = [n for n in unused if program.output == "logits" or n != "lm_head.weight"]
         mtp_layers = tuple(n.removesuffix(_MTP_INPUT) for n in stored if n.endswith(_MTP_INPUT))
         if unused := [name for name in unused if not name.startswith(mtp_layers)]:
             logger.warning(
                 "config.json has no use for %d of the tensors, such as %s", len(unused), unused[0]
             )
         return program, unfuser.wrap(checkpoint)
+
+    def _stored_tensors(self) -> dict[str, StoredTensor]:
+        """With those of sentence-transformers' modules, named after their subfolders."""
+        stored = {}
+        for name, tensor in stored_tensors(self.path).items():
+            module, _, role = name.rpartition(".")
+            is_legacy = module.endswith("LayerNorm") and role in _LEGACY_ROLES
+            stored[f"{module}.{_LEGACY_ROLES[role]}" if is_legacy else name] = tensor
+        for path, file in module_weights(Files(self.path)).items():
+            for name, entry in list_tensors(self.path / file).items():
+                stored[f"{path}.{name}"] = replace(entry, name=f"{path}.{name}")
+        return stored
 
     def _check_layout(self, stored: Collection[str], program: Program, family: Family) -> None:
         """If no tensor is where we look, the architecture is to blame, not the download."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from warmline.errors import LoadError
 from warmline.weights.sources.files import INDEX, Files, read_json
 from warmline.weights.sources.gguf_names import choose_model, list_models, shards_of
+from warmline.weights.sources.sentence_transformers import fetch_modules, module_weights
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -16,6 +17,7 @@ _CONFIGS = (
     *("config.json", "generation_config.json"),
     *("quantize_config.json", "quant_config.json", "hf_quant_config.json"),
 )
+_VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.txt")
 _TOKENIZER_SETTINGS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -52,6 +54,8 @@ def select_model(files: Files, wanted: Wanted) -> Selection:
     files.fetch(*_CONFIGS)
     files.expect("generation_config.json", is_vital=True)  # it lists the end tokens
     _fetch_tokenizer(files)
+    fetch_modules(files)
+    weights += tuple(module_weights(files).values())
     return Selection(weights if wanted.needs_weights else ())
 
 
@@ -83,7 +87,7 @@ def select_adapter(files: Files, wanted: Wanted) -> Selection:
 
 
 def select_tokenizer(files: Files, wanted: Wanted) -> Selection:
-    if not _first_of(files, ("tokenizer.json", "tekken.json")):
+    if not _first_of(files, _VOCABULARIES):
         raise LoadError(f"{wanted.name} has no tokenizer.json to use as the tokenizer")
     _fetch_tokenizer(files)
     return Selection()
@@ -131,7 +135,7 @@ def _first_of(files: Files, names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _fetch_tokenizer(files: Files) -> None:
-    vocabulary = _first_of(files, ("tokenizer.json", "tekken.json"))
+    vocabulary = _first_of(files, _VOCABULARIES)
     files.fetch(*vocabulary)
     if not vocabulary:
         files.expect("tokenizer.json")

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from warmline.inputs.chat_template import ChatTemplate
 from warmline.inputs.tokenizer import Tokenizer
 from warmline.models.family import Family
+from warmline.models.pooling import PoolingConfig
 from warmline.program.program import Program
 from warmline.weights.checkpoint import Checkpoint
 
@@ -21,6 +22,9 @@ class ModelSource(Protocol):
 
     def generation_config(self) -> Mapping[str, Any]:
         """As generation_config.json would have it: end tokens, and default sampling settings."""
+
+    def pooling_config(self) -> PoolingConfig:
+        """How texts become vectors or scores. With no modes and no task, the files don't say."""
 
     def tokenizer(self) -> Tokenizer: ...
 

@@ -55,8 +55,8 @@ _DEEPSEEK_V3 = (
 )
 
 _RULES = {
-    "gpt-2 phi-2": PreTokenizer((_GPT2,)),
-    "olmo mpt": PreTokenizer((_GPT2,), is_nfc=True),
+    "gpt-2 phi-2 roberta-bpe": PreTokenizer((_GPT2,)),
+    "olmo mpt modern-bert": PreTokenizer((_GPT2,), is_nfc=True),
     "smollm starcoder refact": PreTokenizer((_DIGIT, _GPT2)),
     "dbrx chatglm-bpe": _GPT4,
     "glm4 smaug-bpe": replace(_GPT4, ignores_merges=True),

@@ -11,6 +11,7 @@ from warmline.errors import LoadError
 from warmline.inputs.chat_template import ChatTemplate
 from warmline.inputs.tokenizer import Tokenizer
 from warmline.models.family import Config, Family
+from warmline.models.pooling import PoolingConfig
 from warmline.program.ops import Tensor
 from warmline.program.program import Program
 from warmline.weights.checkpoint import Checkpoint
@@ -21,6 +22,7 @@ from warmline.weights.sources.gguf.file import GGUFFile, GGUFTensor
 from warmline.weights.sources.gguf.metadata import Metadata
 from warmline.weights.sources.gguf.mtp import by_original_names, mtp_layer
 from warmline.weights.sources.gguf.placement import Placer
+from warmline.weights.sources.gguf.pooling import HEAD_TENSORS, classifier_fields, pooling_config
 from warmline.weights.sources.gguf.vocabulary import Vocabulary
 
 _TEMPLATE = "tokenizer.chat_template"
@@ -42,7 +44,8 @@ class GGUFSource:
         self.path = self._file.paths[0]
         name, self._architecture = read_architecture(self._file, "model")
         self._metadata = Metadata.of(self._file, name)
-        self._config = Config(self._architecture.config(self._metadata))
+        fields = self._architecture.config(self._metadata) | classifier_fields(self._metadata)
+        self._config, self._pooling = Config(fields), pooling_config(self._metadata, fields)
         self._metadata.refuse_unread()
 
     def config(self) -> Mapping[str, Any]:
@@ -53,6 +56,9 @@ class GGUFSource:
         keys = {name: f"general.sampling.{key}" for name, key in _SAMPLING.items()}
         settings = {name: metadata[key] for name, key in keys.items() if key in metadata}
         return settings | {"eos_token_id": self._vocabulary.end_tokens()}
+
+    def pooling_config(self) -> PoolingConfig:
+        return self._pooling
 
     def tokenizer(self) -> Tokenizer:
         return self._vocabulary.tokenizer()
@@ -68,9 +74,10 @@ class GGUFSource:
     def open_checkpoint(self, program: Program, family: Family) -> tuple[Program, Checkpoint]:
         if self.is_mtp_alone:
             raise LoadError(f"{self.path} is an MTP head alone; give it as speculative_model")
-        table = self._architecture.tensors
+        table = {**HEAD_TENSORS, **self._architecture.tensors}
         placer = Placer(self._file.tensors, table, self._config, program.tensors)
-        if unused := [name for name in placer.unused() if not self._is_spare(name)]:
+        head = () if program.output == "logits" else ("output.weight",)
+        if unused := [n for n in placer.unused() if not (self._is_spare(n) or n in head)]:
             raise LoadError(
                 f"{self.path} has {len(unused)} tensors that this architecture has no use for, in "
                 f"whole or in part, such as {unused[0]:.80}"

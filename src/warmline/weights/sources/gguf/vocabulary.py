@@ -6,10 +6,11 @@ from typing import Any
 
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
-from tokenizers.models import BPE
+from tokenizers.models import BPE, Unigram
 
 from warmline.errors import LoadError
 from warmline.inputs.tokenizer import Tokenizer
+from warmline.inputs.wordpiece import wordpiece
 from warmline.weights.sources.gguf.pre_tokenizers import PRE_TOKENIZERS
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # a token's type
@@ -23,6 +24,8 @@ _SPECIAL = {  # transformers' names for special tokens, and the keys that may ho
     "eom": ("eom",),
     "unk": ("unknown", "unk"),
     "pad": ("padding",),
+    "sep": ("seperator",),  # as GGUF spells it
+    "mask": ("mask",),
     "fim_prefix": ("fim_pre", "prefix"),
     "fim_suffix": ("fim_suf", "suffix"),
     "fim_middle": ("fim_mid", "middle"),
@@ -32,11 +35,11 @@ _ENDS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
     *("<end_of_turn>", "<turn|>", "<|tool_response>", "<eos>", "<|return|>", "<|call|>"),
 )
-# Each would change the text before it is split.
-_UNSUPPORTED = (
-    *("normalizer.lowercase", "normalizer.strip_accents"),
-    *("precompiled_charsmap", "remove_extra_whitespaces"),
-)
+# Each changes the text before it is split, and is supported in one kind of tokenizer.
+_NORMALIZERS = {
+    **dict.fromkeys(("normalizer.lowercase", "normalizer.strip_accents"), "bert"),
+    **dict.fromkeys(("precompiled_charsmap", "remove_extra_whitespaces"), "t5"),
+}
 
 
 class Vocabulary:
@@ -63,7 +66,8 @@ class Vocabulary:
         model = self._keys.get("model", "none")
         if model in ("none", "no_vocab"):
             return Tokenizer(None, {}, b"")
-        if key := next((key for key in _UNSUPPORTED if self._keys.get(key)), None):
+        unsupported = (key for key, kind in _NORMALIZERS.items() if kind != model)
+        if key := next(filter(self._keys.get, unsupported), None):
             raise LoadError(f"the GGUF sets {_PREFIX}{key}, which is not supported")
         merges, adds_bos = self._list("merges", str), True
         if "gemma4" in (model, self._keys.get("pre")):
@@ -72,15 +76,19 @@ class Vocabulary:
             inner = self._sentencepiece(self._merges_by_score(), has_space_prefix=True)
         elif model == "gpt2":
             inner, adds_bos = self._byte_level(_pairs(merges))
+        elif model == "bert":
+            inner = self._wordpiece()
+        elif model == "t5":
+            inner = self._unigram()
         else:
             raise LoadError(
                 f"the GGUF's tokenizer is of the kind {model!r:.80}; "
-                "the supported ones are gpt2, llama and gemma4"
+                "the supported ones are gpt2, llama, gemma4, bert and t5"
             )
-        inner.add_tokens(
-            self._added_tokens(strips=model == "llama" and self._architecture == "phi3")
-        )
-        inner.post_processor = self._post_processor(adds_bos)
+        if model != "bert":
+            strips = model == "llama" and self._architecture == "phi3"
+            inner.add_tokens(self._added_tokens(strips))
+            inner.post_processor = self._post_processor(adds_bos, adds_eos=model == "t5")
         special = {f"{name}_token": self._tokens[id] for name, id in self._special_ids.items()}
         settings = [item for item in sorted(self._keys.items()) if not isinstance(item[1], list)]
         definition = "\n".join([repr((settings, self._types)), *self._tokens, *merges])
@@ -124,14 +132,50 @@ class Vocabulary:
         inner.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1)] * (scheme != "never"))
         return inner
 
+    def _wordpiece(self) -> Any:
+        """The converter marks the pieces that start a word, where BERT marks the others."""
+
+        def spelled(text: str, id: int) -> str:
+            if text.startswith(_SPACE):
+                return text[1:]
+            is_special = self._types[id] != NORMAL or text[0] + text[-1] == "[]"
+            return text if is_special else f"##{text}"
+
+        ids = {spelled(text, id): id for text, id in self._ids.items()}
+        texts, named = {id: text for text, id in ids.items()}, self._special_ids
+        roles = {"cls": "bos", "sep": "sep", "unk": "unk", "pad": "pad", "mask": "mask"}
+        special = {f"{a}_token": texts[named[b]] for a, b in roles.items() if named.get(b) in texts}
+        settings = {
+            "do_lower_case": self._keys.get("normalizer.lowercase", True),
+            "strip_accents": self._keys.get("normalizer.strip_accents"),
+        }
+        return wordpiece(ids, special, settings)
+
+    def _unigram(self) -> Any:
+        """SentencePiece's other algorithm, as XLM-RoBERTa has it."""
+        unknown = self._types.index(UNKNOWN) if UNKNOWN in self._types else None
+        pieces = zip(self._tokens, map(float, self._scores()), strict=False)
+        try:
+            inner = tokenizers.Tokenizer(Unigram([*pieces], unknown))
+            if rules := self._list("precompiled_charsmap", int):
+                inner.normalizer = normalizers.Precompiled(bytes(byte & 255 for byte in rules))
+        except Exception as error:  # the library raises no narrower type
+            raise LoadError(f"the GGUF's tokenizer can't be built: {error!s:.200}") from error
+        splits = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+        inner.pre_tokenizer, inner.decoder = pre_tokenizers.Sequence(splits), decoders.Metaspace()
+        return inner
+
+    def _scores(self) -> list[Any]:
+        if len(scores := self._list("scores", float, int)) < len(self._tokens):
+            raise LoadError(f"the GGUF's {_PREFIX}scores is shorter than its list of tokens")
+        return scores
+
     def _merges_by_score(self) -> list[tuple[str, ...]]:
         """SentencePiece joins the neighbours whose joined piece scores highest, however it splits.
 
         Among equal scores it takes the leftmost pair, so a longer left part goes first.
         """
-        scores = self._list("scores", float, int)
-        if len(scores) < len(self._tokens):
-            raise LoadError(f"the GGUF's {_PREFIX}scores is shorter than its list of tokens")
+        scores = self._scores()
         pieces = {t: scores[id] for t, id in self._ids.items() if self._types[id] == NORMAL}
         if len(set(pieces.values())) == 1:
             # Converted from tokenizer.json, which has no scores. Runs of spaces are merged last.
@@ -165,14 +209,17 @@ class Vocabulary:
             if types[id] in whole or id in ends
         ]
 
-    def _post_processor(self, adds_bos: bool) -> Any:
+    def _post_processor(self, adds_bos: bool, adds_eos: bool) -> Any:
         added = {
             name: self._special_ids[name]
-            for name, default in (("bos", adds_bos), ("eos", False))
+            for name, default in (("bos", adds_bos), ("eos", adds_eos))
             if self._keys.get(f"add_{name}_token", default) and name in self._special_ids
         }
         single = [part for part in ("bos", "$A", "eos") if part == "$A" or part in added]
-        return processors.TemplateProcessing(single=single, special_tokens=[*added.items()])
+        end = ["eos"] * ("eos" in added)
+        is_doubled = end and self._tokens[added["eos"]] == "</s>"  # as RoBERTa parts a pair
+        pair = [*single, *(end if is_doubled else ()), "$B", *end]
+        return processors.TemplateProcessing(single, pair, special_tokens=[*added.items()])
 
     @cached_property
     def _ids(self) -> dict[str, int]:

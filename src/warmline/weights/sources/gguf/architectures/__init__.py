@@ -3,6 +3,7 @@
 from types import MappingProxyType
 
 from warmline.weights.sources.gguf.architectures import (
+    bert,
     deepseek,
     gemma,
     glm,
@@ -22,6 +23,8 @@ from warmline.weights.sources.gguf.architectures import (
 
 ARCHITECTURES = MappingProxyType(
     {
+        "bert": bert.BERT,
+        "gemma-embedding": gemma.EMBEDDING_GEMMA,
         "deepseek2": deepseek.DEEPSEEK2,
         "gemma2": gemma.GEMMA2,
         "gemma3": gemma.GEMMA3,
@@ -38,6 +41,8 @@ ARCHITECTURES = MappingProxyType(
         "lfm2moe": lfm2.MOE,
         "llama": llama.LLAMA,
         "mistral3": mistral3.MISTRAL3,
+        "modern-bert": bert.MODERNBERT,
+        "nomic-bert": bert.NOMIC_BERT,
         "nemotron_h": mamba2.NEMOTRON_H,
         "nemotron_h_moe": mamba2.NEMOTRON_H,
         "olmo2": olmo.OLMO,

@@ -1,4 +1,4 @@
-"""Gemma 2, 3 and 4."""
+"""Gemma 2, 3 and 4, and EmbeddingGemma."""
 
 from warmline.models.layers.decoder import FULL, SLIDING
 from warmline.weights.sources.gguf.architecture import DECODER, Architecture, Table
@@ -51,6 +51,11 @@ def _gemma3(m: Metadata) -> Fields:
     # No key holds the attention's scale. Only the 27B's is not by its head size.
     scalar = hidden / m.size("attention.head_count") if layers == 62 else fields["head_dim"]
     return fields | {"model_type": "gemma3_text", "query_pre_attn_scalar": scalar}
+
+
+def _embedding_gemma(m: Metadata) -> Fields:
+    m.accept("attention.causal", False)
+    return _gemma3(m) | {"use_bidirectional_attention": True}
 
 
 def _gemma4(m: Metadata) -> Fields:
@@ -119,6 +124,7 @@ _GEMMA4: Table = {
 }
 GEMMA2 = Architecture(_gemma2, {**DECODER, **SANDWICH_NORMS})
 GEMMA3 = Architecture(_gemma3, {**DECODER, **SANDWICH_NORMS})
+EMBEDDING_GEMMA = Architecture(_embedding_gemma, GEMMA3.tensors)
 GEMMA4 = Architecture(
     _gemma4,
     {**DECODER, **SANDWICH_NORMS, **_GEMMA4},
