@@ -28,7 +28,7 @@ from warmline.backends.distributed import ray_executor
 from warmline.chat.conversation import MAX_TOOLS
 from warmline.cli.flags import repeat_map_flags
 from warmline.cli.main import make_app
-from warmline.inputs import chat_template, grammar, model_json
+from warmline.inputs import chat_template, grammar, model_json, schema
 from warmline.inputs.calibration_text import DOCUMENT
 from warmline.lora.peft_config import MAX_RANK
 from warmline.models import FAMILIES
@@ -257,6 +257,8 @@ def test_limits_are_the_codes(llama, adapter, family_folder, tmp_path):
         "`top_logprobs`, `logprobs`": [served.MAX_LOGPROBS],
         "A reply left unread, once the buffers are full": [guard.UNREAD_SECONDS],
         "A schema or grammar": [grammar.MAX_GRAMMAR_CHARACTERS],
+        "Reading a request's schemas": [schema.READ_SECONDS],
+        "Checking a value against its schema": [schema.CHECK_SECONDS],
         "Reading GBNF": [grammar.GBNF_SECONDS],
         "Compiling a grammar": [grammar.COMPILE_SECONDS],
         "A grammar's alternatives at one point": [grammar.LIMITS.max_items_in_row],
