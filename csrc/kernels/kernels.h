@@ -211,10 +211,11 @@ struct DeltaRows {
   float* block;
   const float *queries, *keys, *values;
   size_t query_stride, key_stride, value_stride;
-  float decays[kBlockTokens], rates[kBlockTokens];
+  float steps[kBlockTokens], rates[kBlockTokens];  // before their softplus and their sigmoid
   float* y;
   size_t y_stride;
-  float skip = 0;  // Mamba-2's D
+  float a;                                        // a row's decay is exp(a * step)
+  float skip = 0, least_step = 0, most_step = 0;  // Mamba-2's D, and its limits on the step
 };
 constexpr int delta_block_floats(int key_size, int value_size) {
   return (key_size + kBlockTokens) * (round_up(value_size, kLanes) + kLanes);

@@ -15,10 +15,12 @@ void for_heads(Context& context, const Batch& batch, int heads, const F& f) {
   });
 }
 
-// In doubles, which every library rounds to the same float.
-double softplus(double x) { return x > 20 ? x : std::log1p(std::exp(x)); }
-float decay_of(double step, double log) { return std::exp(-std::exp(log) * step); }
-float sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+// -exp(A_log) for each head. In doubles, which every library rounds to the same float.
+std::vector<float> negated_exponentials(Input logs) {
+  std::vector<float> a(logs.width);
+  for (int head = 0; head < logs.width; head++) a[head] = -std::exp(double(logs.data[head]));
+  return a;
+}
 
 // What the delta rule and Mamba-2 share: a state matrix per value head, kept as in delta_rule.h.
 struct LinearAttention {
@@ -96,8 +98,11 @@ Stage convolve(Input x, Input weights, Input bias, int head_size, State recent, 
       limits, [=](Context& context, const Batch& batch) {
         for_heads(context, batch, x.width / head_size, [&](const Batch::Span& span, int head, int) {
           const int column = head * head_size;
-          for (int i = span.first_row; i < span.first_row + span.rows; i++) {
+          for (int i = span.first_row, end = i + span.rows; i < end; i++) {
             const Batch::Row& row = batch.rows[i];
+            const int ahead = std::min(i + 4, end - 1);
+            prefetch_floats(x[ahead] + column, head_size);
+            prefetch_floats(y[ahead] + column, head_size);
             const int used = std::min(count, row.position + 1);
             float* taps[kBlockTokens];
             for (int k = 0, position = row.position + 1 - used; k < used; k++, position++)
@@ -121,10 +126,11 @@ Stage delta_rule(Input queries, Input keys, Input values, Input decays, Input ra
   const LinearAttention layer{queries, keys, values, heads, key_size, state, y};
   Limits limits = layer.checked_limits();
   limits.fit_rows(decays, rates);
+  const std::vector<float> a = negated_exponentials(decay_logs);
   const auto set_gates = [=](DeltaRows& d, int r, int row, int head) {
-    const double step = softplus(decays[row][head] + decay_shifts.data[head]);
-    d.decays[r] = decay_of(step, decay_logs.data[head]);
-    d.rates[r] = sigmoid(rates[row][head]);
+    d.steps[r] = decays[row][head] + decay_shifts.data[head];
+    d.rates[r] = rates[row][head];
+    d.a = a[head];
   };
   return {limits, [=](Context& context, const Batch& batch) {
             layer.run(context, batch, context.kernels.delta_rule, set_gates);
@@ -139,10 +145,10 @@ Stage mamba2(Input x, Input dt, Input a_log, Input dt_bias, Input skip, Input b,
   const LinearAttention layer{c, b, x, heads, state_size, state, y};
   Limits limits = layer.checked_limits();
   limits.fit_rows(dt);
+  const std::vector<float> a = negated_exponentials(a_log);
   const auto set_gates = [=](DeltaRows& d, int r, int row, int head) {
-    d.rates[r] = std::clamp<float>(softplus(dt[row][head] + dt_bias.data[head]), dt_min, dt_max);
-    d.decays[r] = decay_of(d.rates[r], a_log.data[head]);
-    d.skip = skip.data[head];
+    d.steps[r] = dt[row][head] + dt_bias.data[head];
+    d.a = a[head], d.skip = skip.data[head], d.least_step = dt_min, d.most_step = dt_max;
   };
   return {limits, [=](Context& context, const Batch& batch) {
             layer.run(context, batch, context.kernels.mamba2, set_gates);

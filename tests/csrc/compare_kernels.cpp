@@ -180,9 +180,12 @@ struct Trial {
                   {},
                   {},
                   y.data(),
-                  stride};
-      for (int r = 0; r < rows; r++) d.decays[r] = std::fabs(q[r]), d.rates[r] = std::fabs(x[r]);
-      d.skip = x[0];
+                  stride,
+                  -std::fabs(q[0]),
+                  x[0],
+                  .01f,
+                  2};
+      for (int r = 0; r < rows; r++) d.steps[r] = 8 * q[r], d.rates[r] = x[r];
       kernel(d, scratch.data());
       keep(name, y);
     }

@@ -16,6 +16,7 @@ INLINE Ints add_quad_products(Ints sum, Ints weights, Ints inputs) {
 #include "kernels/attention/paged_attention.h"
 #include "kernels/gemm/block_gemm.h"
 #include "kernels/gemm/vnni_gemm.h"
+#include "kernels/attention/latent_attention.h"
 
 namespace warmline {
 
@@ -24,6 +25,8 @@ Kernels avx512_vnni_kernels() {
   kernels.encoder_attention[0] = encoder_attention<Int16Words>;
   kernels.attention[int(CacheFormat::int8)] = attention_kernels<Int8Cache>();
   kernels.attention[int(CacheFormat::int16)] = attention_kernels<Int16Cache>();
+  kernels.latent_attention[int(CacheFormat::int8)] = latent_attention_kernels<Int8Cache>();
+  kernels.latent_attention[int(CacheFormat::int16)] = latent_attention_kernels<Int16Cache>();
   kernels.rows_worth_unpacking = INT32_MAX;  // idle ports expand them for free
   return with_gemm(kernels, "avx512_vnni", arrange_in_order<128>, vnni_gemm<6, 4>,
                    block_gemm<QuadDot<UnsignedQuads<add_quad_products>>, 4, 6, 2>);
