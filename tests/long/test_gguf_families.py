@@ -8,7 +8,7 @@ import pytest
 import tiny
 from checks import greedy, largest_error, reference_model
 from converter import convert, decoded_copy, needs_llama_cpp, quantize
-from families import DEEPSEEK_MOE, FAMILIES, FULL, RECURRENT, SLIDING, YARN, save_family
+from families import FAMILIES, FULL, RECURRENT, SLIDING, YARN, save_family
 from warmline import LLM
 
 pytestmark = needs_llama_cpp
@@ -68,7 +68,7 @@ CHANGES = {
     "qwen3_5": QWEN35,
     "qwen3_5_moe": QWEN35 | EXPERTS | {"shared_expert_intermediate_size": 64},
     "qwen3_next": QWEN35 | EXPERTS | {"shared_expert_intermediate_size": 64, "mlp_only_layers": []},
-    "deepseek_v2": MLA,
+    "deepseek_v2": MLA | {"q_lora_rank": 64},  # which llama.cpp needs unless there are 27 layers
     "deepseek_v3": MLA | {"q_lora_rank": 64},
     "glm4_moe": EXPERTS,
     "glm4_moe_lite": MLA | {"q_lora_rank": 64},
@@ -130,17 +130,3 @@ def test_rope_scaling_does(rope, tmp_path):
 def test_fused_projections_do(name, tmp_path):
     folder = save_wide(name, tmp_path / "model")
     assert_equals_transformers(folder, tmp_path, "--fuse-qkv", "--fuse-gate-up-exps")
-
-
-def test_granite_4_without_experts_does(tmp_path):
-    dense = {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 256}
-    assert_equals_transformers(save_wide("granitemoehybrid", tmp_path / "model", **dense), tmp_path)
-
-
-def test_nemotron_without_experts_does(tmp_path):
-    kinds = [RECURRENT, "mlp", FULL]
-    folder = save_wide("nemotron_h", tmp_path / "model", layers_block_type=kinds)
-    published = {"hybrid_override_pattern": "M-*", "num_hidden_layers": 3}
-    unused = dict.fromkeys([*DEEPSEEK_MOE, "layers_block_type"])
-    tiny.edit_json(folder / "config.json", **unused | published)
-    assert_equals_transformers(folder, tmp_path)

@@ -1,6 +1,7 @@
 """GGUFs made by llama.cpp's own converter and quantiser, from the checkout that LLAMA_CPP names."""
 
 import functools
+import importlib
 import json
 import os
 import runpy
@@ -34,13 +35,16 @@ def _checkout_gguf():
     return gguf
 
 
+def conversion():
+    """The converter's own package."""
+    _checkout_gguf()
+    return importlib.import_module("conversion")
+
+
 def _run(script, config_folder, *arguments, keeps_vocabulary=False):
     """In this process, as imports take longer than converting. It knows no tiny tokenizer."""
-    _checkout_gguf()
-    import conversion
-
     architecture = json.loads((config_folder / "config.json").read_text())["architectures"][0]
-    model_class = conversion.get_model_class(architecture)
+    model_class = conversion().get_model_class(architecture)
     tiny_vocabulary = mock.patch.object(
         getattr(model_class, "Ministral3Model", model_class),  # to which Mistral 3 delegates
         "set_vocab",
@@ -48,6 +52,7 @@ def _run(script, config_folder, *arguments, keeps_vocabulary=False):
     )
     with (
         mock.patch.object(sys, "argv", [script, "--outtype", "f32", *map(str, arguments)]),
+        mock.patch.multiple(model_class, no_mtp=False, mtp_only=False),  # or flags would linger
         nullcontext() if keeps_vocabulary else tiny_vocabulary,
     ):
         runpy.run_path(str(LLAMA_CPP / script), run_name="__main__")

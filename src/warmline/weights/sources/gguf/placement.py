@@ -15,6 +15,7 @@ from warmline.errors import LoadError
 from warmline.models.family import Config
 from warmline.program.ops import Tensor
 from warmline.weights.formats.format import WeightFormat
+from warmline.weights.fused import Unfuser
 from warmline.weights.sources.gguf.architecture import Order, Stored, Table
 from warmline.weights.sources.gguf.file import GGUFTensor
 
@@ -81,7 +82,16 @@ class Placer:
         tensors: Iterable[Tensor],
     ) -> None:
         self._table, self._config = table, config
-        wanted = [(t, address(table, config, t.name)) for t in tensors if t.fill is None]
+
+        def has(tensor: Tensor) -> bool:
+            at = address(table, config, tensor.name)
+            return bool(at and at.choices[0][0] in stored)
+
+        # Early files hold fused matrices as transformers does, and later ones hold their parts.
+        self.unfuser = Unfuser(tensors, lambda tensor: has(tensor) or not has(tensor.fused_rows))
+        wanted = [
+            (t, address(table, config, t.name)) for t in self.unfuser.stored if t.fill is None
+        ]
         heights = {n: t.shape[0] for t, at in wanted if at for names in at.choices for n in names}
         self._stored = {part.name: part for t in stored.values() for part in _unfused(t, heights)}
         self._bytes_used = Counter[str]()

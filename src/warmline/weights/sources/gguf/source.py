@@ -82,7 +82,7 @@ class GGUFSource:
                 f"{self.path} has {len(unused)} tensors that this architecture has no use for, in "
                 f"whole or in part, such as {unused[0]:.80}"
             )
-        return program, GGUFCheckpoint(self._file, placer.placements)
+        return program, placer.unfuser.wrap(GGUFCheckpoint(self._file, placer.placements))
 
     @property
     def is_mtp_alone(self) -> bool:
@@ -98,7 +98,7 @@ class GGUFSource:
         placer = Placer(self._mtp_layer, self._architecture.tensors, self._config, tensors)
         if unused := placer.unused():
             raise LoadError(f"its layout is not known: mtp has no place for {unused[0]:.80}")
-        return GGUFCheckpoint(self._file, placer.placements)
+        return placer.unfuser.wrap(GGUFCheckpoint(self._file, placer.placements))
 
     @cached_property
     def _mtp_layer(self) -> dict[str, GGUFTensor]:
