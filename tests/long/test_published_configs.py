@@ -8,6 +8,7 @@ import json
 import math
 import os
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,9 @@ MOST = {  # for the fields that a config has
     **dict.fromkeys(["num_experts", "num_local_experts"], 10),
     **dict.fromkeys(["shared_expert_intermediate_size", "hidden_size_per_layer_input"], 8),
     **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "sliding_window"], 12),
+    **dict.fromkeys(["n_routed_experts", "kv_lora_rank", "q_lora_rank", "moe_latent_size"], 24),
+    **dict.fromkeys(["moe_shared_expert_intermediate_size", "shared_intermediate_size"], 8),
+    **dict.fromkeys(["mamba_head_dim", "mamba_d_head"], 2),
     **dict.fromkeys(["pad_token_id", "bos_token_id"], 0),
 }
 
@@ -47,12 +51,12 @@ def shrunk(fields):
     if fields.get("num_kv_shared_layers"):
         layers = small["num_hidden_layers"] = 2 * fields["layer_types"].index("full_attention") + 2
         small["num_kv_shared_layers"] = layers // 2
-    if "layer_types" in fields:
-        small["layer_types"] = fields["layer_types"][:layers]
+    for name in fields.keys() & {"layer_types", "layers_block_type", "hybrid_override_pattern"}:
+        small[name] = fields[name][:layers]
     if "short_factor" in (fields.get("rope_scaling") or {}):  # one for each pair of channels
         small["hidden_size"] = 2 * fields["hidden_size"] // fields["num_attention_heads"]
         small |= {"num_attention_heads": 2, "num_key_value_heads": 1}
-    elif "head_dim" in fields and "mrope_section" not in str(fields):
+    elif "head_dim" in fields and not re.search("mrope_section|kv_lora_rank", str(fields)):
         small |= {"head_dim": 16} | ({"global_head_dim": 32} if "global_head_dim" in fields else {})
     return fields | small
 
