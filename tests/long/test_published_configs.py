@@ -32,7 +32,7 @@ MOST = {  # for the fields that a config has
     **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "sliding_window"], 12),
     **dict.fromkeys(["n_routed_experts", "kv_lora_rank", "q_lora_rank", "moe_latent_size"], 24),
     **dict.fromkeys(["moe_shared_expert_intermediate_size", "shared_intermediate_size"], 8),
-    **dict.fromkeys(["mamba_head_dim", "mamba_d_head"], 2),
+    **dict.fromkeys(["mamba_head_dim", "mamba_d_head", "ssm_state_size"], 2),
     **dict.fromkeys(["pad_token_id", "bos_token_id"], 0),
 }
 
@@ -47,7 +47,7 @@ def text_fields(file):
 def shrunk(fields):
     small = {n: min(fields[n], most) for n, most in MOST.items() if fields.get(n) is not None}
     small["hidden_size"] = 4 * fields["num_attention_heads"]
-    layers = small["num_hidden_layers"] = 6
+    layers = small["num_hidden_layers"] = 8 if fields["model_type"] == "nemotron_h" else 6
     if fields.get("num_kv_shared_layers"):
         layers = small["num_hidden_layers"] = 2 * fields["layer_types"].index("full_attention") + 2
         small["num_kv_shared_layers"] = layers // 2
