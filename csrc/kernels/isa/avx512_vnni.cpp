@@ -13,10 +13,10 @@ INLINE Ints add_quad_products(Ints sum, Ints weights, Ints inputs) {
 }  // namespace warmline
 
 #include "kernels/attention/encoder_attention.h"
+#include "kernels/attention/latent_attention.h"
 #include "kernels/attention/paged_attention.h"
 #include "kernels/gemm/block_gemm.h"
 #include "kernels/gemm/vnni_gemm.h"
-#include "kernels/attention/latent_attention.h"
 
 namespace warmline {
 
