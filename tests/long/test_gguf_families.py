@@ -2,13 +2,17 @@
 
 import random
 import re
+import subprocess
 
 import pytest
 
 import tiny
-from checks import greedy, largest_error, reference_model
-from converter import convert, decoded_copy, needs_llama_cpp, quantize
+from checks import bits, greedy, largest_error, reference_model
+from converter import LLAMA_CPP, convert, convert_adapter, decoded_copy, needs_llama_cpp, quantize
+from drafting import drafts_of
 from families import FAMILIES, FULL, RECURRENT, SLIDING, YARN, save_family
+from mtp import add_mtp_layer, donor_fields
+from tuning import save_adapter
 from warmline import LLM
 
 pytestmark = needs_llama_cpp
@@ -124,6 +128,50 @@ def test_gpt2_does(tmp_path):
 def test_rope_scaling_does(rope, tmp_path):
     folder = save_wide("llama", tmp_path / "model", rope_parameters=STRETCHED | rope)
     assert_equals_transformers(folder, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [("llama", "all-linear"), ("phi3", "all-linear"), ("qwen3_5", r".*\.([qkv]|down|in)_proj.*")],
+)
+def test_a_converted_adapter_gives_the_bits_of_its_peft_original(name, targets, tmp_path):
+    folder = save_wide(name, tmp_path / "model")
+    tiny.edit_json(folder / "config.json", mtp_num_hidden_layers=1)  # as Qwen3.5's must have
+    peft = save_adapter(folder, tmp_path / "peft", target_modules=targets)
+    adapters = {"peft": peft, "gguf": convert_adapter(peft, folder, tmp_path / "adapter.gguf")}
+    flags = ["--no-mtp"] * (name == "qwen3_5")
+    quantized = quantize(convert(folder, tmp_path / "model.gguf", *flags))
+    with LLM(quantized, lora_modules=adapters, threads=1) as llm:
+        base, *tuned = llm.generate([PROMPT] * 3, greedy(5, logprobs=5), [None, *adapters])
+    assert bits(tuned[0]) == bits(tuned[1]) != bits(base)
+
+
+def test_a_converted_mtp_layer_drafts_as_the_original_inside_or_apart(tmp_path):
+    name, sizes = "qwen3_5_moe", WIDE | CHANGES["qwen3_5_moe"] | {"vocab_size": tiny.VOCABULARY}
+    folder = save_family(name, tmp_path / "model", **sizes)
+    add_mtp_layer(name, folder, save_family(name, tmp_path / "donor", **sizes | donor_fields(name)))
+    inside, model, head = (
+        convert(folder, tmp_path / f"m{''.join(flags)}.gguf", *flags)
+        for flags in ([], ["--no-mtp"], ["--mtp"])
+    )
+    expected, *others = (
+        [[token for token, _ in drafted] for _, drafted in drafts_of(*pair, threads=1)[0]]
+        for pair in ((folder, "mtp"), (inside, "mtp"), (model, head))
+    )
+    assert others == [expected] * 2
+
+
+def test_llama_cpps_shards_give_the_whole_files_bits(tmp_path):
+    whole = quantize(convert(save_wide("llama", tmp_path / "model"), tmp_path / "model.gguf"))
+    flags = ("--split-max-tensors", "11", "--no-tensor-first-split")
+    subprocess.run(
+        [LLAMA_CPP / "build/bin/llama-gguf-split", *flags, whole, tmp_path / "m"], check=True
+    )
+    results = []
+    for file in (whole, max(tmp_path.glob("m-*.gguf"))):
+        with LLM(file, threads=1) as llm:
+            results.append(bits(llm.generate(PROMPT, greedy(5, logprobs=5))[0]))
+    assert results[0] == results[1]
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3_5_moe"])

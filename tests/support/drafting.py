@@ -3,11 +3,9 @@
 import random
 
 import torch
-from safetensors.torch import load_file, save_file
 
 import tiny
 from checks import greedy, reference_model
-from families import save_family
 from warmline import LLM
 from warmline.tools.drafter_training import training
 from warmline.tools.drafter_training.heads import KINDS, Eagle3, Target
@@ -29,24 +27,6 @@ def save_head(model, kind, folder):
             parameter.add_(0.1 * torch.randn_like(parameter))
     training.save(head, folder)
     return head
-
-
-def add_mtp_layer(family, folder, **changes):
-    """To a Qwen3.5 checkpoint. The one layer of the model in its subfolder `donor` is taken."""
-    one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
-    donor = save_family(family, folder / "donor", **changes | one_layer)
-    head = {
-        name.replace("model.", "mtp.", 1).replace("language_model.", ""): values
-        for name, values in load_file(donor / "model.safetensors").items()
-        if ".layers." in name or name.endswith("model.norm.weight")
-    }
-    width = len(head["mtp.norm.weight"])
-    head["mtp.fc.weight"] = 0.1 * torch.randn(width, 2 * width)
-    for part in ("embedding", "hidden"):
-        head[f"mtp.pre_fc_norm_{part}.weight"] = 0.1 * torch.randn(width)
-    file = folder / "model.safetensors"
-    save_file(load_file(file) | head, file, {"format": "pt"})
-    return folder
 
 
 def drafts_of(model, drafter, **options):

@@ -12,9 +12,10 @@ import pytest
 import tiny
 from checks import bits, divergence, greedy, largest_error, reference_model, table
 from commands import warmline
-from drafting import add_mtp_layer, drafts_of
+from drafting import drafts_of
 from families import save_family
 from gguf_files import Contents, as_gguf_adapter
+from mtp import add_mtp_layer, donor_fields
 from tuning import reference_adapter, save_adapter
 from warmline import LLM, LoadError
 from warmline.inputs.calibration_text import DOCUMENT
@@ -224,9 +225,8 @@ def as_ollamas_mtp(contents):
 
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
 def test_an_mtp_layer_drafts_as_the_originals_wherever_it_is_kept(name, original, tmp_path):
-    folder = add_mtp_layer(
-        name, shutil.copytree(original(name), tmp_path / "original"), **BLOCKS, **CHANGES[name]
-    )
+    donor = save_family(name, tmp_path / "donor", **BLOCKS | CHANGES[name] | donor_fields(name))
+    add_mtp_layer(name, folder := shutil.copytree(original(name), tmp_path / "original"), donor)
     inside, alone, ollamas = (Contents(folder) for _ in range(3))
     last = f"blk.{inside.config['num_hidden_layers']}."
     alone.tensors = {n: t for n, t in alone.tensors.items() if "blk." not in n or last in n}
