@@ -168,14 +168,17 @@ def _values(tensor: Tensor, random: np.random.Generator) -> NDArray[Any]:
         return np.ones(tensor.shape, np.float32)
     if tensor.type == Type.F32:
         return random.normal(0, tensor.deviation, tensor.shape).astype(np.float32)
-    pool = _pool(tensor.type, tensor.deviation)
     count = math.prod(tensor.shape) // gguf.GGML_QUANT_SIZES[tensor.type][0]
-    return pool[(np.arange(count) + random.integers(POOL_BLOCKS)) % POOL_BLOCKS]
+    first = random.integers(POOL_BLOCKS)
+    return _repeated_pool(tensor.type, tensor.deviation, count)[first : first + count]
 
 
 @functools.cache
-def _pool(type: Type, deviation: float) -> NDArray[np.uint8]:
-    """Random blocks, whose weights have a mean of 0 and about this standard deviation."""
+def _repeated_pool(type: Type, deviation: float, count: int) -> NDArray[np.uint8]:
+    """Random blocks, whose weights have a mean of 0 and about this standard deviation.
+
+    There are enough for a tensor of `count` to start anywhere in the pool, so none is copied.
+    """
     size = (POOL_BLOCKS, gguf.GGML_QUANT_SIZES[type][1])
     blocks = np.random.default_rng(int(type)).integers(256, size=size, dtype=np.uint8)
 
@@ -197,7 +200,7 @@ def _pool(type: Type, deviation: float) -> NDArray[np.uint8]:
         blocks[blocks == 128] = 0
     set_scale(1)
     set_scale(deviation / gguf.dequantize(blocks[:1000], type).std())
-    return blocks
+    return np.resize(blocks, (POOL_BLOCKS + count, size[1]))
 
 
 if __name__ == "__main__":
