@@ -16,10 +16,10 @@ from unittest.mock import patch
 import pytest
 import typer
 from huggingface_hub import constants
-from typer.testing import CliRunner
 
 import tiny
 from checks import wait_until
+from commands import warmline
 from encoders import save_model
 from tuning import save_adapter
 from warmline import InputError, SamplingParams, sampling_params
@@ -153,8 +153,7 @@ class Reader:
         elif name == "serve":
             self._address = self._stack.enter_context(serving_on_a_thread(arguments))
         else:
-            result = CliRunner().invoke(app, arguments, input="Hello\n", catch_exceptions=False)
-            assert result.exit_code == 0, result.output
+            warmline(*arguments, stdin="Hello\n")
 
     def _redirected(self, code):
         """To this test's own server, whatever else listens on the usual port."""
@@ -202,7 +201,8 @@ def test_the_readme_lists_every_page():
 
 
 def test_flags_in_the_text_exist():
-    real = {flag for c in COMMANDS.commands.values() for p in c.params for flag in p.opts}
+    options = [option for command in COMMANDS.commands.values() for option in command.params]
+    real = {flag for option in options for flag in (*option.opts, *option.secondary_opts)}
     for name in PAGES.keys() - {"contributing.md", "performance.md"}:  # which run other programs
         text = prose(PAGES[name])
         if name == "moving.md":  # whose first column is other engines'
