@@ -10,7 +10,7 @@ import numpy as np
 
 from report import print_row, spread
 from warmline import LLM
-from warmline.program.ops import Experts, Linear
+from warmline.program.ops import Experts, Linear, Stateful
 from warmline.tools.bench.speed import Load, tokens_a_second
 
 NAMES = (
@@ -87,13 +87,17 @@ def load(name: str) -> LLM:
 
 def rates(llm: LLM, random: np.random.Generator) -> tuple[float, float]:
     """Billions a second: weights read by one stream, and multiply-adds of a prompt's linears."""
-    *body, head = (
+    ops = llm._loaded.plan.program.ops
+    sizes = [
         math.prod(op.weight.shape) * (op.slots if isinstance(op, Experts) else 1)
-        for op in llm._loaded.plan.program.ops
         if isinstance(op, Linear | Experts)
-    )
-    reading = (sum(body) + head) * tokens_a_second(llm, STREAM, random)
-    return reading / 1e9, sum(body) * tokens_a_second(llm, PROMPT, random) / 1e9
+        else 0
+        for op in ops
+    ]
+    # What follows the last op that stores state runs on a prompt's last token alone.
+    last = max(index for index, op in enumerate(ops) if isinstance(op, Stateful))
+    reading = sum(sizes) * tokens_a_second(llm, STREAM, random)
+    return reading / 1e9, sum(sizes[:last]) * tokens_a_second(llm, PROMPT, random) / 1e9
 
 
 def main() -> None:
