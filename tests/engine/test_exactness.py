@@ -48,7 +48,7 @@ def test_preemption_cache_hits_and_rounds_really_happen(llama):
 
 
 @pytest.mark.parametrize("dtype", ["int4", "int8", "bfloat16", "float16", "float32"])
-def test_each_instruction_set_equals_the_portable_twin(
+def test_each_instruction_set_equals_the_reference_kernels(
     dtype, family_folder, gpt2, tmp_path, monkeypatch
 ):
     prompts, params = random_requests(random.Random(0), 6)

@@ -15,7 +15,7 @@ from tuning import save_adapter
 from warmline import LLM, SamplingParams
 from warmline.engine.sequence import Sequence
 from warmline.engine.step import Settings
-from warmline.spec_decode.estimates import CostCurve
+from warmline.spec_decode.estimates import ForwardTime
 from warmline.spec_decode.ngram import NgramDrafter
 from warmline.spec_decode.speculator import Speculator
 from warmline.tools.drafter_training.heads import KINDS
@@ -128,9 +128,9 @@ class Scripted:
 
     def __init__(self):
         self.calls = 0
-        self.prior = lambda grade: 0.6
-        self.seconds_a_guess = lambda drafts: 0.01
-        self.seconds_behind = lambda sequence: 0
+        self.prior = lambda confidence: 0.6
+        self.extend_seconds = lambda drafts: 0.01
+        self.prefill_seconds = lambda sequence: 0
 
     def extend(self, drafts):
         self.calls += 1
@@ -143,12 +143,12 @@ def draft_lengths(drafter, streams, next_tokens):
     speculator, lengths = Speculator([drafter], None), []
     sequences = [Sequence(array("i", [7] * 40), 999, Settings()) for _ in range(streams)]
     for _ in range(60):
-        speculator.observe(streams, 1, 0.1 * (1 + (streams / 7) ** 2) ** 0.5)
+        speculator.record_step(streams, 1, 0.1 * (1 + (streams / 7) ** 2) ** 0.5)
         speculator._probing_seconds = 0
         drafts = speculator.propose(dict.fromkeys(sequences, 15), streams, 500)
         lengths.append(len(drafts.get(sequences[0], ())))
         for sequence in sequences:
-            speculator.judge(sequence, next_tokens)
+            speculator.record_tokens(sequence, next_tokens)
     return lengths
 
 
@@ -163,19 +163,19 @@ def test_the_length_follows_acceptance_and_cost():
 
 def test_one_early_miss_does_not_rule_a_costly_drafter_out():
     drafter = Scripted()
-    drafter.seconds_a_guess = lambda drafts: 0.045
+    drafter.extend_seconds = lambda drafts: 0.045
     speculator = Speculator([drafter], None)
     sequence = Sequence(array("i", [7] * 40), 999, Settings())
     for token in (8, *[7] * 12):
-        speculator.observe(1, 1, 0.1)
+        speculator.record_step(1, 1, 0.1)
         drafts = speculator.propose({sequence: 15}, 1, 500)
-        speculator.judge(sequence, [token])
+        speculator.record_tokens(sequence, [token])
     assert drafts
 
 
 @pytest.mark.parametrize("equal_at", [2, 7, 20, 40])
 def test_the_cost_of_a_round_is_known_after_a_prompt_and_two_tokens(equal_at):
-    curve = CostCurve()
+    curve = ForwardTime()
     for rows in (45, 1, 1):
         curve.record(rows, math.hypot(equal_at, rows))
     assert curve.seconds(1) == pytest.approx(math.hypot(equal_at, 1), rel=0.1)

@@ -116,8 +116,8 @@ class Program:
         def uncached(op: Op) -> Op:
             if not isinstance(op, Attention) or len(op.inputs) != 3 or op.soft_cap:
                 return op
-            reach = op.window and op.window - 1
-            window = (reach, 0 if is_causal else reach)
+            radius = op.window and op.window - 1
+            window = (radius, 0 if is_causal else radius)
             return EncoderAttention(op.inputs, op.output, op.state.head_size, op.scale, window)
 
         converted = replace(self, ops=tuple(map(uncached, self.ops)))

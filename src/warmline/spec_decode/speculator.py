@@ -1,4 +1,4 @@
-"""Decides how many tokens to draft and to verify, so that speculative decoding is never a loss.
+"""Decides how many tokens to draft and to verify, by their expected gain.
 
 The cost model. A step has R rows, plus k draft tokens with acceptance probabilities p_1..p_k. The
 target's forward pass takes T(rows), and drafting has taken D. The step is expected to make

@@ -1,4 +1,8 @@
-"""The Triton kernels. Arrays are contiguous, and a KV cache block holds 16 positions."""
+"""The Triton kernels: norms, RoPE, FlashAttention, tiled GEMMs, LoRA's shrink and expand, sampling.
+
+Arrays are contiguous and row-major, and a KV cache block holds 16 positions. Each kernel's tile is
+its `constexpr` arguments, which kernels.py chooses when it launches it.
+"""
 
 import triton
 import triton.language as tl
