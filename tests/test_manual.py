@@ -219,7 +219,8 @@ def test_flags_in_the_text_exist():
     ],
 )
 def test_tables_are_complete(name, expected):
-    first_cells = " ".join(re.findall(r"^\|[^|]*", prose(PAGES[name]), re.MULTILINE))
+    cells = r"^\|[^|]*\|[^|]*" if name == "models.md" else r"^\|[^|]*"
+    first_cells = " ".join(re.findall(cells, prose(PAGES[name]), re.MULTILINE))
     assert [each for each in expected if not re.search(f"`{each}[` ]", first_cells)] == []
 
 
