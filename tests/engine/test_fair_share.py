@@ -44,6 +44,13 @@ def call(llm, params, prompts=1, adapter=None):
     return llm._loaded.requests([PROMPT] * prompts, params, adapter, RequestOptions())
 
 
+def test_a_user_with_many_calls_does_not_keep_another_out(llama):
+    with LLM(llama, max_num_seqs=4, num_scheduler_steps=1, threads=1) as llm:
+        many, (other,) = [call(llm, greedy(8)) for _ in range(24)], call(llm, greedy(2))
+        other.assign_to("ada")
+        assert finishing_order(llm, *many, [other]).index(24) <= 4
+
+
 @pytest.mark.parametrize(("prompts", "n"), [(1, 32), (32, 1), (4, 8)])
 def test_a_small_call_gets_the_next_free_slot(llama, prompts, n):
     with LLM(llama, max_num_seqs=4, num_scheduler_steps=1, threads=1) as llm:

@@ -43,7 +43,8 @@ def positional(name, items):
 def test_nothing_has_left_the_interface(listing):
     today = entries(TODAY)  # which test_public_surface.py holds to the code
     for name, items in entries(listing).items():
-        assert set(items) <= set(today[name]), name
+        # An argument may have become optional.
+        assert set(items) <= {*today[name], *(item.strip("[]") for item in today[name])}, name
         assert positional(name, today[name])[: len(positional(name, items))] == positional(
             name, items
         ), name

@@ -14,6 +14,7 @@ from tuning import save_adapter
 from warmline.errors import EngineError
 from warmline.runtime.options import Options
 from warmline.server.guard import Access
+from warmline.server.users import OPERATOR
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"> <b>bold</b> stays text."
 ENDLESS = "on and " * 3000
@@ -222,7 +223,7 @@ def test_a_key_an_adapter_and_reasoning(page, llama, state, tmp_path):
     adapter = save_adapter(llama, tmp_path / "pirate")
     template = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}|{% endfor %}<think>"
     options = {"lora_modules": {"pirate": adapter}, "chat_template": template, "state_dir": state}
-    with serving(llama, Access("se-cret"), **options) as server:
+    with serving(llama, Access({"se-cret": OPERATOR}), **options) as server:
         server.http.headers["authorization"] = "Bearer se-cret"
         page.goto(server.url)
         page.get_by_label("API key").fill("se\N{EN DASH}cret")

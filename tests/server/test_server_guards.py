@@ -15,6 +15,7 @@ from checks import SMOLLM, assert_idle, wait_until
 from serving import serving, serving_process
 from warmline.server import guard, wire
 from warmline.server.guard import MAX_BODY_BYTES, Access
+from warmline.server.users import OPERATOR
 
 CHAT = "/v1/chat/completions"
 ASKED = [{"role": "user", "content": "Hi"}]
@@ -167,7 +168,9 @@ def test_a_foreign_page_is_kept_out(server):
 
 
 def test_an_api_key_and_an_allowed_origin(llama):
-    with serving(llama, Access("secret", allowed_origins=("https://ui.example",))) as server:
+    with serving(
+        llama, Access({"secret": OPERATOR}, allowed_origins=("https://ui.example",))
+    ) as server:
         assert server.openai.models.list().data
         assert server.anthropic.messages.count_tokens(model="base", messages=ASKED).input_tokens
         for path in ("/v1/models", "/v1/sessions", "/metrics", "/tokenizer_info"):
@@ -244,4 +247,6 @@ def test_sigterm_lets_requests_finish_or_gives_an_error_to_retry_on(
             process.send_signal(signal.SIGTERM)
             *_, last, done = filter(None, lines)
         assert (ending in last, done) == (True, "data: [DONE]")
-        assert (process.wait(30), process.stderr.read()) == (0, "")
+        assert process.wait(30) == 0
+        (line,) = process.stderr
+        assert f"status={200 if drain_seconds else 503} " in line

@@ -14,24 +14,30 @@ import openai
 from checks import wait_until
 from warmline.chat.conversation import Chat
 from warmline.chat.turn import Turn
-from warmline.runtime.loaded_model import LoadedModel
 from warmline.runtime.options import Options
 from warmline.server.app import DrainingServer, make_app
+from warmline.server.catalog import ServedModel
 from warmline.server.guard import Access
-from warmline.server.served import Served
+from warmline.server.service import Service, ServiceConfig
 
 MODEL = "base"
 
 
 @contextmanager
 def serving(model, access=None, lora_dir=None, **options):
+    options = Options(**options)
+    config = ServiceConfig([ServedModel(model, [MODEL], options)], options, lora_dir)
+    with serving_config(config, access) as server:
+        yield server
+
+
+@contextmanager
+def serving_config(config, access=None):
     access = access or Access()
-    with (
-        closing(LoadedModel(model, Options(**options))) as loaded,
-        socket.create_server(("127.0.0.1", 0)) as listener,
-    ):
+    with closing(Service(config)) as service, socket.create_server(("127.0.0.1", 0)) as listener:
+        loaded = service.start()
         server = DrainingServer(
-            make_app(Served(loaded, [MODEL], lora_dir)), access, 1, loaded.engine.fail_all
+            make_app(service), access, 1, service.pool.fail_all, service.metrics.record_status
         )
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],))
@@ -39,7 +45,7 @@ def serving(model, access=None, lora_dir=None, **options):
         wait_until(lambda: server.started)
         # Strict, so that each reply is checked against the SDK's own types.
         client = {
-            "api_key": access.api_key or "-",
+            "api_key": next(iter(access.users), "-"),
             "max_retries": 0,
             "_strict_response_validation": True,
         }
@@ -47,6 +53,7 @@ def serving(model, access=None, lora_dir=None, **options):
             with httpx.Client(base_url=url, timeout=60) as http:
                 yield SimpleNamespace(
                     _loaded=loaded,
+                    service=service,
                     listener=listener,
                     url=url,
                     http=http,

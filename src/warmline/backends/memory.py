@@ -21,6 +21,14 @@ class MemoryConfig:
 
 
 @dataclass(frozen=True)
+class MemoryBudget:
+    """What a server's models may take together."""
+
+    size: int
+    is_shared: bool  # so one model's long context must leave room for others
+
+
+@dataclass(frozen=True)
 class MemoryPlan:
     """In bytes. KV cache blocks become resident only as they are first used."""
 
@@ -80,7 +88,11 @@ def sum_over_ranks(plans: Sequence[MemoryPlan]) -> MemoryPlan:
 
 
 def plan_kv_cache(
-    plan: MemoryPlan, context_length: int, specs: Sequence[WindowSpec], config: MemoryConfig
+    plan: MemoryPlan,
+    context_length: int,
+    specs: Sequence[WindowSpec],
+    config: MemoryConfig,
+    is_shared: bool = False,
 ) -> MemoryPlan:
     """Gives blocks to a plan that has none.
 
@@ -107,7 +119,8 @@ def plan_kv_cache(
             )
         return plan.with_blocks(CacheGroup.FULL, budget // block)
     # Room is planned for a context that the user asked for. The model's own is cut to what fits.
-    least = context if config.max_model_len else min(context, max(1, spare // block * 3 // 4))
+    affordable = budget // block if is_shared else spare // block * 3 // 4
+    least = context if config.max_model_len else min(context, max(1, affordable))
     return plan.with_blocks(CacheGroup.FULL, max(least, min(budget // block, most)))
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_128_digest
@@ -64,7 +65,7 @@ def _load_or_pack(
             fcntl.flock(lock, fcntl.LOCK_EX)
             if found := _map(file, digest, size):  # another process packed it meanwhile
                 return found
-            _delete_stale(file.parent)
+            delete_stale(file.parent)
             file.with_suffix(".source").write_text(source)
             memory = pack()
             _write(file, memory, digest)
@@ -78,15 +79,33 @@ def _load_or_pack(
     return memory, xxh3_128_digest(memory.data)
 
 
-def _delete_stale(folder: Path) -> None:
-    """Deletes what was packed from checkpoints that have since been changed or removed."""
-    for file in folder.glob("*.packed"):
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            source = json.loads(file.with_suffix(".source").read_bytes())
-            if stamp_of(map(Path, source["files"])) == source["stamp"]:
-                continue
+class PackedFile(NamedTuple):
+    path: Path
+    size: int
+    sources: tuple[Path, ...]  # the checkpoint's files
+    is_stale: bool  # they have since been changed or removed
+
+    def delete(self) -> None:
         for suffix in (".packed", ".source"):
-            file.with_suffix(suffix).unlink(missing_ok=True)
+            self.path.with_suffix(suffix).unlink(missing_ok=True)
+
+
+def packed_files(folder: Path) -> list[PackedFile]:
+    found = []
+    for file in folder.glob("*.packed"):
+        size, sources, is_stale = 0, tuple[Path, ...](), True
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            size, source = file.stat().st_size, json.loads(file.with_suffix(".source").read_bytes())
+            sources = tuple(map(Path, source["files"]))
+            is_stale = stamp_of(sources) != source["stamp"]
+        found.append(PackedFile(file, size, sources, is_stale))
+    return found
+
+
+def delete_stale(folder: Path) -> None:
+    for file in packed_files(folder):
+        if file.is_stale:
+            file.delete()
 
 
 def _map(file: Path, digest: bytes, size: int) -> tuple[Array, bytes] | None:

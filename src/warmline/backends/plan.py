@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from warmline.backends.blocks import BlockLayout
 from warmline.backends.memory import MemoryPlan
@@ -11,6 +11,9 @@ from warmline.engine.step import Backend
 from warmline.lora.patch import Patch
 from warmline.lora.reader import AdapterReader
 from warmline.program.ops import CacheGroup
+
+# The native backend's, by instruction set and size. Models that agree on both share one.
+ThreadPools = dict[tuple[str, int], Any]
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class LoadContext:
     folder: Path  # for packed weights
     adapter_reader: AdapterReader
     rank_info: RankInfo | None
+    thread_pools: ThreadPools
 
     @property
     def num_draft_blocks(self) -> tuple[int, ...]:

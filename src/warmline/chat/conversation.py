@@ -26,6 +26,7 @@ class Chat:
     continue_final_message: bool = False
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     truncate: bool = False  # drop the oldest turns when the context is full
+    context_length: int | None = None  # to truncate to, if it is below the model's
     cache_salt: str | None = None
     adapter: str | None = None
 

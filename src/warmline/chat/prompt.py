@@ -90,6 +90,7 @@ class PromptBuilder:
 
     def _fit(self, messages: Messages, max_tokens: int | None) -> Messages:
         context = self._loaded.model_config.context_length
+        context = min(context, self._chat.context_length or context)
         room = context // 4 if max_tokens is None else min(max_tokens, context // 2)
 
         def fits(shown: Messages) -> bool:

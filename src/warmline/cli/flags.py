@@ -22,6 +22,7 @@ Model = Annotated[
 Adapter = Annotated[str | None, typer.Option(help="A name from --lora-modules, to answer with.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 System = Annotated[str | None, typer.Option(help="A system message.")]
+StateDir = Annotated[str | None, typer.Option(help="As it was given when chatting or serving.")]
 Encoding = Annotated[str, typer.Option(help="Of the input file, such as cp1252 or utf-16.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on with an unfinished output file.")]
 
@@ -55,12 +56,13 @@ def with_options(command: Command) -> Command:
     def describe(option: Field[Any]) -> tuple[Any, str]:
         return _OPTION_TYPES.get(option.name, option.type), option.metadata["help"]
 
-    def build(given: dict[str, Any]) -> Options:
-        maps = {name: _read_pairs(name, given[name]) for name in _MAPS if name in given}
-        return Options.from_keywords(given | maps)
-
     flags = {option.name: describe(option) for option in fields(Options)}
-    return _with_flags(command, "options", flags, build)
+    return _with_flags(command, "options", flags, options_from_flags)
+
+
+def options_from_flags(given: Mapping[str, Any], base: Options | None = None) -> Options:
+    maps = {name: _read_pairs(name, given[name]) for name in _MAPS if name in given}
+    return Options.from_keywords({**(vars(base) if base else {}), **given, **maps})
 
 
 def with_sampling(command: Command) -> Command:

@@ -3,13 +3,16 @@
 import sys
 from importlib import import_module
 from io import TextIOWrapper
+from typing import Annotated
 
 import typer
 
 from warmline.cli.flags import repeat_map_flags
 from warmline.errors import EngineError, InputError
+from warmline.system.version import VERSION
 
-# Each command's module. Its function has the command's name; a group of commands is called `app`.
+# Each command's module. Its function has the command's name, or the one after a colon.
+# A group of commands is called `app`.
 COMMANDS = {
     "chat": "chat",
     "generate": "generate",
@@ -17,6 +20,10 @@ COMMANDS = {
     "embed": "embed",
     "serve": "serve",
     "pull": "pull",
+    "list": "stored:list_models",
+    "rm": "stored",
+    "prune": "stored",
+    "ps": "ps",
     "inspect": "inspect",
     "bench": "bench",
     "quality": "quality",
@@ -25,22 +32,40 @@ COMMANDS = {
 }
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"warmline {VERSION}")
+        raise typer.Exit
+
+
+def _common_flags(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
 def make_app(typed: str | None = None) -> typer.Typer:
     """If a command was typed, only that one is imported, so that it starts sooner."""
     app = typer.Typer(
         help="Run Hugging Face language models, fast, on the CPU.",
-        callback=lambda: None,  # or Typer would make a lone command the whole program
+        callback=_common_flags,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,  # its tables cut long flags short at 80 columns
     )
     for name in [typed] if typed in COMMANDS else COMMANDS:
-        module = import_module(f"warmline.cli.{COMMANDS[name]}")
+        file, _, function = COMMANDS[name].partition(":")
+        module = import_module(f"warmline.cli.{file}")
         if hasattr(module, "app"):
             app.add_typer(module.app, name=name)
         else:
-            app.command(name)(getattr(module, name.replace("-", "_")))
+            app.command(name)(getattr(module, function or name.replace("-", "_")))
     return app
 
 

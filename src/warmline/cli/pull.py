@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from warmline.errors import InputError
+from warmline.system.progress import download_bars
 from warmline.weights.sources.locate import locate
 from warmline.weights.sources.selection import select_anything
 
@@ -18,5 +19,6 @@ def pull(
     if not location.download:
         advice = "`ollama pull` updates it" if location.ollama else "there is nothing to download"
         raise InputError(f"{model} is on this machine, not on the hub: {advice}")
-    location.download.run()
+    with download_bars() as report:
+        location.download.run(report)
     print(location.pinned)

@@ -1,13 +1,12 @@
 """`warmline run-batch`."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from warmline.cli.flags import Model, Resume, with_options
-from warmline.runtime.loaded_model import LoadedModel
 from warmline.runtime.options import Options
 from warmline.tools.batch.rows import RowFile
 from warmline.tools.batch.runner import is_finished, open_journal, open_output, run
@@ -30,15 +29,18 @@ def run_batch(
     """Answer a file of requests in the format of OpenAI's Batch API."""
     # Slow to import, so kept from the other commands.
     from warmline.server.app import make_app
-    from warmline.server.served import Served
+    from warmline.server.service import Service, ServiceConfig
     from warmline.tools.batch.openai_batch import Requester, add_requests
 
     with open_journal(input_file, output_file, resume) as journal:
         add_requests(RowFile(input_file, is_json=True), model, journal)
         if resume and is_finished(journal, output_file):
             return
-        with closing(LoadedModel(model, options)) as loaded, open_output(output_file) as stream:
-            requester = Requester(make_app(Served(loaded, [model])), model, loaded.adapters.by_name)
+        with ExitStack() as stack:
+            service = stack.enter_context(closing(Service(ServiceConfig.of(model, options))))
+            service.start()
+            stream = stack.enter_context(open_output(output_file))
+            requester = Requester(make_app(service), model, options.lora_modules or ())
             run(
                 journal,
                 requester.answer,

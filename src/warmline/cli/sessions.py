@@ -9,18 +9,17 @@ from typing import Annotated
 
 import typer
 
-from warmline.cli.flags import AsJson
+from warmline.cli.flags import AsJson, StateDir
 from warmline.errors import InputError
 from warmline.runtime.config import disk_cache_config
 from warmline.runtime.options import Options
+from warmline.storage.database import DEFAULT_USER
 from warmline.storage.disk_cache import DiskCache
 from warmline.storage.sessions import Sessions
 from warmline.storage.transcripts import Transcripts
 from warmline.system.text_files import read_text
 
 app = typer.Typer(help="List, show, fork, rewind, delete, export and import stored sessions.")
-
-StateDir = Annotated[str | None, typer.Option(help="As it was given when chatting or serving.")]
 
 
 @contextmanager
@@ -31,12 +30,16 @@ def _sessions(context: typer.Context, state_dir: str | None) -> Iterator[Session
         closing(Transcripts(options.transcripts_file)) as stored,
         closing(DiskCache(disk_cache_config(options))) as disk,
     ):
-        yield Sessions(stored, disk)
+        yield Sessions(stored, disk).of(context.meta["user"])
 
 
 @app.callback(invoke_without_command=True)
-def sessions(context: typer.Context, state_dir: StateDir = None) -> None:
-    context.obj = state_dir
+def sessions(
+    context: typer.Context,
+    state_dir: StateDir = None,
+    user: Annotated[str, typer.Option(help="Whose, of a server's users.")] = DEFAULT_USER,
+) -> None:
+    context.obj, context.meta["user"] = state_dir, user
     if not context.invoked_subcommand:
         list_sessions(context)
 

@@ -18,6 +18,7 @@ from warmline.engine.sequence import Sequence
 from warmline.engine.step import Backend, Entry, Outcome, Step
 from warmline.errors import EngineError, InputError
 from warmline.lora.adapter import about_adapter
+from warmline.system.fair_lock import FairLock
 from warmline.system.job_thread import settle
 
 logger = logging.getLogger("warmline")
@@ -30,10 +31,13 @@ LOAD_SECONDS = 0.1  # the longest that reading blocks from disk holds up decodin
 class Engine:
     """Runs on a thread of its own. Other threads reach it through its public methods."""
 
-    def __init__(self, backend: Backend, scheduler: Scheduler, proposer: Proposer) -> None:
+    def __init__(
+        self, backend: Backend, scheduler: Scheduler, proposer: Proposer, cores: FairLock
+    ) -> None:
+        """Engines that are given the same `cores` take turns, a step each."""
         self.backend = backend
         self.scheduler = scheduler
-        self._proposer = proposer
+        self._proposer, self._cores = proposer, cores
         self._listeners: dict[Request, Listener] = {}
         self._choices: dict[Sequence, Choice] = {}  # the unfinished ones
         self._submissions = count()
@@ -105,14 +109,17 @@ class Engine:
             if not self.scheduler.running:
                 return has_failed
             self._load_prefixes()
-            schedule = self.scheduler.schedule(self._proposer.max_draft_tokens)
+            schedule = self.scheduler.schedule(
+                self._proposer.max_draft_tokens, self._cores.is_taken
+            )
             if not schedule.rows:  # loading has preempted them all
                 return True
             entries, step = self.scheduler.make_step(schedule, self._propose(schedule))
             at_risk = dict.fromkeys(self._choices[sequence].request for sequence in schedule.rows)
-            started = time.monotonic()
-            self.backend.submit(step)
-            outcomes = self.backend.result()
+            with self._cores:
+                started = time.monotonic()
+                self.backend.submit(step)
+                outcomes = self.backend.result()
             self._record_time(step, outcomes, time.monotonic() - started)
             self._commit(schedule, entries, outcomes, started)
             for request in at_risk:

@@ -155,6 +155,12 @@ class Request:
             for index in range(params.n)
         ]
 
+    def assign_to(self, user: str) -> None:
+        """Before it is submitted. It will share the cache only with that user's requests."""
+        for sequence in (choice.sequence for choice in self.choices):
+            sequence.user = user
+            sequence.root_hash = sha256(b"user" + sequence.root_hash + user.encode()).digest()
+
     @property
     def finished(self) -> bool:
         return all(choice.finish_reason for choice in self.choices)

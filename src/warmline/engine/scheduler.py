@@ -105,11 +105,12 @@ class Scheduler:
             self._waiting_with_slots.pop(sequence, None)
             self.running.append(sequence)
 
-    def schedule(self, max_draft_tokens: int) -> Schedule:
+    def schedule(self, max_draft_tokens: int, shares_cores: bool = False) -> Schedule:
         """Shares out the step's rows: to decoding first, then prefill, and the rest to drafts."""
         budget = self._config.max_num_batched_tokens
         rows = dict.fromkeys([s for s in self.running if s.is_decoding][:budget], 1)
-        if any(sequence.is_streamed for sequence in rows):
+        # Another model that is running waits for this step as a stream does.
+        if shares_cores or any(sequence.is_streamed for sequence in rows):
             paced = int(PREFILL_CHUNK_SECONDS / self._seconds_per_row)
             budget = min(budget, max(paced, len(rows) + MIN_PREFILL_ROWS))
         share_out = self._chunk_prefills if self._config.chunks_prefill else self._pack_whole
@@ -192,7 +193,8 @@ class Scheduler:
 
     def _newest_of_largest_submission(self) -> Sequence:
         shares = Counter(sequence.submission for sequence in self.running)
-        return max(reversed(self.running), key=lambda sequence: shares[sequence.submission])
+        users = Counter(sequence.user for sequence in self.running)
+        return max(reversed(self.running), key=lambda s: (users[s.user], shares[s.submission]))
 
     def _assign_lora_slots(self) -> None:
         """In order. Sequences whose adapters have slots may overtake one that can't get a slot.

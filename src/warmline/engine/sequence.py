@@ -23,6 +23,7 @@ class Sequence:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     is_streamed: bool = False  # someone is waiting on each token
     submission: int = 0  # numbers the call that it came in, for a fair share of the batch
+    user: str = ""  # users have equal shares, however many calls each makes
     owner: str | None = None  # the stored conversation whose deletion takes its blocks off disk
     adapter: Adapter | None = None
     prediction: tuple[int, ...] = ()  # the caller's predicted output, to draft from

@@ -1,8 +1,8 @@
 """The sequences that wait to run, in an order that shares the batch fairly among callers."""
 
 import heapq
-from collections import Counter, deque
-from collections.abc import Iterator
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
 from warmline.engine.sequence import Sequence
@@ -12,7 +12,7 @@ class WaitingQueue:
     """A queue for each submission, which is all the prompts and choices of one caller's call.
 
     The submission with the fewest running sequences goes next, and of equals the oldest. So a small
-    one gets the next free slot, and a large one is never left with none.
+    one gets the next free slot, and a large one is never left with none. Users take turns likewise.
     """
 
     def __init__(self) -> None:
@@ -45,6 +45,14 @@ class WaitingQueue:
         if not self._queues:
             return []
         shares = Counter(sequence.submission for sequence in running)
-        queues = (enumerate(self._queues[each], shares[each]) for each in sorted(self._queues))
-        merged = heapq.merge(*queues, key=lambda entry: entry[0])  # which keeps equals in order
-        return [sequence for _, sequence in islice(merged, count)]
+        by_user = defaultdict[str, list[Iterable[tuple[int, Sequence]]]](list)
+        for submission, queue in sorted(self._queues.items()):
+            by_user[queue[0].user].append(enumerate(queue, shares[submission]))
+        users = Counter(sequence.user for sequence in running)
+        lines = [enumerate(_merged(queues), users[user]) for user, queues in by_user.items()]
+        return list(islice(_merged(lines), count))
+
+
+def _merged(queues: Iterable[Iterable[tuple[int, Sequence]]]) -> Iterator[Sequence]:
+    """By the share that each one's caller would have before it. Equals keep their order."""
+    return (sequence for _, sequence in heapq.merge(*queues, key=lambda entry: entry[0]))

@@ -33,10 +33,13 @@ class AdapterRegistry:
 
     def load(self, name: str, source: str | Path) -> None:
         """Adds or replaces an adapter. On failure, one that already had the name stays."""
-        adapter = self._plan.adapter_loader.load(name, source)
+        self.add(self._plan.adapter_loader.load(name, source))
+
+    def add(self, adapter: Adapter) -> None:
+        name = adapter.name
         with self._changing:
             by_name, replaced = self.by_name | {name: adapter}, self.by_name.get(name)
-            self._plan.check_room_for(by_name.values())
+            self._plan.memory_with(by_name.values())
             self.by_name = by_name
         if replaced:
             self._engine.call(lambda: self._engine.scheduler.lora_slots.retire(replaced))

@@ -24,13 +24,12 @@ from warmline.inputs.tokenizer import MAX_CHARACTERS_PER_TOKEN
 from warmline.models.pooling import POOLING_ADVICE
 from warmline.outputs import RequestOutput
 from warmline.runtime.adapter_registry import AdapterRegistry
+from warmline.runtime.host import Host
 from warmline.runtime.loader import HiddenStates, ModelPlan
 from warmline.runtime.options import Options
 from warmline.runtime.prompt_lists import Names, Params, as_batch, for_each, token_ids
 from warmline.runtime.startup import load_backend, start_engine
 from warmline.sampling_params import SamplingParams
-from warmline.storage.disk_cache import DiskCache
-from warmline.storage.sessions import Sessions
 from warmline.storage.transcripts import Transcripts
 
 # Text, token ids, or vLLM's {"prompt": ...} or {"prompt_token_ids": ...}.
@@ -44,23 +43,24 @@ PIECE_CHARACTERS = 2**15
 class LoadedModel:
     def __init__(
         self,
-        model: str | Path,
+        model: str | Path | ModelPlan,
         options: Options,
         transcripts: Transcripts | None = None,
         keeps: HiddenStates | None = None,
+        host: Host | None = None,
     ) -> None:
-        self.plan = ModelPlan(model, options, keeps)
+        """With no `host` to borrow from, it has one of its own."""
+        self.plan = model if isinstance(model, ModelPlan) else ModelPlan(model, options, keeps)
         self.tokenizer, self.template = self.plan.tokenizer, self.plan.template
         self.model_config = self.plan.model_config
         with ExitStack() as loading:
-            backend = loading.enter_context(closing(load_backend(self.plan)))
-            transcripts = transcripts or Transcripts(options.transcripts_file)
-            loading.callback(transcripts.close)
-            disk = loading.enter_context(closing(DiskCache(self.plan.config.disk_cache)))
-            engine = start_engine(self.plan, backend, disk)
+            host = host or loading.enter_context(closing(Host(options, transcripts)))
+            backend = loading.enter_context(closing(load_backend(self.plan, host)))
+            loading.callback(host.disk.flush)  # whose writes read the backend's memory
+            engine = start_engine(self.plan, backend, host)
             loading.callback(engine.close)
             parts = loading.pop_all()
-        self.sessions = Sessions(transcripts, disk)
+        self.sessions = host.sessions
         # Also at exit, when a thread still inside a kernel would crash the interpreter.
         self._close_parts = weakref.finalize(self, parts.close)
         registry = AdapterRegistry(self.plan, engine)

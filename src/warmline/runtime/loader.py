@@ -5,7 +5,7 @@ from dataclasses import replace
 from heapq import nlargest
 from pathlib import Path
 
-from warmline.backends.memory import MemoryPlan, plan_kv_cache, sum_over_ranks
+from warmline.backends.memory import MemoryBudget, MemoryPlan, plan_kv_cache, sum_over_ranks
 from warmline.backends.native.plan import NativePlan
 from warmline.backends.plan import BackendConfig, BackendPlan
 from warmline.engine.kv_cache.spec import window_specs
@@ -48,11 +48,13 @@ class ModelPlan:
         options: Options,
         keeps: HiddenStates | None = None,
         memory: MemoryPlan | None = None,
+        budget: MemoryBudget | None = None,
     ) -> None:
         """A rank is given its driver's `memory`, so that all have the same number of blocks."""
         files = model if isinstance(model, ModelFiles) else _checked_download(model, options)
         self.files, self.name, self.options = files, files.name, options
         self.config = config = RuntimeConfig.resolve(options)
+        self.budget = budget
         self.source = files.model.open()
         outer = Config(self.source.config(), options.max_model_len)
         family, self.hf_config = read_family(outer)
@@ -109,7 +111,11 @@ class ModelPlan:
             draft_tokens = config.speculative.num_speculative_tokens or MAX_DRAFT_TOKENS
             self.draft_buffer_blocks = buffer_blocks(draft_tokens)
         self.memory = memory or plan_kv_cache(
-            self._needs(), self.program.context_length, self.window_specs, config.memory
+            self._needs(),
+            self.program.context_length,
+            self.window_specs,
+            config.memory,
+            is_shared=bool(budget and budget.is_shared),
         )
         self.model_config = self._model_config(outer)
         self._configs_by_ends = {self.model_config.eos_tokens: self.model_config}
@@ -169,11 +175,15 @@ class ModelPlan:
             * self.draft_buffer_blocks
             * sum(plan.draft_state_bytes for plan in plans)
         )
-        needs = replace(needs, free=plans[0].free_memory(), drafter=needs.drafter + draft_state)
+        free = self.budget.size if self.budget else plans[0].free_memory()
+        needs = replace(needs, free=free, drafter=needs.drafter + draft_state)
         return self._with_adapters(needs, self.adapters)
 
-    def check_room_for(self, adapters: Iterable[Adapter]) -> None:
-        self._with_adapters(self.memory, adapters).check()
+    def memory_with(self, adapters: Iterable[Adapter]) -> MemoryPlan:
+        """Refuses if it would not fit."""
+        memory = self._with_adapters(self.memory, adapters)
+        memory.check()
+        return memory
 
     def _with_adapters(self, memory: MemoryPlan, adapters: Iterable[Adapter]) -> MemoryPlan:
         every = [adapter for adapter in (*adapters, self.default_adapter) if adapter]

@@ -1,6 +1,7 @@
 """Reads the options whose values have a syntax of their own."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -12,6 +13,8 @@ from warmline.errors import InputError
 from warmline.sampling_params import SamplingParams
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) ?(?:([kmgt])(i?b|i)?|b)?", re.IGNORECASE | re.ASCII)
+_DURATION_PART = r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})(ns|us|µs|ms|s|m|h|d|$)"
+_UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "m": 60, "h": 3600, "d": 86400}
 _GENERATION_FIELDS = (
     *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens"),
     *("do_sample", "stop_strings", "eos_token_id"),
@@ -27,6 +30,18 @@ def parse_size(name: str, text: str) -> int:
     is_binary = "i" in unit.lower() if unit else prefix.isupper()
     power: int = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     return int(Fraction(number) * (1024 if is_binary else 1000) ** power)
+
+
+def parse_duration(name: str, given: object) -> float:
+    """In seconds, from a number or Go's form, such as 1h30m. As in Ollama, below 0 is for ever."""
+    if isinstance(given, int | float) and not isinstance(given, bool):
+        return float(given) if 0 <= given < 2**32 else math.inf
+    text = given.strip() if isinstance(given, str) and len(given) < 100 else ""
+    if not re.fullmatch(f"-?(?:{_DURATION_PART})+", text):
+        raise InputError(f"{name} must be seconds, or a time such as 5m or 24h, not {given!r:.80}")
+    parts = re.findall(_DURATION_PART, text)
+    seconds = sum(float(number) * _UNIT_SECONDS.get(unit, 1) for number, unit in parts)
+    return parse_duration(name, -seconds if text.startswith("-") else seconds)
 
 
 def parse_generation_overrides(given: object) -> dict[str, Any]:

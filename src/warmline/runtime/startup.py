@@ -11,7 +11,7 @@ from warmline.backends.distributed import mp_executor
 from warmline.backends.distributed.backend import DistributedBackend
 from warmline.backends.distributed.rank import Handle
 from warmline.backends.memory import MemoryPlan
-from warmline.backends.plan import LoadContext, LocalBackend, RankInfo
+from warmline.backends.plan import LoadContext, LocalBackend, RankInfo, ThreadPools
 from warmline.engine.kv_cache.block_store import BlockStore
 from warmline.engine.kv_cache.manager import KVCacheManager, NoKVCache
 from warmline.engine.loop import Engine
@@ -21,6 +21,7 @@ from warmline.engine.step import Backend, Entry, Settings, Step
 from warmline.errors import require_extra
 from warmline.inputs.calibration_text import calibration_samples
 from warmline.program.ops import CacheGroup
+from warmline.runtime.host import Host
 from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
 from warmline.spec_decode.draft_state import DRAFT_STATE_BUFFERS, DraftStateBuffers
@@ -28,13 +29,13 @@ from warmline.spec_decode.drafter import Drafter
 from warmline.spec_decode.model_drafter import ModelDrafter
 from warmline.spec_decode.ngram import NgramDrafter
 from warmline.spec_decode.speculator import Speculator
-from warmline.storage.disk_cache import DiskCache
+from warmline.system.fair_lock import FairLock
 from warmline.system.machine import usable_cores
 
 logger = logging.getLogger("warmline")
 
 
-def load_backend(plan: ModelPlan) -> Backend:
+def load_backend(plan: ModelPlan, host: Host) -> Backend:
     config, context_length = plan.config.backend, plan.model_config.context_length
     plan.memory.check()
     # Warnings, since they must be seen by a program that has not set logging up.
@@ -47,20 +48,30 @@ def load_backend(plan: ModelPlan) -> Backend:
             context_length,
             plan.program.context_length,
         )
-    is_in_process = config.ranks == 1 and config.are_ranks_local
-    backend = _load_shard(plan, None) if is_in_process else _load_ranks(plan)
+    backend = (
+        _load_shard(plan, None, host.thread_pools) if _is_in_process(plan) else _load_ranks(plan)
+    )
     _warm_up(backend, min(4, config.max_num_batched_tokens, context_length), plan.pools)
     return backend
 
 
-def start_engine(plan: ModelPlan, backend: Backend, disk: DiskCache) -> Engine:
+def start_engine(plan: ModelPlan, backend: Backend, host: Host) -> Engine:
     config, num_blocks = plan.config, plan.memory.num_blocks
     speculator = _speculator(plan, backend)
-    stores = {group: BlockStore(group, num_blocks[group], disk, backend) for group in CacheGroup}
+    stores = {
+        group: BlockStore(group, num_blocks[group], host.disk, backend) for group in CacheGroup
+    }
     manager = NoKVCache if plan.program.needs_whole_sequences else KVCacheManager
     kv_cache = manager(stores, plan.window_specs, config.kv_cache)
     scheduler = Scheduler(kv_cache, LoRASlots(backend, config.lora_slots), config.scheduler)
-    return Engine(backend, scheduler, speculator)
+    # Ranks have threads of their own, and one that hangs must not stop other models.
+    return Engine(
+        backend, scheduler, speculator, host.cores if _is_in_process(plan) else FairLock()
+    )
+
+
+def _is_in_process(plan: ModelPlan) -> bool:
+    return plan.config.backend.ranks == 1 and plan.config.backend.are_ranks_local
 
 
 def _warm_up(backend: Backend, rows: int, pools: bool) -> None:
@@ -88,7 +99,7 @@ def _speculator(plan: ModelPlan, backend: Backend) -> Speculator:
     return Speculator(drafters, config.num_speculative_tokens)
 
 
-def _load_shard(plan: ModelPlan, rank_info: RankInfo | None) -> LocalBackend:
+def _load_shard(plan: ModelPlan, rank_info: RankInfo | None, pools: ThreadPools) -> LocalBackend:
     positions = min([1024, *(table.shape[0] for table in plan.program.position_tables)])
     vocabulary = plan.model_config.vocabulary
     context = LoadContext(
@@ -101,6 +112,7 @@ def _load_shard(plan: ModelPlan, rank_info: RankInfo | None) -> LocalBackend:
         folder=plan.config.packed_weights_folder,
         adapter_reader=plan.adapter_reader,
         rank_info=rank_info,
+        thread_pools=pools,
     )
     return plan.rank_plans[rank_info.rank if rank_info else 0].load(context)
 
@@ -110,7 +122,7 @@ def _load_rank(
 ) -> LocalBackend:
     """In the rank's own process."""
     logger.setLevel(logging.ERROR)  # the driver has given the same warnings
-    return _load_shard(ModelPlan(model, options, memory=memory), rank_info)
+    return _load_shard(ModelPlan(model, options, memory=memory), rank_info, {})
 
 
 def _load_ranks(plan: ModelPlan) -> DistributedBackend:

@@ -21,8 +21,10 @@ from warmline.server import adapters, embeddings, infill, information, scoring, 
 from warmline.server.anthropic import messages
 from warmline.server.failures import Failure
 from warmline.server.guard import Access, guarded
+from warmline.server.ollama import generation, models
 from warmline.server.openai import chat_completions, completions, responses
-from warmline.server.served import Served
+from warmline.server.request_log import logged
+from warmline.server.service import Service
 from warmline.server.wire import failure_response, refuse_odd_numbers
 
 PAGE = Path(__file__).with_name("page")
@@ -38,6 +40,8 @@ ROUTERS = [
         infill,
         embeddings,
         scoring,
+        generation,
+        models,
         sessions,
         adapters,
         information,
@@ -45,16 +49,17 @@ ROUTERS = [
 ]
 
 
-def make_app(served: Served) -> ASGIApp:
+def make_app(service: Service) -> ASGIApp:
     app = FastAPI(
         title="Warmline", docs_url=None, redoc_url=None, dependencies=[Depends(refuse_odd_numbers)]
     )
-    app.state.served = served
+    app.state.service = service
     for router in ROUTERS:
         app.include_router(router)
     app.mount("/page", StaticFiles(directory=PAGE))
     page = (PAGE / "index.html").read_bytes()
 
+    @app.head("/", include_in_schema=False)  # by which Ollama's command finds its server
     @app.get("/", include_in_schema=False)
     async def chat_page() -> Response:
         return HTMLResponse(page, headers={"content-security-policy": PAGE_POLICY})
@@ -62,7 +67,7 @@ def make_app(served: Served) -> ASGIApp:
     async def on_error(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException) and error.status_code in (404, 405):
             error = _no_route(error.status_code, request.method, request.scope["path"])
-        return failure_response(error, request.scope["path"])
+        return failure_response(error, request.scope)
 
     expected = (
         Failure,
@@ -98,11 +103,12 @@ class DrainingServer(uvicorn.Server):
         access: Access,
         drain_seconds: int,
         fail_all: Callable[[Exception], None],
+        on_status: Callable[[int], None] = lambda _: None,
     ) -> None:
         """`fail_all` ends the requests that are left when the time to drain is up."""
         self._fail_all, self._drain_seconds = fail_all, drain_seconds
         config = uvicorn.Config(
-            guarded(app, access, self._disconnect),
+            logged(guarded(app, access, self._disconnect), on_status),
             log_level="warning",
             lifespan="off",
             ws="none",

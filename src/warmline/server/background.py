@@ -51,6 +51,7 @@ class BackgroundResponses:
         events: AsyncGenerator[Json, None],
         failed: Callable[[Failure], Json],
         is_streamed: bool,
+        on_end: Callable[[], None],
     ) -> None:
         """`events` stores the finished response. `failed` gives the last event if it does not."""
         log = _EventLog()
@@ -63,6 +64,7 @@ class BackgroundResponses:
 
         def finish(_: object) -> None:
             heartbeat.cancel()
+            on_end()
             del self._tasks[pending.id]
             log.is_closed = True
             log.notify()
@@ -90,10 +92,9 @@ class BackgroundResponses:
             return response | {"status": "failed", "error": error}
         return response
 
-    def cancel(self, id: str) -> Json:
+    def cancel(self, transcript: Transcript) -> Json:
         """Gives the response, which is unchanged if it had already ended."""
-        transcript = self._transcripts.get(id, "response")
-        response = self.response_of(transcript)
+        id, response = transcript.id, self.response_of(transcript)
         if not response.get("background"):
             raise InputError(
                 "only a background response can be cancelled; to stop another, hang up"
@@ -103,7 +104,7 @@ class BackgroundResponses:
                 cancelled = response | {"status": "cancelled"}
                 self._transcripts.save(replace(transcript, response=cancelled))
             self.stop(id)
-        return self.response_of(self._transcripts.get(id, "response"))
+        return self.response_of(self._transcripts.of(transcript.user).get(id, "response"))
 
     def stop(self, id: str) -> None:
         """If this process runs it, without waiting for a heartbeat. Any thread may call this."""

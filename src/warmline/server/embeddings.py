@@ -78,12 +78,11 @@ async def embeddings(body: EmbeddingsBody, served: Server, http: Request) -> Res
 
 @router.post("/api/embed")
 async def ollama_embed(body: OllamaEmbedBody, served: Server, http: Request) -> Response:
-    started = time.monotonic_ns()
     job, fields = await run_job(http, served, body, lambda pooler: pooler.embed(body.input))
     fields = {
         "model": fields["model"],
-        "total_duration": time.monotonic_ns() - started,
-        "load_duration": 0,
+        "total_duration": int((time.monotonic() - served.record.started) * 1e9),
+        "load_duration": int((served.record.load_seconds or 0) * 1e9),
         "prompt_eval_count": fields["usage"]["prompt_tokens"],
     }
     return await list_response(fields, "embeddings", lambda: (v.tolist() for v in job.results()))

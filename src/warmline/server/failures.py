@@ -63,6 +63,8 @@ class Failure(Exception):
             self.status, "invalid_request_error" if self.status < 500 else "api_error"
         )
         error = {"type": kind, "message": self.message}
+        if path.startswith("/api/"):
+            return {"error": self.message}
         if path.startswith("/v1/messages"):
             return {"type": "error", "error": error}
         return {"error": error | {"param": self.param, "code": self.code}}

@@ -4,8 +4,9 @@ import asyncio
 import ipaddress
 import re
 import secrets
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 from starlette.datastructures import Headers, MutableHeaders
@@ -13,6 +14,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from warmline.server.failures import Failure
+from warmline.server.request_log import record_of
+from warmline.server.users import OPERATOR, User
 from warmline.server.wire import failure_response
 
 MAX_BODY_BYTES = 8 * 2**20
@@ -28,14 +31,16 @@ _OPEN_PATHS = re.compile(r"/|/health|/page/(vendor/)?[\w.]+")
 _UNQUEUED_PATHS = re.compile(
     r"/(de)?tokenize|/v1/(sessions.*|(un)?load_lora_adapter|responses/.*/cancel)", re.DOTALL
 )
+_NOBODY = User("")
 
 
 @dataclass(frozen=True)
 class Access:
-    api_key: str | None = None
+    users: Mapping[str, User] = field(default_factory=dict)  # by key; with none, no key is needed
     is_loopback: bool = True
     allowed_origins: tuple[str, ...] = ()
     max_requests: int = 256  # running and waiting together
+    metrics_key: str | None = None  # opens /metrics, and nothing else
 
 
 def is_loopback(host: str) -> bool:
@@ -49,41 +54,53 @@ def guarded(app: ASGIApp, access: Access, disconnect: Callable[[Scope], None]) -
     """`disconnect` drops a request's connection, which ASGI has no message for."""
     origins = access.allowed_origins
     return CORSMiddleware(
-        _Guard(app, access, disconnect), origins, allow_methods=["*"], allow_headers=["*"]
+        _Guard(app, access, disconnect),
+        origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=["x-request-id"],
     )
 
 
 class _Guard:
     def __init__(self, app: ASGIApp, access: Access, disconnect: Callable[[Scope], None]) -> None:
         self._app, self._access, self._disconnect = app, access, disconnect
-        self._requests = 0
+        self._requests = Counter[str]()  # by user
+        self._fair_share = access.max_requests // len({*access.users.values()} or {OPERATOR})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         is_queued = scope["method"] == "POST" and not _UNQUEUED_PATHS.fullmatch(scope["path"])
-        self._requests += is_queued
         try:
-            self._check(scope["path"], Headers(scope=scope))
-            if is_queued and self._requests > self._access.max_requests:
+            user = scope["user"] = self._identify(scope["path"], Headers(scope=scope))
+            record_of(scope).user = user.name or None
+            # However full others have made the queue, a user may have a fair share of it.
+            is_full = self._requests.total() >= self._access.max_requests
+            if is_queued and is_full and self._requests[user.name] >= max(1, self._fair_share):
                 raise Failure(429, "the queue is full; try again shortly", "queue_full")
-            if (body := await _read_body(scope, receive)) is not None:
-                await self._run_until_hang_up(scope, body, receive, send)
+            self._requests[user.name] += is_queued
+            try:
+                if (body := await _read_body(scope, receive)) is not None:
+                    await self._run_until_hang_up(scope, body, receive, send)
+            finally:
+                self._requests[user.name] -= is_queued
         except Failure as failure:
-            await failure_response(failure, scope["path"])(scope, receive, send)
-        finally:
-            self._requests -= is_queued
+            await failure_response(failure, scope)(scope, receive, send)
 
-    def _check(self, path: str, headers: Headers) -> None:
+    def _identify(self, path: str, headers: Headers) -> User:
         access, host = self._access, headers.get("host", "")
-        if access.api_key:
+        if access.users:
             bearer = re.sub("(?i)^bearer +", "", headers.get("authorization", ""))
-            if not _OPEN_PATHS.fullmatch(path) and not any(
-                secrets.compare_digest(key.encode("latin-1"), access.api_key.encode())
-                for key in (bearer, headers.get("x-api-key", ""))
-            ):
-                raise Failure(401, "the API key is missing or wrong", "invalid_api_key")
-            return
+            given = [key.encode("latin-1") for key in (bearer, headers.get("x-api-key", ""))]
+            is_scraping = access.metrics_key and path == "/metrics"
+            known = {**({str(access.metrics_key): _NOBODY} if is_scraping else {}), **access.users}
+            for key, user in known.items():
+                if any(secrets.compare_digest(each, key.encode()) for each in given):
+                    return user
+            if _OPEN_PATHS.fullmatch(path):
+                return _NOBODY
+            raise Failure(401, "the API key is missing or wrong", "invalid_api_key")
         # With no key, only these two keep out a web page that the user happens to have open.
         if access.is_loopback and not is_loopback(re.sub(r":\d+$", "", host)):
             raise Failure(
@@ -93,6 +110,7 @@ class _Guard:
         own = (None, f"http://{host}", f"https://{host}")
         if origin not in (*own, *access.allowed_origins) and "*" not in access.allowed_origins:
             raise Failure(403, f"the origin {origin!r:.80} is not among --allowed-origins")
+        return OPERATOR
 
     async def _run_until_hang_up(
         self, scope: Scope, body: bytes, receive: Receive, send: Send

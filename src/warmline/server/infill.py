@@ -50,7 +50,7 @@ async def infill(body: InfillBody, served: Server, request: Request) -> Response
 
 class _Infill:
     def __init__(self, served: Served, body: InfillBody) -> None:
-        self._served, self._body, self._model = served, body, served.pick(body.model)
+        self._served, self._body, self._model = served, body, served.model
         loaded = served.loaded
         fim = FimFormat(loaded.tokenizer, loaded.check_length)
         files = [SourceFile(file.filename, file.text) for file in body.input_extra]

@@ -1,12 +1,18 @@
 """Prometheus metrics under vLLM's names, so that its dashboards work."""
 
+import shutil
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
+from warmline.engine.scheduler import Scheduler
 from warmline.outputs import RequestOutput
-from warmline.runtime.loaded_model import LoadedModel
+from warmline.runtime.host import Host
+from warmline.runtime.options import Options
+from warmline.server.catalog import ServedModel
+from warmline.server.model_pool import ModelPool
 from warmline.server.preparation import PreparationPools
 
 _SECONDS = (0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
@@ -25,26 +31,27 @@ _HISTOGRAMS = {
     "request_time_per_output_token_seconds": "A request's mean time between tokens.",
     "e2e_request_latency_seconds": "From arrival to the last token.",
 }
+_GAUGES = {
+    "num_requests_running": "Sequences in the batch.",
+    "num_requests_waiting": "Sequences in the queue, and requests on their way to it.",
+    "kv_cache_usage_perc": "Blocks in use; 1 is all.",
+}
 
 
 class Metrics:
-    def __init__(self, loaded: LoadedModel, model: str, preparation: PreparationPools) -> None:
-        self._model, scheduler = model, loaded.engine.scheduler
+    """No label names a user, so whoever scrapes them learns nothing of one."""
+
+    def __init__(
+        self, host: Host, pool: ModelPool, preparation: PreparationPools, options: Options
+    ) -> None:
+        self._pool, self._preparation = pool, preparation
+        self._models: dict[str, ServedModel] = {}
         self._registry = registry = CollectorRegistry()
-        labels, pool = ["model_name"], scheduler.kv_cache.full.pool
-        gauges: dict[str, tuple[str, Callable[[], float]]] = {
-            "num_requests_running": ("Sequences in the batch.", lambda: len(scheduler.running)),
-            "num_requests_waiting": (
-                "Sequences in the queue, and requests on their way to it.",
-                lambda: len(scheduler.waiting) + preparation.pending,
-            ),
-            "kv_cache_usage_perc": (
-                "Blocks in use; 1 is all.",
-                lambda: 1 - pool.available / pool.size,
-            ),
+        labels = ["model_name"]
+        self._gauges = {
+            name: Gauge(f"vllm:{name}", help, labels, registry=registry)
+            for name, help in _GAUGES.items()
         }
-        for name, (help, read) in gauges.items():
-            Gauge(f"vllm:{name}", help, labels, registry=registry).labels(model).set_function(read)
         self._counters = {
             name: Counter(f"vllm:{name}", help, labels, registry=registry)
             for name, help in _COUNTERS.items()
@@ -53,38 +60,77 @@ class Metrics:
             name: Histogram(f"vllm:{name}", help, labels, registry=registry, buckets=_SECONDS)
             for name, help in _HISTOGRAMS.items()
         }
-        for metric in (*self._counters.values(), *self._histograms.values()):
-            metric.labels(model)  # so that it is listed before its first request
         self._successes = Counter(
             "vllm:request_success",
             "Finished replies.",
             [*labels, "finished_reason"],
             registry=registry,
         )
-        self._add_adapter_metrics(loaded)
-
-    def _add_adapter_metrics(self, loaded: LoadedModel) -> None:
-        """Only two series per adapter, since there may be thousands."""
-        registry, pool = self._registry, loaded.engine.scheduler.lora_slots
-        gauges: dict[str, tuple[str, Callable[[], float]]] = {
-            "registered": ("Adapters that can be named.", lambda: len(loaded.adapters.by_name)),
-            "resident": ("Adapters in memory.", lambda: pool.resident),
-            "paged_in": ("Times that one was read into memory.", lambda: pool.page_ins),
-        }
-        for name, (help, read) in gauges.items():
-            Gauge(f"warmline:adapters_{name}", help, registry=registry).set_function(read)
+        self._errors = Counter(
+            "warmline:request_errors", "Requests that failed.", ["status"], registry=registry
+        )
+        # Only two series per adapter, since there may be thousands.
         self._adapter_requests, self._adapter_tokens = (
             Counter(f"warmline:adapter_{name}", help, ["adapter"], registry=registry)
             for name, help in (("requests", "Finished requests."), ("tokens", "Generated tokens."))
         )
+        for name, (help, read) in self._server_gauges(host, options).items():
+            Gauge(f"warmline:{name}", help, registry=registry).set_function(read)
+        host.disk.size()  # so that the first scrape finds it measured
+
+    def _server_gauges(
+        self, host: Host, options: Options
+    ) -> dict[str, tuple[str, Callable[[], float]]]:
+        pool, transcripts = self._pool, options.transcripts_file
+
+        def schedulers() -> list[Scheduler]:
+            return [each.loaded.engine.scheduler for each in pool.loaded if each.loaded]
+
+        return {
+            "models_loaded": ("Models in memory.", lambda: len(pool.loaded)),
+            "model_loads": ("Times that one was loaded.", lambda: pool.loads),
+            "memory_planned_bytes": (
+                "What the loaded models may take of the budget.",
+                lambda: sum(each.size for each in pool.loaded),
+            ),
+            "adapters_registered": (
+                "Adapters that can be named.",
+                lambda: sum(len(model.adapter_names) for model in self._models.values()),
+            ),
+            "adapters_resident": (
+                "Adapters in memory.",
+                lambda: sum(each.lora_slots.resident for each in schedulers()),
+            ),
+            "adapters_paged_in": (
+                "Times that one was read into memory.",
+                lambda: sum(each.lora_slots.page_ins for each in schedulers()),
+            ),
+            "disk_cache_bytes": ("KV cache blocks on disk.", host.disk.size),
+            "disk_cache_failures": ("Writes to it that failed.", lambda: host.disk.failures),
+            "transcripts_bytes": (
+                "Sessions and stored responses.",
+                lambda: transcripts.stat().st_size if transcripts.exists() else 0,
+            ),
+            "disk_free_bytes": ("Left where they are stored.", lambda: _free_space(transcripts)),
+        }
+
+    def add_model(self, model: ServedModel) -> None:
+        """So that its series are listed before they first change."""
+        self._models[model.name] = model
+        for metric in (*self._counters.values(), *self._histograms.values()):
+            metric.labels(model.name)
+
+    def record_status(self, status: int) -> None:
+        if status >= 400:
+            self._errors.labels(status).inc()
 
     def forget_adapter(self, name: str) -> None:
         self._adapter_requests.remove(name)
         self._adapter_tokens.remove(name)
 
-    def record(self, output: RequestOutput, tokens_before: int) -> None:
+    def record(self, model: str, output: RequestOutput, tokens_before: int) -> None:
         """`tokens_before` were in the request's earlier outputs."""
-        model, tokens = self._model, sum(len(reply.token_ids) for reply in output.outputs)
+        tokens = sum(len(reply.token_ids) for reply in output.outputs)
         if output.adapter:
             self._adapter_tokens.labels(output.adapter).inc(tokens)
             self._adapter_requests.labels(output.adapter).inc(output.finished)
@@ -113,9 +159,24 @@ class Metrics:
             if reply.finish_reason:
                 self._successes.labels(model, reply.finish_reason).inc()
 
-    def record_unread(self, tokens: int) -> None:
+    def record_unread(self, model: str, tokens: int) -> None:
         """Generated for a client that hung up, or never read them."""
-        self._counters["generation_tokens"].labels(self._model).inc(max(0, tokens))
+        self._counters["generation_tokens"].labels(model).inc(max(0, tokens))
 
     def text(self) -> bytes:
+        for name, model in self._models.items():
+            running, waiting, usage = 0, self._preparation.pending[name], 0.0
+            if model.loaded:
+                scheduler = model.loaded.engine.scheduler
+                running, waiting = len(scheduler.running), waiting + len(scheduler.waiting)
+                blocks = scheduler.kv_cache.full.pool
+                usage = 1 - blocks.available / blocks.size if blocks.size else 0
+            elif resident := self._pool.residents.get(model):
+                waiting += resident.leases
+            for gauge, value in zip(self._gauges.values(), (running, waiting, usage), strict=True):
+                gauge.labels(name).set(value)
         return generate_latest(self._registry)
+
+
+def _free_space(file: Path) -> int:
+    return shutil.disk_usage(next(folder for folder in file.parents if folder.exists())).free

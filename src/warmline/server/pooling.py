@@ -52,7 +52,7 @@ async def run_job(
     http: Request, served: Served, body: Pooled, make: Callable[[Pooler], PoolingJob[T, U]]
 ) -> tuple[PoolingJob[T, U], Json]:
     """The finished job, and the fields that every reply has."""
-    model, usage = served.pick(body.model), Usage()
+    model, usage = served.model, Usage()
     pooler = Pooler(served.loaded, body.params(), model.adapter)
     job = await prepare(http, lambda: make(pooler))
     async with aclosing(served.run(job.requests, usage)) as outputs:

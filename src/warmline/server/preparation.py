@@ -1,7 +1,7 @@
 """Threads on which requests' prompts and grammars are made, so that quick ones pass slow ones."""
 
 import asyncio
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,16 +23,16 @@ class PreparationPools:
     """
 
     def __init__(self) -> None:
-        self.pending = 0
+        self.pending = Counter[str]()  # by model
         self._pools: defaultdict[tuple[int, bool], ThreadPoolExecutor] = defaultdict(
             lambda: ThreadPoolExecutor(2, "warmline-prepare")
         )
 
-    async def run(self, make: Callable[[], T], body: Json, body_bytes: int) -> T:
+    async def run(self, make: Callable[[], T], body: Json, body_bytes: int, model: str) -> T:
         size_class = -(-(body_bytes // SMALL_BODY_BYTES).bit_length() // SIZE_CLASS_BITS)
         pool = self._pools[size_class, any(body.get(name) for name in _GRAMMAR_FIELDS)]
-        self.pending += 1
+        self.pending[model] += 1
         try:
             return await asyncio.get_running_loop().run_in_executor(pool, make)
         finally:
-            self.pending -= 1
+            self.pending[model] -= 1

@@ -10,9 +10,9 @@ import itertools
 import json
 import logging
 import os
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -21,25 +21,31 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from starlette.types import Message, Receive, Scope, Send
 
 from warmline.backends.distributed.ray_executor import connect, fit_threads
-from warmline.errors import EngineError, InputError
-from warmline.runtime.loaded_model import LoadedModel
+from warmline.errors import EngineError, InputError, NotFoundError
+from warmline.runtime.config import disk_cache_config
+from warmline.runtime.host import forget_blocks
 from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
+from warmline.server import adapters
 from warmline.server.affinity import conversation_of
 from warmline.server.app import make_app
 from warmline.server.failures import Failure
-from warmline.server.served import Served
-from warmline.server.wire import event, failure_response
+from warmline.server.request_log import record_of
+from warmline.server.service import Service, ServiceConfig
+from warmline.server.users import user_of
+from warmline.server.wire import Json, event, failure_response, late_failure
 from warmline.storage.database import Database
+from warmline.storage.disk_cache import DiskCache
 from warmline.storage.transcripts import Transcripts
 
 logger = logging.getLogger("warmline")
 
 CONVERSATIONS = 1024  # per replica, that the router remembers sending there
-_SCOPE_FIELDS = ("type", "method", "path", "raw_path", "query_string", "headers", "scheme")
+_SCOPE_FIELDS = ("type", "method", "path", "raw_path", "query_string", "headers", "scheme", "user")
+FORGET_SECONDS = 30  # for the other hosts to remove a deleted conversation's blocks
 
-# Loaded and unloaded while serving: by name, a path or None, and the change's number.
-Changes = dict[str, tuple[str | None, int]]
+# Loaded and unloaded while serving: by name, the route's fields or None, and the change's number.
+Changes = dict[str, tuple[Json | None, int]]
 
 
 class _RoutersDatabase(Database):
@@ -55,17 +61,42 @@ class _RoutersDatabase(Database):
         return rows, changed
 
 
+class ClusterDiskCache(DiskCache):
+    """A conversation may have been answered on any host, so its blocks are removed from all."""
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(disk_cache_config(options))
+        self._options = options
+
+    def forget(self, *owners: str) -> None:
+        super().forget(*owners)
+        here, task = ray.get_runtime_context().get_node_id(), ray.remote(forget_blocks)
+        others = [
+            node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeID"] != here
+        ]
+        places = [NodeAffinitySchedulingStrategy(node, soft=False) for node in others]
+        calls = [
+            task.options(num_cpus=0, scheduling_strategy=place).remote(self._options, owners)
+            for place in places
+        ]
+        for call in calls:
+            try:
+                ray.get(call, timeout=FORGET_SECONDS)
+            except ray.exceptions.RayError as error:
+                logger.warning("a host keeps a deleted session's blocks until evicted: %s", error)
+
+
 class _Replica:
-    def __init__(
-        self, model: str, options: Options, names: Sequence[str], lora_dir: Path | None, keeper: Any
-    ) -> None:
-        self._loaded = LoadedModel(model, options, Transcripts(_RoutersDatabase(keeper)))
-        self._app, self._lora_dir = make_app(Served(self._loaded, names, lora_dir)), lora_dir
+    def __init__(self, config: ServiceConfig, keeper: Any) -> None:
+        transcripts = Transcripts(_RoutersDatabase(keeper))
+        self._service = Service(config, transcripts, ClusterDiskCache(config.options))
+        self._service.start()
+        self._app = make_app(self._service)
         self._changes: Changes = {}
         self._changing = asyncio.Lock()
 
     def check_health(self) -> None:
-        if not self._loaded.engine.is_running:
+        if not self._service.is_healthy:
             raise EngineError("the engine has stopped")
 
     @serve.multiplexed(max_num_models_per_replica=CONVERSATIONS)  # type: ignore[untyped-decorator]
@@ -79,9 +110,10 @@ class _Replica:
             await self._claim(conversation)
         async with self._changing:
             if changes != self._changes:
-                await asyncio.to_thread(self._follow, changes)
+                await self._follow(changes)
         received, sent = asyncio.Queue[Message](), asyncio.Queue[Message | None]()
         received.put_nowait({"type": "http.request", "body": body})
+        record = record_of(scope)
         route = asyncio.ensure_future(self._app(scope, received.get, sent.put))
         route.add_done_callback(lambda _: sent.put_nowait(None))
         try:
@@ -92,33 +124,34 @@ class _Replica:
                         f"{ray.util.get_node_ip_address()}/{os.getpid()}".encode(),
                     )
                     message["headers"] = [*message["headers"], own]
+                elif not message.get("more_body"):
+                    message["record"] = record  # for the router's log
                 yield message
         finally:
             route.cancel()
 
-    def _follow(self, changes: Changes) -> None:
-        adapters = self._loaded.adapters
-        for name, (path, number) in changes.items():
+    async def _follow(self, changes: Changes) -> None:
+        for name, (fields, number) in changes.items():
             if number <= self._changes.get(name, (None, 0))[1]:  # requests may arrive out of order
                 continue
-            self._changes[name] = (path, number)
+            self._changes[name] = (fields, number)
             try:
-                if self._lora_dir and path is not None:
-                    adapters.load(name, self._lora_dir / path)
-                elif name in adapters.by_name:
-                    adapters.unload(name)
-            except InputError as error:
+                if fields:
+                    await adapters.load(self._service, adapters.Load(**fields))
+                else:
+                    with suppress(NotFoundError):
+                        await adapters.unload(self._service, name)
+            except (InputError, Failure) as error:
                 logger.warning("this replica lacks an adapter: %s", error)
 
 
 class Router:
     """An ASGI app, for behind the guard, which has read the body."""
 
-    def __init__(
-        self, model: str, options: Options, names: Sequence[str], lora_dir: Path | None, count: int
-    ) -> None:
-        # A mistake is reported here, by name, and every replica gets this commit.
-        pinned, theirs = ModelPlan(model, options).portable()
+    def __init__(self, config: ServiceConfig, count: int) -> None:
+        # A mistake is reported here, by name, and every replica gets these commits.
+        pinned = [ModelPlan(model.source, model.options).portable() for model in config.models]
+        options = config.models[0].options if config.models else config.options
         connect()
         # Ranks on Ray reserve their own.
         ranks = options.tensor_parallel_size * (options.distributed_executor_backend == "mp")
@@ -145,16 +178,23 @@ class Router:
             ray_actor_options=resources,
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
         )
-        theirs = replace(theirs, threads=threads or options.threads)
-        serve.start(proxy_location="Disabled")
-        app = deployment.bind(
-            str(pinned), theirs, names, lora_dir and lora_dir.resolve(), self._keeper
+        models = [
+            replace(model, source=str(source), options=replace(own, threads=threads or own.threads))
+            for model, (source, own) in zip(config.models, pinned, strict=True)
+        ]
+        common = replace(
+            config.options,
+            threads=threads or options.threads,
+            state_dir=options.state_dir and options.cache_dir.resolve(),
         )
+        serve.start(proxy_location="Disabled")
+        app = deployment.bind(replace(config, models=models, options=common), self._keeper)
         self._replicas = serve.run(app, name="warmline", route_prefix=None)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         body, path = (await receive())["body"], scope["path"]
-        conversation = await asyncio.to_thread(conversation_of, path, body, self._transcripts)
+        transcripts, record = self._transcripts.of(user_of(scope).name), record_of(scope)
+        conversation = await asyncio.to_thread(conversation_of, path, body, transcripts)
         handle = self._replicas.options(stream=True, multiplexed_model_id=conversation)
         answer = handle.answer.remote(
             {name: scope[name] for name in _SCOPE_FIELDS}, body, self._changes
@@ -165,6 +205,8 @@ class Router:
             async for message in answer:
                 if message.get("status") == 200 and path.endswith("load_lora_adapter"):
                     self._record(json.loads(body), is_unloaded=path.endswith("unload_lora_adapter"))
+                if theirs := message.pop("record", None):
+                    vars(record).update(vars(theirs), started=record.started, user=record.user)
                 has_begun = True
                 await send(message)
         except (ray.exceptions.RayError, asyncio.CancelledError) as error:
@@ -175,8 +217,10 @@ class Router:
                     raise
                 failure = Failure.of(self._ending[0])
             if not has_begun:
-                return await failure_response(failure, path)(scope, receive, send)
-            await send({"type": "http.response.body", "body": event(failure.body(path)).encode()})
+                return await failure_response(failure, scope)(scope, receive, send)
+            last = late_failure(failure, scope).body(path)
+            text = f"{json.dumps(last)}\n" if path.startswith("/api/") else event(last)
+            await send({"type": "http.response.body", "body": text.encode()})
         finally:
             self._underway -= {task}
 
@@ -189,6 +233,6 @@ class Router:
         serve.delete("warmline")
         self._transcripts.close()
 
-    def _record(self, fields: dict[str, str], is_unloaded: bool) -> None:
-        change = (None if is_unloaded else fields["lora_path"], next(self._numbers))
+    def _record(self, fields: Json, is_unloaded: bool) -> None:
+        change = (None if is_unloaded else fields, next(self._numbers))
         self._changes = self._changes | {fields["lora_name"]: change}

@@ -1,27 +1,29 @@
-"""What the routes share: the model under its served names, and the running of requests."""
+"""What a route is given: its caller, and a lease on the model that the request names."""
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable
+from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Annotated, NamedTuple
+from functools import partial
+from typing import Annotated
 
 import fastapi
 
 from warmline.chat.reply import Delta
 from warmline.chat.turn import Turn
 from warmline.engine.request import Request
-from warmline.errors import InputError
 from warmline.outputs import CompletionOutput, RequestOutput
 from warmline.runtime.loaded_model import LoadedModel
-from warmline.server.background import BackgroundResponses
-from warmline.server.failures import Failure
-from warmline.server.metrics import Metrics
-from warmline.server.preparation import PreparationPools
-from warmline.server.wire import T, off_loop
+from warmline.runtime.option_values import parse_duration
+from warmline.server.catalog import Choice
+from warmline.server.model_pool import Resident
+from warmline.server.request_log import record_of
+from warmline.server.service import Service
+from warmline.server.users import user_of
+from warmline.server.wire import Json, T, off_loop
+from warmline.storage.database import DEFAULT_USER
 
 MAX_SEQUENCES = 256  # in one HTTP request: prompts times n
 MAX_LOGPROBS = 20
@@ -46,48 +48,64 @@ class Usage:
         self.generated[output.request_id] += sum(len(reply.token_ids) for reply in output.outputs)
 
 
-class Model(NamedTuple):
-    name: str
-    adapter: str | None
+class Caller:
+    """One HTTP request's view of the server. Its `sessions` are its user's alone."""
+
+    def __init__(self, request: fastapi.Request, leases: ExitStack) -> None:
+        self.service: Service = request.app.state.service
+        self.user, self.record = user_of(request.scope), record_of(request.scope)
+        self.sessions = self.service.host.sessions.of(self.user.name)
+        self._leases = leases
+
+    async def lease(self, name: str | None, keep_alive: object = None) -> "Served":
+        """Waits for the model, which then stays loaded until the reply has been sent."""
+        seconds = None if keep_alive is None else parse_duration("keep_alive", keep_alive)
+        choice, pool = await self.service.catalog.find(name), self.service.pool
+        self.record.model, self.record.adapter, asked = (
+            choice.base.name,
+            choice.adapter,
+            time.monotonic(),
+        )
+        self.service.metrics.add_model(choice.base)
+        resident, loaded = await pool.acquire(choice.base)
+        self._leases.callback(pool.release, resident)
+        self.record.load_seconds = time.monotonic() - asked
+        if seconds is not None and self.user.is_admin:
+            resident.keep_alive = seconds
+        return Served(self, choice, resident, loaded)
 
 
 class Served:
     def __init__(
-        self, loaded: LoadedModel, names: Sequence[str], lora_dir: Path | None = None
+        self, caller: Caller, model: Choice, resident: Resident, loaded: LoadedModel
     ) -> None:
-        self.loaded, self.names = loaded, list(names)
-        self.lora_dir = lora_dir.resolve() if lora_dir else None
-        self.background = BackgroundResponses(loaded.sessions)
-        self.preparation = PreparationPools()
-        self.started = int(time.time())
-        self.metrics = Metrics(loaded, self.names[0], self.preparation)
-        for name in loaded.adapters.by_name:
-            self.check_adapter_name(name)
+        self.model, self.resident, self.loaded = model, resident, loaded
+        self.sessions, self.record = caller.sessions, caller.record
+        self.background = caller.service.background
+        self._user, self._service = caller.user.name, caller.service
 
-    def check_adapter_name(self, name: str) -> None:
-        if name in self.names:
-            raise InputError(f"{name!r} is the base model's name, so an adapter can't have it")
-
-    def pick(self, asked: str | None) -> Model:
-        if not asked or asked in self.names:
-            return Model(asked or self.names[0], None)
-        if asked not in self.loaded.adapters.by_name:
-            raise Failure(
-                404,
-                f"the model {asked!r:.200} does not exist; this server has {self.names[0]!r}",
-                "model_not_found",
-                "model",
-            )
-        return Model(asked, asked)
+    def hold(self) -> Callable[[], None]:
+        """Keeps the model loaded after the reply, until the result is called."""
+        self._service.pool.hold(self.resident)
+        return partial(self._service.pool.release, self.resident)
 
     async def run(
         self, requests: list[Request], usage: Usage
     ) -> AsyncGenerator[RequestOutput, None]:
+        """Every route's requests pass here, so none can hit another user's cache."""
+        metrics, model, record = self._service.metrics, self.model.base.name, self.record
+        if self._user != DEFAULT_USER:
+            for request in requests:
+                request.assign_to(self._user)
         try:
             async with aclosing(self.loaded.run_async(requests)) as outputs:
                 async for output in outputs:
-                    self.metrics.record(output, usage.generated[output.request_id])
+                    metrics.record(model, output, usage.generated[output.request_id])
                     usage.add(output)
+                    if record.first_token_seconds is None and output.metrics.first_token_time:
+                        record.first_token_seconds = (
+                            output.metrics.first_token_time - record.started
+                        )
                     yield output
         finally:
             generated = sum(
@@ -95,7 +113,9 @@ class Served:
                 for request in requests
                 for choice in request.choices
             )
-            self.metrics.record_unread(generated - usage.completion_tokens)
+            metrics.record_unread(model, generated - usage.completion_tokens)
+            record.prompt_tokens = sum(len(request.prompt_tokens) for request in requests)
+            record.cached_tokens, record.output_tokens = usage.cached_tokens, generated
 
     async def converse(
         self, turn: Turn, usage: Usage, saves: bool = True
@@ -113,15 +133,45 @@ class Served:
                     yield piece
 
 
-async def _served(request: fastapi.Request) -> Served:
-    served: Served = request.app.state.served
-    return served
+async def _caller(request: fastapi.Request) -> AsyncGenerator[Caller, None]:
+    caller = Caller(request, leases := ExitStack())
+    fields = await _fields(request)
+    if caller.service.config.truncate:  # the route's body is validated from this same object
+        name, value = ("truncate", True) if _is_ollamas(request) else ("truncation", "auto")
+        if fields.get(name) is None:
+            fields[name] = value
+    with leases:
+        yield caller
+
+
+Calling = Annotated[Caller, fastapi.Depends(_caller)]
+
+
+async def _served(request: fastapi.Request, caller: Calling) -> Served:
+    fields = await _fields(request)
+    name, id = fields.get("model") or request.query_params.get("model"), fields.get("session_id")
+    if not name and isinstance(id, str) and request.scope["path"] == "/v1/chat/completions":
+        session = await asyncio.to_thread(caller.sessions.transcripts.get, id)
+        is_served = session.model and caller.service.catalog.get(session.model)
+        name = session.adapter or (session.model if is_served else None)
+    # A name of another type is refused with the rest of the body.
+    return await caller.lease(name if isinstance(name, str) else None, fields.get("keep_alive"))
 
 
 Server = Annotated[Served, fastapi.Depends(_served)]
 
 
+async def _fields(request: fastapi.Request) -> Json:
+    has_body = request.method == "POST" and await request.body()
+    return fields if has_body and isinstance(fields := await request.json(), dict) else {}
+
+
+def _is_ollamas(request: fastapi.Request) -> bool:
+    return str(request.scope["path"]).startswith("/api/")
+
+
 async def prepare(request: fastapi.Request, make: Callable[[], T]) -> T:
     """Runs `make`, which renders, tokenizes or compiles what the request sent, in a thread."""
-    pools = (await _served(request)).preparation
-    return await pools.run(make, await request.json(), len(await request.body()))
+    service: Service = request.app.state.service
+    body, size = await request.json(), len(await request.body())
+    return await service.preparation.run(make, body, size, record_of(request.scope).model or "")

@@ -5,7 +5,8 @@ from dataclasses import replace
 from fastapi import APIRouter, Response
 from pydantic import Field
 
-from warmline.server.served import Server
+from warmline.errors import NotFoundError
+from warmline.server.served import Calling
 from warmline.server.wire import Body, Json, json_response
 from warmline.storage.sessions import as_export, storable, with_system, without_last_turns
 from warmline.storage.transcripts import Transcript
@@ -45,43 +46,45 @@ class Change(Conditional):
 
 
 @router.post("")
-def create_session(served: Server, body: NewSession | None = None) -> Response:
-    body, sessions = body or NewSession(), served.loaded.sessions
+def create_session(caller: Calling, body: NewSession | None = None) -> Response:
+    body, sessions = body or NewSession(), caller.sessions
     if body.messages is None:
-        served.loaded.adapters.get(body.adapter)
+        adapters = [choice.adapter for choice in caller.service.catalog.choices()]
+        if body.adapter is not None and body.adapter not in adapters:
+            raise NotFoundError(f"there is no adapter {body.adapter!r:.200}")
         return _whole(sessions.create(body.id, body.system, body.adapter))
     return _whole(sessions.restore(body.model_dump(), None))
 
 
 @router.get("")
-def list_sessions(served: Server, q: str = "") -> Response:
-    summaries = served.loaded.sessions.transcripts.summaries(q)
+def list_sessions(caller: Calling, q: str = "") -> Response:
+    summaries = caller.sessions.transcripts.summaries(q)
     data = [{"object": "session"} | summary._asdict() for summary in summaries]
     return json_response({"object": "list", "data": data})
 
 
 @router.post("/{id:path}/fork")
-def fork_session(id: str, served: Server, body: Fork | None = None) -> Response:
-    body, sessions = body or Fork(), served.loaded.sessions
+def fork_session(id: str, caller: Calling, body: Fork | None = None) -> Response:
+    body, sessions = body or Fork(), caller.sessions
     copy = without_last_turns(sessions.at_revision(id, body.revision), body.turns)
     copy = replace(copy, given_title=body.title or copy.given_title)
     return _whole(sessions.save_fork(copy, body.id))
 
 
 @router.post("/{id:path}/rewind")
-def rewind_session(id: str, served: Server, body: Rewind | None = None) -> Response:
+def rewind_session(id: str, caller: Calling, body: Rewind | None = None) -> Response:
     body = body or Rewind()
-    return _whole(served.loaded.sessions.rewind(id, body.turns, body.revision))
+    return _whole(caller.sessions.rewind(id, body.turns, body.revision))
 
 
 @router.get("/{id:path}")
-def read_session(id: str, served: Server) -> Response:
-    return _whole(served.loaded.sessions.transcripts.get(id))
+def read_session(id: str, caller: Calling) -> Response:
+    return _whole(caller.sessions.transcripts.get(id))
 
 
 @router.patch("/{id:path}")
-def change_session(id: str, served: Server, body: Change) -> Response:
-    sessions = served.loaded.sessions
+def change_session(id: str, caller: Calling, body: Change) -> Response:
+    sessions = caller.sessions
     transcript = sessions.at_revision(id, body.revision)
     if body.title is not None:
         transcript = replace(transcript, given_title=" ".join(body.title.split()))
@@ -92,8 +95,8 @@ def change_session(id: str, served: Server, body: Change) -> Response:
 
 
 @router.delete("/{id:path}")
-def delete_session(id: str, served: Server) -> Response:
-    served.loaded.sessions.delete(id)
+def delete_session(id: str, caller: Calling) -> Response:
+    caller.sessions.delete(id)
     return json_response({"id": id, "object": "session.deleted", "deleted": True})
 
 
@@ -101,4 +104,5 @@ def _whole(transcript: Transcript) -> Response:
     # A reply that hit the length limit has no end-of-turn token.
     cut_off = [mark.messages - 1 for mark in transcript.history.marks if mark.tokens == mark.length]
     extras = {"title": transcript.title, "revision": transcript.revision, "cut_off": cut_off}
-    return json_response({"object": "session"} | as_export(transcript) | extras)
+    model = {"model": transcript.model} if transcript.model else {}
+    return json_response({"object": "session"} | as_export(transcript) | extras | model)

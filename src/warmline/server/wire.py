@@ -14,6 +14,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from warmline.server.failures import Failure, refuse
+from warmline.server.request_log import record_of
 
 KEEP_ALIVE_SECONDS = 5.0
 
@@ -86,16 +87,47 @@ async def choices_response(body: Json) -> Response:
     return Response(await off_loop(is_large, encode), media_type="application/json")
 
 
-def failure_response(error: Exception, path: str) -> Response:
-    failure = Failure.of(error)
+def failure_response(error: Exception, scope: Scope) -> Response:
+    failure, path = Failure.of(error), scope["path"]
+    record_of(scope).error = failure.code
     headers = {"retry-after": "1"} if failure.status in (429, 503) else {}
     return json_response(failure.body(path), failure.status, headers)
+
+
+def late_failure(error: Exception, scope: Scope) -> Failure:
+    """In mid-stream, where only the log can still be given its status."""
+    failure, record = Failure.of(error), record_of(scope)
+    record.error, record.late_status = failure.code, failure.status
+    return failure
 
 
 def event(data: Json) -> str:
     """Named after its `type`, if it has one."""
     name = f"event: {data['type']}\n" if "type" in data else ""
     return f"{name}data: {json.dumps(data, separators=(',', ':'))}\n\n"
+
+
+class JsonLines(Response):
+    """Ollama's streams."""
+
+    def __init__(self, lines: AsyncGenerator[Json, None]) -> None:
+        super().__init__()
+        self._lines = lines
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def write(line: Json) -> None:
+            body = f"{json.dumps(line)}\n".encode()
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+
+        headers = [(b"content-type", b"application/x-ndjson"), (b"x-accel-buffering", b"no")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        try:
+            async with aclosing(self._lines):
+                async for line in self._lines:
+                    await write(line)
+        except Exception as error:
+            await write(late_failure(error, scope).body(scope["path"]))
+        await send({"type": "http.response.body", "body": b""})
 
 
 class EventStream(Response):
@@ -143,7 +175,7 @@ class EventStream(Response):
                 async for data in self._events:
                     await write(event(data))
         except Exception as error:
-            failure = Failure.of(error)
+            failure = late_failure(error, scope)
             last = (
                 event(self._failed(failure) if self._failed else failure.body(scope["path"])) + last
             )

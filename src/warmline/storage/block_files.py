@@ -76,25 +76,36 @@ class BlockFiles:
     def inherit(self, owner: str, heir: str) -> None:
         self.claim(heir, _keys_in(self._owner_file(owner)))
 
-    def forget(self, owner: str) -> None:
+    def forget(self, *owners: str) -> None:
         """Removes the blocks that no other owner has used."""
-        file = self._owner_file(owner)
-        keys = _keys_in(file)
-        for other in self._folder.glob("*.owner"):
-            if other != file:
+        files = {*map(self._owner_file, owners)}
+        keys = set[bytes]().union(*map(_keys_in, files))
+        for other in self._folder.glob("*.owner") if keys else ():
+            if other not in files:
                 keys -= _keys_in(other)
-        for key in keys:
-            self._block_file(key).unlink(missing_ok=True)
-        file.unlink(missing_ok=True)
+        for file in (*map(self._block_file, keys), *files):
+            file.unlink(missing_ok=True)
+
+    def size(self) -> int:
+        return sum(size for _, size, _ in self._listing())
+
+    def clear(self) -> None:
+        for _, _, path in self._listing():
+            Path(path).unlink(missing_ok=True)
+
+    def _listing(self) -> list[tuple[int, int, str]]:
+        """Each file's last use, size and path."""
+        files = []
+        for entry in os.scandir(self._folder) if self._folder.is_dir() else ():
+            with suppress(FileNotFoundError):
+                stat = entry.stat()
+                files.append((stat.st_mtime_ns, stat.st_size, entry.path))
+        return files
 
     def _make_room(self, needed: int) -> None:
         """Evicts the least recently used files, of all the processes that share the folder."""
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        files = []
-        for entry in os.scandir(self._folder):
-            with suppress(FileNotFoundError):
-                stat = entry.stat()
-                files.append((stat.st_mtime_ns, stat.st_size, entry.path))
+        files = self._listing()
         used = sum(size for _, size, _ in files)
         limit = min(self._limit, used + shutil.disk_usage(self._folder).free - LEFT_FREE)
         allowance = max(needed, limit // 16)

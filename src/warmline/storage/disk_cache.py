@@ -1,6 +1,7 @@
 """The KV cache's tier on disk. Writes happen in order, on a thread of their own."""
 
 import logging
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from warmline.storage.block_files import BlockFiles
 from warmline.system.job_thread import JobThread
 
 logger = logging.getLogger("warmline")
+
+MEASURE_SECONDS = 30
 
 # Gives a block's contents, or None if it has left memory. Called on the writing thread.
 Source = Callable[[bytes], bytes | None]
@@ -25,7 +28,15 @@ class DiskCache:
     def __init__(self, config: DiskCacheConfig) -> None:
         self._is_on = config.max_bytes > 0
         self._files = BlockFiles(config.folder, config.max_bytes)
-        self._writer, self._has_warned = JobThread("warmline-disk"), False
+        self._writer, self.failures = JobThread("warmline-disk"), 0
+        self._size, self._next_measure = 0, 0.0
+
+    def size(self) -> int:
+        """In bytes, as last measured. Returns at once, and measures again if that was long ago."""
+        if time.monotonic() >= self._next_measure:
+            self._next_measure = time.monotonic() + MEASURE_SECONDS
+            self._later(self._measure)
+        return self._size
 
     def has(self, key: bytes) -> bool:
         return self._is_on and self._files.has(key)
@@ -45,9 +56,9 @@ class DiskCache:
         """A forked session uses its original's blocks too."""
         self._later(lambda: self._files.inherit(owner, heir))
 
-    def forget(self, owner: str) -> None:
-        """Removes the blocks that only this owner used, and waits until they are gone."""
-        self._later(lambda: self._files.forget(owner))
+    def forget(self, *owners: str) -> None:
+        """Removes the blocks that only these owners used, and waits until they are gone."""
+        self._later(lambda: self._files.forget(*owners))
         self.flush()
 
     def flush(self) -> None:
@@ -66,10 +77,13 @@ class DiskCache:
         if owner:
             self._files.claim(owner, ())  # touches the owner's file, so that it outlives the blocks
 
+    def _measure(self) -> None:
+        self._size = self._files.size()
+
     def _later(self, job: Callable[[], None]) -> None:
         self._writer.submit(job).add_done_callback(self._warn_once)
 
     def _warn_once(self, done: Future[None]) -> None:
-        if (error := done.exception()) and not self._has_warned:
+        if (error := done.exception()) and not self.failures:
             logger.warning("the disk cache can't be written, so it will miss: %s", error)
-            self._has_warned = True
+        self.failures += bool(error)

@@ -77,6 +77,10 @@ class Sessions:
         self.transcripts.delete(id, kind)
         self._disk_cache.forget(owner)
 
+    def expire_responses(self, seconds: float) -> None:
+        if expired := self.transcripts.delete_unused("response", seconds):
+            self._disk_cache.forget(*(transcript.owner for transcript in expired))
+
     def export(self, id: str) -> dict[str, Any]:
         return as_export(self.transcripts.get(id))
 

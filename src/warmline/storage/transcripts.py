@@ -159,6 +159,17 @@ class Transcripts:
         if not self.execute(f"DELETE FROM transcripts {_ONE}", (self.user, kind, _checked(id)))[1]:
             raise NotFoundError(f"there is no {kind} {id!r}")
 
+    def delete_unused(self, kind: Kind, seconds: float) -> list[Transcript]:
+        """Every user's that have not changed for that long. Gives their names alone."""
+        old, values = (
+            "FROM transcripts WHERE kind = ? AND updated < ?",
+            (kind, time.time() - seconds),
+        )
+        rows, _ = self.execute(f"SELECT user, id {old}", values)
+        if rows:
+            self.execute(f"DELETE {old}", values)
+        return [Transcript(id, kind, user=user) for user, id in rows]
+
     def summaries(self, search: str = "", kind: Kind = "session") -> list[Summary]:
         """Of those whose title or messages hold `search`, the most recently used first."""
         rows, _ = self.execute(

@@ -53,6 +53,30 @@ def progress_bar(description: str, total: int, is_logged: bool) -> Iterator[Call
     yield advance
 
 
+@contextmanager
+def download_bars() -> Iterator[Callable[[str, int, int], None]]:
+    """Yields what to call with a file's name, its bytes so far, and its size."""
+    from rich import console, progress  # slow to import
+
+    with progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=console.Console(stderr=True),
+        redirect_stdout=False,
+    ) as bars:
+        tasks: dict[str, progress.TaskID] = {}
+
+        def report(name: str, completed: int, total: int) -> None:
+            if name not in tasks:
+                tasks[name] = bars.add_task(name, total=total, completed=completed)
+            bars.update(tasks[name], completed=completed)
+
+        yield report
+
+
 def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"

@@ -60,9 +60,10 @@ class NativePlan:
     def load(self, context: LoadContext) -> NativeBackend:
         given = context.rank_info.cores if context.rank_info else None
         threads = self._config.threads or min(usable_cores(), given or usable_cores())
-        return NativeBackend(
-            _native.Replay(self._instruction_set, threads), self._networks, context
-        )
+        pools, key = context.thread_pools, (self._instruction_set, threads)
+        if key not in pools:
+            pools[key] = _native.Replay(*key)
+        return NativeBackend(pools[key], self._networks, context)
 
 
 def _instruction_set() -> str:

@@ -28,7 +28,6 @@ _DELTAS = {
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: CountBody, served: Server, request: Request) -> Response:
-    served.pick(body.model)
     tokens = await prepare(request, lambda: prompt_tokens(served.loaded, body.chat()))
     return json_response({"input_tokens": len(tokens)})
 
@@ -41,7 +40,7 @@ async def create_message(body: MessageBody, served: Server, request: Request) ->
 
 class _Message:
     def __init__(self, served: Served, body: MessageBody) -> None:
-        model = served.pick(body.model)
+        model = served.model
         chat = replace(body.chat(), adapter=model.adapter)
         self._turn = Turn(served.loaded, chat, body.sampling_params(), is_streamed=body.stream)
         self._served, self._usage = served, Usage()

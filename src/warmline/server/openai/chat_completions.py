@@ -135,9 +135,11 @@ async def create_chat_completion(body: ChatBody, served: Server, request: Reques
 
 class _Completion:
     def __init__(self, served: Served, body: ChatBody) -> None:
-        loaded, id = served.loaded, body.session_id
-        session = None if id is None else loaded.sessions.transcripts.get(id)
-        model = served.pick(body.model or (session.adapter if session else None))
+        loaded, model, session = served.loaded, served.model, None
+        if body.session_id is not None:
+            session = replace(
+                served.sessions.transcripts.get(body.session_id), model=model.base.name
+            )
         if body.top_logprobs and not body.logprobs:
             raise InputError("top_logprobs needs logprobs to be true")
         cap = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens

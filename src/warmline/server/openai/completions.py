@@ -53,7 +53,7 @@ class _Echo(NamedTuple):
 
 class _Completion:
     def __init__(self, served: Served, body: CompletionBody) -> None:
-        model, loaded = served.pick(body.model), served.loaded
+        model, loaded = served.model, served.loaded
         is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
         prompts: list[object] = [body.prompt] if is_one else list(body.prompt)
         if len(prompts) * body.n > MAX_SEQUENCES:

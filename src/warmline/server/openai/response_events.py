@@ -47,7 +47,7 @@ class ResponseRun:
             "model": context.model.name,
             **dict.fromkeys(("error", "incomplete_details", "usage")),
         }
-        transcript, transcripts = context.transcript, served.loaded.sessions.transcripts
+        transcript, transcripts = context.transcript, served.sessions.transcripts
         self.pending: Transcript | None = None  # what is stored while it runs in the background
         with ExitStack() as on_failure:
             if body.background:

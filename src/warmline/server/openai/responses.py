@@ -11,8 +11,8 @@ from warmline.server.openai.compaction import Compaction
 from warmline.server.openai.response_events import ResponseRun
 from warmline.server.openai.response_items import input_items
 from warmline.server.openai.responses_input import Context, ContextBody, ResponseBody
-from warmline.server.served import Server, prepare
-from warmline.server.wire import EventStream, json_response
+from warmline.server.served import Calling, Server, prepare
+from warmline.server.wire import EventStream, Json, json_response
 
 router = APIRouter(prefix="/v1/responses")
 
@@ -23,7 +23,7 @@ async def create_response(body: ResponseBody, served: Server, request: Request) 
         served.background.check_room()
     run = await prepare(request, partial(ResponseRun, served, body))
     if run.pending:
-        served.background.start(run.pending, run.events(), run.failed, body.stream)
+        served.background.start(run.pending, run.events(), run.failed, body.stream, served.hold())
         if body.stream:
             return EventStream(served.background.follow(run.pending.id))
         return json_response(run.begun())
@@ -49,30 +49,49 @@ async def compact_conversation(body: ContextBody, served: Server, request: Reque
     return json_response(await compaction.whole())
 
 
+@router.get("")
+def list_responses(
+    caller: Calling, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
+) -> Response:
+    """Newest first."""
+    items: list[Json] = [
+        {"id": each.id, "object": "response", "created_at": int(each.updated), "title": each.title}
+        for each in caller.sessions.transcripts.summaries(kind="response")
+    ]
+    return _page(items, after, limit, "there is no response")
+
+
 @router.get("/{id}")
 def read_response(
-    id: str, served: Server, stream: bool = False, starting_after: Annotated[int, Query(ge=-1)] = -1
+    id: str,
+    caller: Calling,
+    stream: bool = False,
+    starting_after: Annotated[int, Query(ge=-1)] = -1,
 ) -> Response:
-    transcript = served.loaded.sessions.transcripts.get(id, "response")
+    transcript = caller.sessions.transcripts.get(id, "response")
     if stream:
-        return EventStream(served.background.follow(id, starting_after))
-    return json_response(served.background.response_of(transcript))
+        return EventStream(caller.service.background.follow(id, starting_after))
+    return json_response(caller.service.background.response_of(transcript))
 
 
 @router.get("/{id}/input_items")
 def list_input_items(
     id: str,
-    served: Server,
+    caller: Calling,
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
     order: Literal["asc", "desc"] = "desc",
 ) -> Response:
-    items = input_items(served.loaded.sessions.transcripts.get(id, "response"))
+    items = input_items(caller.sessions.transcripts.get(id, "response"))
     items = items if order == "asc" else items[::-1]
+    return _page(items, after, limit, f"the response {id!r} has no input item")
+
+
+def _page(items: list[Json], after: str | None, limit: int, absent: str) -> Response:
     if after is not None:
         ids = [item["id"] for item in items]
         if after not in ids:
-            raise NotFoundError(f"the response {id!r} has no input item {after!r:.200}")
+            raise NotFoundError(f"{absent} {after!r:.200}")
         items = items[ids.index(after) + 1 :]
     page = items[:limit]
     return json_response(
@@ -87,12 +106,13 @@ def list_input_items(
 
 
 @router.post("/{id}/cancel")
-def cancel_response(id: str, served: Server) -> Response:
-    return json_response(served.background.cancel(id))
+def cancel_response(id: str, caller: Calling) -> Response:
+    transcript = caller.sessions.transcripts.get(id, "response")
+    return json_response(caller.service.background.cancel(transcript))
 
 
 @router.delete("/{id}")
-def delete_response(id: str, served: Server) -> Response:
-    served.loaded.sessions.delete(id, "response")
-    served.background.stop(id)
+def delete_response(id: str, caller: Calling) -> Response:
+    caller.sessions.delete(id, "response")
+    caller.service.background.stop(id)
     return json_response({"id": id, "object": "response.deleted", "deleted": True})

@@ -143,13 +143,13 @@ class Context:
     """A request's conversation, with what it refers to fetched from the store."""
 
     def __init__(self, served: Served, body: ContextBody) -> None:
-        transcripts = served.loaded.sessions.transcripts
-        self.model, self.functions = served.pick(body.model), body.functions()
+        transcripts = served.sessions.transcripts
+        self.model, self.functions = served.model, body.functions()
         self.chat = replace(body.chat(self.functions, transcripts), adapter=self.model.adapter)
         system = [{"role": "system", "content": body.instructions}] if body.instructions else []
         self.instructions = without_billing_header(system)  # which are not stored
         # The new response's, which starts as a copy of its parent's.
-        self.transcript = Transcript(f"resp_{uuid.uuid4().hex}", "response")
+        self.transcript = Transcript(f"resp_{uuid.uuid4().hex}", "response", user=transcripts.user)
         if body.previous_response_id is not None:
             parent = transcripts.get(body.previous_response_id, "response")
             if served.background.response_of(parent)["status"] == "in_progress":

@@ -37,24 +37,29 @@ def choose_model(models: list[str], tag: str | None, where: str) -> str:
     wanted = (tag or DEFAULT_QUANTIZATION).upper()
     matches = (
         [m for m in models if wanted in _spellings(m)]
-        or [m for m in models if _quantization(m) == wanted]
-        or [m for m in models if _quantization(m) == f"UD-{wanted}"]
+        or [m for m in models if quantization_of(m) == wanted]
+        or [m for m in models if quantization_of(m) == f"UD-{wanted}"]
     )
     if len(matches) == 1:
         return matches[0]
-    listed, labels = matches or models, [*map(_quantization, models)]
-    choices = [q if (q := _quantization(m)) and labels.count(q) == 1 else m for m in listed]
+    choices = [tag_of(model, models) for model in matches or models]
     raise LoadError(
         f"{where} has {'several GGUFs' if matches else 'no GGUF'} in {wanted}; name one of "
         f"{', '.join(choices)}, as in {where}:{choices[0]}"
     )
 
 
+def tag_of(model: str, models: list[str]) -> str:
+    """Its quantisation, unless another of `models` has that too."""
+    label = quantization_of(model)
+    return label if label and [*map(quantization_of, models)].count(label) == 1 else model
+
+
 def _spellings(name: str) -> set[str]:
     return {s.upper() for shard in shards_of(name) for s in (shard, shard.rpartition("/")[2])}
 
 
-def _quantization(name: str) -> str:
+def quantization_of(name: str) -> str:
     """The last one in the path: a subfolder's name counts if the file's has none."""
     found: list[str] = _QUANTIZATION.findall(name.upper())
     return found[-1] if found else ""
@@ -62,6 +67,6 @@ def _quantization(name: str) -> str:
 
 def _is_model(name: str) -> bool:
     file = name.rpartition("/")[2].lower()
-    is_importance_matrix = "imatrix" in file and not _quantization(file)
+    is_importance_matrix = "imatrix" in file and not quantization_of(file)
     # macOS leaves a hidden "._" twin of each file on other file systems.
     return not (file.startswith(".") or _COMPANION.search(file) or is_importance_matrix)

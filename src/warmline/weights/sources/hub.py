@@ -1,7 +1,7 @@
 """Finds a hub repository's files: in the cache if a whole copy is there, and otherwise online."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,6 +17,8 @@ logger = logging.getLogger("warmline")
 
 PATIENCE_SECONDS = 3  # for the hub to answer, when the cache has a copy that would do
 
+Progress = Callable[[str, int, int], None]  # a file's name, its bytes so far, and its size
+
 
 @dataclass(frozen=True)
 class Download:
@@ -27,7 +29,11 @@ class Download:
     snapshot: "RemoteSnapshot"
     weights: tuple[str, ...]
 
-    def run(self) -> None:
+    def run(self, report: Progress | None = None) -> None:
+        """With `report`, a file that is interrupted resumes from the byte that it had reached."""
+        if report:
+            for name in self.weights:
+                self.snapshot.fetch_blob(name, report)
         self.snapshot.require(*self.weights)
         self.repository.move_ref(self.revision, self.snapshot.commit)
 

@@ -33,37 +33,37 @@ class CachedRepository:
 
         self.id = repository
         self.cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
-        self._folder = self.cache / f"models--{repository.replace('/', '--')}"
+        self.folder = self.cache / f"models--{repository.replace('/', '--')}"
 
     def snapshot_folder(self, commit: str) -> Path:
-        return self._folder / "snapshots" / commit
+        return self.folder / "snapshots" / commit
 
     def commits(self, revision: str) -> list[str]:
         """Those that a branch or tag is known to have been at, newest first."""
         if COMMIT.fullmatch(revision):
             return [revision]
-        current = _read_text(self._folder / "refs" / revision)
+        current = _read_text(self.folder / "refs" / revision)
         found = dict.fromkeys([current, *self._history(revision)])
         return [commit for commit in found if COMMIT.fullmatch(commit)]
 
     def unnamed_commits(self) -> list[str]:
         """Snapshots that no branch or tag names, newest first: most likely where main once was."""
-        named = {_read_text(ref) for ref in self._folder.glob("refs/**/*")}
-        snapshots = sorted(self._folder.glob("snapshots/*"), key=lambda s: -s.stat().st_mtime)
+        named = {_read_text(ref) for ref in self.folder.glob("refs/**/*")}
+        snapshots = sorted(self.folder.glob("snapshots/*"), key=lambda s: -s.stat().st_mtime)
         return [snapshot.name for snapshot in snapshots if snapshot.name not in named]
 
     def listing(self, commit: str) -> Collection[str] | None:
         """Every file of the commit, if we or huggingface_hub have recorded them."""
         for folder in ("warmline/listings", "trees"):
-            if names := _read_field(self._folder / folder / f"{commit}.json", "files"):
+            if names := _read_field(self.folder / folder / f"{commit}.json", "files"):
                 return [*map(str, names)]
         return None
 
     def is_known_absent(self, commit: str, name: str) -> bool:
-        return (self._folder / ".no_exist" / commit / name).exists()
+        return (self.folder / ".no_exist" / commit / name).exists()
 
     def record_listing(self, commit: str, names: Collection[str]) -> None:
-        file = self._folder / "warmline" / "listings" / f"{commit}.json"
+        file = self.folder / "warmline" / "listings" / f"{commit}.json"
         _write(file, json.dumps({"files": sorted(names)}))
 
     def record_commit(self, revision: str, commit: str) -> None:
@@ -73,13 +73,18 @@ class CachedRepository:
     def move_ref(self, revision: str, commit: str) -> None:
         """Only once the snapshot is whole, since other tools trust the ref when offline."""
         if revision != commit:
-            _write(self._folder / "refs" / revision, commit)
+            _write(self.folder / "refs" / revision, commit)
 
     def _history(self, revision: str) -> list[str]:
         return [*map(str, _read_field(self._history_file(revision), "commits"))]
 
     def _history_file(self, revision: str) -> Path:
-        return self._folder / "warmline" / "history" / f"{quote(revision, safe='')}.json"
+        return self.folder / "warmline" / "history" / f"{quote(revision, safe='')}.json"
+
+
+def cached_repositories() -> list[CachedRepository]:
+    folders = sorted(CachedRepository("").cache.glob("models--*"))
+    return [CachedRepository(f.name.removeprefix("models--").replace("--", "/")) for f in folders]
 
 
 class CachedSnapshot(Files):

@@ -1,9 +1,12 @@
 """Talks to the Hugging Face hub. Imported only when the cache will not do."""
 
+import fcntl
+import hashlib
+import re
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from typing import Self
+from typing import Any, Self
 
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
@@ -63,8 +66,38 @@ class RemoteSnapshot(Files):
         for name in names:
             self._download(name, may_be_absent=False)
 
-    def read_range(self, name: str, start: int, stop: int) -> tuple[bytes, int]:
-        """Those bytes of a file, or as many as it has, and its whole size."""
+    def fetch_blob(self, name: str, report: Callable[[str, int, int], None]) -> None:
+        """Puts a large file where the library will find it. The library itself can't resume."""
+        if (self.folder / name).exists():
+            return
+        with _explained(self._repository.id, name):
+            about = hf.get_hf_file_metadata(self._url(name))
+        digest, size = about.etag or "", about.size or 0
+        blob = self._repository.folder / "blobs" / digest
+        if not re.fullmatch("[0-9a-f]{64}", digest) or blob.exists():  # small files have no SHA-256
+            return
+        partial = blob.with_suffix(".incomplete")
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if blob.exists():  # another process has finished it meanwhile
+                partial.unlink(missing_ok=True)
+                return
+            if (start := file.seek(0, 2)) < size:
+                with self._stream(name, start, size) as response:
+                    if response.status_code != 206:  # a mirror may ignore the range
+                        file.seek(file.truncate(0))
+                    for chunk in response.iter_bytes():
+                        file.write(chunk)
+                        report(name, file.tell(), size)
+            file.seek(0)
+            if hashlib.file_digest(file, "sha256").hexdigest() != digest:
+                partial.unlink()
+                raise HubError(f"{name} of {self._repository.id} arrived damaged; pull it again")
+            partial.replace(blob)
+
+    @contextmanager
+    def _stream(self, name: str, start: int, stop: int) -> Iterator[Any]:
         headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
         with (
             _explained(self._repository.id, name),
@@ -77,6 +110,11 @@ class RemoteSnapshot(Files):
             ) as response,
         ):
             hf_raise_for_status(response)
+            yield response
+
+    def read_range(self, name: str, start: int, stop: int) -> tuple[bytes, int]:
+        """Those bytes of a file, or as many as it has, and its whole size."""
+        with self._stream(name, start, stop) as response:
             # A mirror may ignore the range. Then we hang up once we have what we wanted.
             first = start if response.status_code == 206 else 0
             size = response.headers.get("Content-Range") or response.headers["Content-Length"]

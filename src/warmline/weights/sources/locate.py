@@ -103,17 +103,37 @@ def locate(
         raise LoadError(f"there is no file {name}; for one on the hub, name ORG/REPO:FILE")
     if revision and parts["revision"] not in (None, revision):
         raise LoadError(f"{name} and revision={revision} disagree; give one of them")
-    revision = str(revision or parts["revision"] or "main")
-    if not _REVISION.fullmatch(revision):
-        raise LoadError(f"{revision!r:.80} is not the name of a branch, tag or commit")
-
-    wanted = Wanted(repository, None if str(tag).lower() == "latest" else tag, needs_weights)
     try:
-        files = find_on_hub(repository, revision, select, wanted, is_update)
+        return _on_hub(parts, select, revision, needs_weights, is_update)
     except LoadError as error:
         if not tag and find_manifest(name):
             raise LoadError(f"{error}. For Ollama's model, name {SCHEME}{name}") from error
         raise
+
+
+def locate_on_hub(name: str, select: Selector, is_update: bool) -> Location:
+    """For a name from a client, which is never tried as a path."""
+    if not (parts := _HUB_NAME.fullmatch(name)) or "/" not in parts["repository"]:
+        raise LoadError(
+            f"{name!r:.200} is not a model on the Hugging Face hub, such as hf.co/ORG/REPO:Q4_K_M. "
+            "Ollama's own registry is reached only by `ollama pull`"
+        )
+    return _on_hub(parts, select, None, True, is_update)
+
+
+def _on_hub(
+    parts: re.Match[str],
+    select: Selector,
+    revision: str | None,
+    needs_weights: bool,
+    is_update: bool,
+) -> Location:
+    repository, tag = parts["repository"], parts["tag"]
+    revision = str(revision or parts["revision"] or "main")
+    if not _REVISION.fullmatch(revision):
+        raise LoadError(f"{revision!r:.80} is not the name of a branch, tag or commit")
+    wanted = Wanted(repository, None if str(tag).lower() == "latest" else tag, needs_weights)
+    files = find_on_hub(repository, revision, select, wanted, is_update)
     file, commit = files.selection.file, files.folder.name
     pinned = f"{repository}{f':{file}' if file else ''}@{commit}"
     return Location(files.folder / file, pinned, files.download)

@@ -5,6 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,7 @@ def find_manifest(name: str) -> Path | None:
 
 def read_model(name: str) -> OllamaModel:
     if not (manifest := find_manifest(name)):
-        have = ", ".join(sorted(map(_short_name, _manifests())))
+        have = ", ".join(model_names())
         raise LoadError(
             f"{name:.200} is an Ollama model's name, but Ollama's store ({_stores()[0]}) has "
             f"{f'only {have:.500}' if have else 'no models'}. Run `ollama pull {name:.200}`, set "
@@ -83,6 +84,19 @@ def read_model(name: str) -> OllamaModel:
         system=_read_text(layers["system"]),
         messages=_read_messages(layers["messages"]),
     )
+
+
+def model_names() -> list[str]:
+    return sorted(set(map(_short_name, _manifests())))
+
+
+def read_details(name: str) -> Mapping[str, Any]:
+    """Its family, size and quantisation, as `ollama show` gives them. Empty if they are missing."""
+    with suppress(LoadError, LookupError, TypeError):
+        manifest = find_manifest(name)
+        if manifest and (digest := _DIGEST.fullmatch(read_json(manifest)["config"]["digest"])):
+            return read_json(manifest.parents[4] / "blobs" / f"sha256-{digest[1]}")
+    return {}
 
 
 def _stores() -> list[Path]:
