@@ -131,6 +131,10 @@ class Reader:
     def json(self, code):
         assert all(json.loads(line) for line in code.splitlines())
 
+    def yaml(self, code):
+        Path("team.yaml").write_text(code)
+        assert COMMANDS.commands["serve"].make_context("serve", ["--config", "team.yaml"]).obj.users
+
     def sh(self, code):
         for line in self._redirected(code).replace("\\\n", " ").splitlines():
             match shlex.split(line, comments=True):
@@ -169,7 +173,7 @@ def test_examples_run(name, workplace):
     with ExitStack() as stack:
         reader = Reader(stack)
         for kind, code in blocks(PAGES[name]):
-            assert kind in ("python", "sh", "json", ""), "a diagram has no language"
+            assert kind in ("python", "sh", "json", "yaml", ""), "a diagram has no language"
             if kind:
                 getattr(reader, kind)(code)
 

@@ -28,7 +28,7 @@ def test_version():
         ("models:\n  - model: a\n    dtyp: int8", "line 3: .* the nearest is dtype"),
         ("models:\n  a:\n    dtype: int9", "line 3: dtype must be one of"),
         ("models:\n  a:\n    port: 1", "line 3: port is for the whole server"),
-        ("host: a\nport: many", "line 2: port: 'many'"),
+        ("host: a\nport: many", "line 2: port: .*integer"),
         ("port: 0\nport: 0", "line 2: port is given twice"),
         ("keep_alive: soon", "line 1: keep_alive must be"),
         ("users:\n  ada: {key: k, admn: true}", "line 2: .* the nearest is admin"),
@@ -86,7 +86,9 @@ def test_an_interrupted_pull_resumes(hub):
     assert locate("org/big").path.read_bytes() == weights
 
 
-def test_list_rm_and_prune(hub, ollama, llama, folder, state):
+def test_list_rm_and_prune(hub, ollama, llama, folder, tmp_path):
+    state = tmp_path / "unshared"
+
     def names():
         listed = json.loads(warmline("list", "--json", "--state-dir", state))["models"]
         return {model["name"]: model["packed"] for model in listed}
@@ -106,9 +108,10 @@ def test_list_rm_and_prune(hub, ollama, llama, folder, state):
         assert cause in warmline("rm", "org/tiny", name, code=2)
     warmline("rm", "org/two:q8_0", "--state-dir", state)
     assert len([*hub.cache.glob("models--org--two/blobs/*")]) == 1
+    packed = len([*state.glob("weights/*.packed")])
     warmline("prune", "--all", "--dry-run", "--state-dir", state)
     warmline("prune", folder, "--state-dir", state)
-    assert len([*state.glob("weights/*.packed")]) == 1
+    assert len([*state.glob("weights/*.packed")]) == packed / 2
     warmline("rm", "org/tiny", "org/two", "--state-dir", state)
     warmline("prune", "--all", "--state-dir", state)
     assert list(names()) == ["theirs:1b"]

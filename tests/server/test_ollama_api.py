@@ -149,7 +149,8 @@ def test_durations():
             parse_duration("x", bad)
 
 
-def test_a_server_with_no_models_named_follows_the_disk(llama, hub, ollama, state):
+def test_a_server_with_no_models_named_follows_the_disk(llama, hub, ollama, tmp_path):
+    state = tmp_path / "unshared"
     hub.publish("org/tiny", llama)
     options = Options(state_dir=state, threads=1)
     with serving_config(ServiceConfig([], options, enable_model_admin=True)) as server:

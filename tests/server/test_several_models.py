@@ -30,8 +30,8 @@ def server(llama, gpt2, shared_state, tmp_path):
     options = Options(state_dir=shared_state, threads=1, kv_cache_memory_bytes=CACHE_BYTES)
     huge = Options(state_dir=shared_state, kv_cache_memory_bytes=10 * CACHE_BYTES)
     sources = {"a": llama, "b": gpt2, "c": llama, "broken": tmp_path}
-    models = [ServedModel(source, [name], options) for name, source in sources.items()]
-    models.append(ServedModel(llama, ["huge"], huge))
+    models = [ServedModel(str(source), [name], options) for name, source in sources.items()]
+    models.append(ServedModel(str(llama), ["huge"], huge))
     budget = MARGIN + int(2.5 * CACHE_BYTES)
     with serving_config(ServiceConfig(models, options, tmp_path, budget)) as server:
         yield server
@@ -73,7 +73,7 @@ def test_the_least_recently_used_goes_and_comes_back_to_its_cache(server):
     assert server.http.get("/v1/sessions").is_success
     assert len(server.http.get("/v1/models").json()["data"]) == 5
     assert loaded(server) == []
-    first = [complete(server, name).json() for name in "ba"][0]
+    first, _ = (complete(server, name).json() for name in "ba")
     backends = [weakref.ref(each.loaded.engine.backend) for each in server.service.pool.loaded]
     assert backends[0]().replay is backends[1]().replay
     complete(server, "c").raise_for_status()

@@ -19,7 +19,7 @@ ASKED = [{"role": "user", "content": "Hi"}]
 
 def config(llama, state, **settings):
     options = Options(state_dir=state, threads=1)
-    return ServiceConfig([ServedModel(llama, [MODEL], options)], options, state, **settings)
+    return ServiceConfig([ServedModel(str(llama), [MODEL], options)], options, state, **settings)
 
 
 @pytest.fixture(scope="module")

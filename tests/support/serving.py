@@ -26,7 +26,7 @@ MODEL = "base"
 @contextmanager
 def serving(model, access=None, lora_dir=None, **options):
     options = Options(**options)
-    config = ServiceConfig([ServedModel(model, [MODEL], options)], options, lora_dir)
+    config = ServiceConfig([ServedModel(str(model), [MODEL], options)], options, lora_dir)
     with serving_config(config, access) as server:
         yield server
 
@@ -66,9 +66,9 @@ def serving_config(config, access=None):
 
 
 @contextmanager
-def serving_process(model, *flags):
+def serving_process(*arguments):
     """`warmline serve`, and its address."""
-    command = (sys.executable, "-m", "warmline", "serve", model, "--port", "0", *flags)
+    command = (sys.executable, "-m", "warmline", "serve", *arguments, "--port", "0")
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield process, next(line for line in process.stderr if "Serving" in line).split()[-1]

@@ -146,7 +146,7 @@ class _Reader:
         else:
             value = self._texts(node) if flag.multiple or flag.nargs < 0 else self._text(node)
         with self._at(node, f"{name}: "):
-            value = flag.type_cast_value(self._context, value)
+            value = flag.process_value(self._context, value)
         with self._at(node):
             if name in _PARSERS:
                 _PARSERS[name](name, value)

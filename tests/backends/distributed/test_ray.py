@@ -5,6 +5,7 @@ import random
 import re
 import subprocess
 import sys
+from contextlib import closing
 from functools import partial
 
 import httpx
@@ -18,6 +19,10 @@ from tuning import save_adapter
 from warmline import LLM
 from warmline.backends.distributed import ray_executor
 from warmline.errors import EngineError, LoadError
+from warmline.runtime.options import Options
+from warmline.server.replicas import ClusterDiskCache
+from warmline.storage.block_files import BlockFiles
+from warmline.storage.disk_cache import DiskCache
 from workloads import ALONE, random_requests
 
 
@@ -74,6 +79,19 @@ def test_ranks_get_the_drivers_nccl_settings(cluster, monkeypatch):
         assert ray.get(rank._actor.__ray_call__.remote(lambda _: os.getenv("NCCL_DEBUG"))) == "INFO"
     finally:
         rank.kill()
+
+
+def test_a_deleted_sessions_blocks_leave_other_hosts(cluster, state, monkeypatch):
+    """This host passes for another, and the replica's own disk is left out."""
+    files = BlockFiles(state / "blocks", 10**6)
+    for owner, key in (("session a", b"a" * 32), ("session b", b"b" * 32)):
+        files.write(key, b"block")
+        files.claim(owner, [key])
+    monkeypatch.setattr(DiskCache, "forget", lambda *_: None)
+    monkeypatch.setattr(ray.runtime_context.RuntimeContext, "get_node_id", lambda _: "elsewhere")
+    with closing(ClusterDiskCache(Options(state_dir=state))) as disk:
+        disk.forget("session a")
+    assert [files.has(key * 32) for key in (b"a", b"b")] == [False, True]
 
 
 def test_replicas_keep_conversations_and_outlive_each_other(cluster, llama, tmp_path):
