@@ -61,7 +61,9 @@ def test_each_instruction_set_equals_the_reference_kernels(
             assert llm._loaded.plan.rank_plans[0].summary["instruction_set"] == name
             return [bits(result) for result in llm.generate(prompts, params)]
 
-    for model in (gpt2, *map(family_folder, ("gemma4_large", "qwen3_5"))):
+    names = ["gemma4_large", "qwen3_5"]
+    names += ["deepseek_v3", "nemotron_h"] if dtype in ("int4", "int8") else []  # for two caches
+    for model in (gpt2, *map(family_folder, names)):
         portable = run("portable", model)
         for isa in _native.instruction_sets()[:-1]:
             assert run(isa, model) == portable, isa

@@ -27,7 +27,7 @@ from checks import (
     rows_in,
     table,
 )
-from families import config_of
+from families import FAMILIES, RECOMBINED, config_of
 from tuning import STACKS, is_mixture, reference_adapter, save_adapter
 from warmline import LLM
 from warmline.errors import InputError, LoadError
@@ -37,6 +37,7 @@ from workloads import ALONE, random_requests
 
 PROMPT = tiny.random_tokens(random.Random(0), 300)
 SCORED = greedy(20, logprobs=5, prompt_logprobs=5)
+INT4 = {"dtype": "int4", "kv_cache_dtype": "int8"}
 WINDOWED = ["mistral", "gemma3", "gemma4_small", "qwen3_5", "nemotron_h", "lfm2"]
 TARGETS = (
     r".*\.(q_proj|kv_b_proj|qkv_proj|o_proj|in_proj|in_proj_qkvz?|mlp\.gate_up_proj"
@@ -94,7 +95,10 @@ def test_int8_is_as_good_as_q8_0_with_huge_activations_that_calibration_never_sa
 
 
 @pytest.mark.parametrize(
-    "precision", [{}, {"dtype": "int4", "kv_cache_dtype": "int8"}], ids=["default", "int4"]
+    ("family", "precision"),
+    [pytest.param(name, {}, id=f"{name}-default") for name in FAMILIES]
+    + [pytest.param(name, INT4, id=f"{name}-int4") for name in FAMILIES if name not in RECOMBINED],
+    indirect=["family"],
 )
 def test_every_feature_gives_the_bits_of_a_request_alone(family, precision, tmp_path):
     rng = random.Random(family.name)

@@ -165,6 +165,8 @@ FAMILIES = {
     "lfm2": ("lfm2", LFM2 | {"conv_bias": True, "block_multiple_of": 30}),
     "lfm2_moe": ("lfm2_moe", LFM2 | EXPERTS | {"num_dense_layers": 1}),
 }
+# These have no op that another family lacks, so the slowest suite runs them in one precision.
+RECOMBINED = {"deepseek_v2", "glm4", "glm4_moe", "glm4_moe_lite", "lfm2", "lfm2_moe", "qwen3_next"}
 
 
 def config_of(name, **changes):

@@ -71,7 +71,7 @@ def test_each_family_with_every_feature_samples_as_the_native_backend(family, lo
     prompts, params = random_requests(random.Random(1), 5)
     params = [replace(each, max_tokens=min(each.max_tokens, 18)) for each in params]
     params[1] = replace(params[1], structured_outputs=StructuredOutputsParams(regex="[a-f ]{30}"))
-    save_adapter(family, tmp_path / "a", target_modules=["o_proj"])
+    save_adapter(family, tmp_path / "a", target_modules=r".*self_attn\.o(ut)?_proj|.*mixer\.o_proj")
     names, shared = (
         [None, "a", "a", None, None],
         {"lora_modules": {"a": tmp_path / "a"}, "state_dir": tmp_path},

@@ -4,6 +4,7 @@ import random
 from collections import Counter
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -59,27 +60,31 @@ def run_steps(monkeypatch, model, tmp_path, stand_in, **options):
         )
 
 
+def compared(name, *arguments):
+    def results(function, arguments):
+        returned = function(*arguments)
+        # Also what it writes in place, but for the cache's spare block.
+        written = [x[:-1] if x.ndim > 2 else x for x in arguments if torch.is_tensor(x)]
+        return returned, written
+
+    copies = [x.clone() if torch.is_tensor(x) else x for x in arguments]
+    ours, theirs = (
+        results(getattr(kernels, name), copies),
+        results(getattr(reference_kernels, name), arguments),
+    )
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+    return theirs[0]
+
+
 @pytest.mark.parametrize(("name", "dtype"), CASES)
 def test_each_kernel_equals_its_reference(name, dtype, family_folder, gpt2, tmp_path, monkeypatch):
     calls = Counter()
 
     def checked(name, *arguments):
-        def results(function, arguments):
-            returned = function(*arguments)
-            # Also what it writes in place, but for the cache's spare block.
-            written = [x[:-1] if x.ndim > 2 else x for x in arguments if torch.is_tensor(x)]
-            return returned, written
-
         calls[name] += 1
         if calls[name] > 12 and name in ("norm", "int8_linear", "add_lora", "experts"):
             return getattr(reference_kernels, name)(*arguments)  # the interpreter is slow
-        copies = [x.clone() if torch.is_tensor(x) else x for x in arguments]
-        ours, theirs = (
-            results(getattr(kernels, name), copies),
-            results(getattr(reference_kernels, name), arguments),
-        )
-        torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
-        return theirs[0]
+        return compared(name, *arguments)
 
     stand_in = SimpleNamespace(**{name: partial(checked, name) for name in NAMES})
     model = gpt2 if name == "gpt2" else family_folder(name)
@@ -87,6 +92,16 @@ def test_each_kernel_equals_its_reference(name, dtype, family_folder, gpt2, tmp_
     assert set(calls) >= set(NAMES) - (
         {"delta_rule", "int8_linear", "experts"} if dtype != "int8" else set()
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel"), [("deepseek_v3", "latent_attention"), ("nemotron_h", "delta_rule")]
+)
+def test_a_familys_own_kernel_does_too(name, kernel, family_folder, tmp_path, monkeypatch):
+    checked = Mock(side_effect=partial(compared, kernel))
+    stand_in = SimpleNamespace(**vars(reference_kernels) | {kernel: checked})
+    run_steps(monkeypatch, family_folder(name), tmp_path, stand_in, dtype="float32")
+    assert checked.called
 
 
 def test_each_kernel_compiles_for_sm_80_and_sm_90(family_folder, tmp_path, monkeypatch):
