@@ -26,7 +26,7 @@ VOCABULARY = 2048  # so that the head, which is the same in every family, hides 
 EXPERTS = 16  # a token reads as many as it really does, but there are fewer to choose from
 DEEPSEEK = {"first_k_dense_replace": 0, "n_routed_experts": EXPERTS}
 GRANITE = {"layer_types": ["mamba"] * 9 + ["attention"], "mamba_d_state": 128, "mamba_n_heads": 48}
-LFM2 = {"layer_types": ["conv", "conv", "full_attention", "conv"]}
+LFM2: dict[str, object] = {"layer_types": ["conv", "conv", "full_attention", "conv"]}
 # Layers have their real widths. Each model keeps enough of them to be far larger than any cache.
 SHAPES: dict[str, tuple[tuple[object, ...], dict[str, object]]] = {
     "Llama 3.2 1B": (("llama", 4, 2048, 8192, 32, 8, 64), {}),
