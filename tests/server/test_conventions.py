@@ -78,6 +78,19 @@ def test_llama_cpps_grammar_fields(server, path):
     assert "not both" in post(server, path, grammar='root ::= "a"', json_schema=schema).text
 
 
+@pytest.mark.parametrize("path", CHATS[:2])
+@pytest.mark.parametrize(("strict", "status"), [(True, 400), (None, 400), (False, 200)])
+def test_only_a_schema_that_is_not_strict_lets_a_broken_rule_pass(server, path, strict, status):
+    named = {"name": "a", "schema": {"type": "array", "uniqueItems": True}, "strict": strict}
+    kind = {"type": "json_schema"}
+    body = {"messages": ASKED, "response_format": kind | {"json_schema": named}, "max_tokens": 9}
+    if path == "/v1/responses":
+        body = {"input": "Hi", "text": {"format": kind | named}, "max_output_tokens": 9}
+    with saying(server, "[1, 1]"):
+        response = server.http.post(path, json=body)
+    assert (response.status_code, "[1, 1]" in response.text) == (status, True)
+
+
 @pytest.mark.parametrize("path", CHATS)
 def test_enable_thinking_reaches_the_template_and_a_hint_passes(server, path):
     assert "thinking is off" in post(server, path, enable_thinking=False).text

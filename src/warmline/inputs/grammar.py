@@ -42,6 +42,10 @@ _JSON_STYLE = {
 AnswerCheck = Callable[[str], str]
 
 
+class SchemaHint(StructuredOutputsParams):
+    """A schema sent with `strict: false`. It guides the reply, which is not checked afterwards."""
+
+
 @dataclass(frozen=True)
 class Grammar:
     """In llguidance's Lark syntax. `parts` are named grammars, which it refers to as @name."""
@@ -72,7 +76,7 @@ class Grammar:
             check_size(len(schema.source))
             (relaxed,) = for_grammars([schema])
             lark = f"start: {json_rule(relaxed.schema)}"
-            if relaxed.is_exact:
+            if relaxed.is_exact or isinstance(wanted, SchemaHint):
                 return cls(lark)
             Schema.prepare_checks()
             return cls(lark, check=schema.problem_with)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from warmline.errors import InputError
+from warmline.inputs.grammar import SchemaHint
 from warmline.sampling_params import SamplingParams, StructuredOutputsParams
 from warmline.server.wire import Body, Json
 
@@ -25,6 +26,7 @@ class OutputFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Json = Field(default_factory=dict)
     top_schema: Json | None = Field(None, alias="schema")
+    strict: bool | None = None
 
     def structured_outputs(self) -> StructuredOutputsParams | None:
         schema = self.json_schema.get("schema", self.top_schema)
@@ -34,7 +36,8 @@ class OutputFormat(Body):
             return StructuredOutputsParams(json_object=True)
         if schema is None:
             raise InputError("a json_schema format needs a schema")
-        return StructuredOutputsParams(json=schema)
+        is_hint = self.json_schema.get("strict", self.strict) is False
+        return SchemaHint(json=schema) if is_hint else StructuredOutputsParams(json=schema)
 
 
 class SamplingFields(Body):
