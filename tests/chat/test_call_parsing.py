@@ -46,6 +46,7 @@ def qwen(key, word):
         "<a><parameter>x</parameter></a>",
         "\n  indented\\n\n",
         '["unclosed',
+        "Open one with <parameter=x>.",
         "</think> ) ] <tool_call|> </arg_value> [TOOL_CALLS] ``` <|end|> 語🦀",
         "",
     ],
@@ -110,6 +111,23 @@ def test_a_nearly_right_call_is_a_call(format, text, value):
         ("hermes", '<tool_call>{"name": "run", "text": "out of place"}</tool_call>'),
         ("hermes", '<tool_call>{"name": "size", "arguments": {"unit": "yd"}}</tool_call>'),
         ("hermes", 'Write {"name": "now", "arguments": {}} to call it.'),
+        ("hermes", '<tool_call>{"name": "run", "id": 7}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "run", "name": "now"}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "run", "args": {"count": 1}, "arguments": {}}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "run", "arguments": {"odd": {}}}, "count": 2}}'),
+        ("hermes", r'<tool_call>{"name": "run", "arguments": {"text": "C:\Users\nina"}}'),
+        ("hermes", r'<tool_call>{"name": "run", "arguments": {"text": "\bv\d+"}}'),
+        ("mistral", '[TOOL_CALLS]run[ARGS]{"text": "print("}")"}'),
+        ("pythonic", '[run(text="print("a")")]'),
+        ("pythonic", '[run(text="print("a"), exit("b")")]'),
+        ("lfm2", '<|tool_call_start|>[run(text="f("a", zip="b")")]<|tool_call_end|>'),
+        ("olmo3", '<function_calls>run(text="print("a")\nx = 1")</function_calls>'),
+        ("gemma4", '<|tool_call>call:run{text: "{"a": "b"}"}<tool_call|>'),
+        ("qwen3_coder", qwen("text", "a\n<parameter=count>\n5")),
+        (
+            "qwen3_coder",
+            qwen("text", "<p><parameter=x>1</parameter><parameter=y>2</parameter></p>"),
+        ),
         ("llama3_json", '{"name": "Ada", "age": 3} ok'),
         ("gemma4", "<|tool_call>call:run{text: Paris, Texas: US}<tool_call|>"),
         ("qwen3_coder", "<function=run>\n<parameter=text>\nnever closed\n</function>"),
@@ -119,6 +137,13 @@ def test_a_nearly_right_call_is_a_call(format, text, value):
 )
 def test_what_is_not_a_call_stays_text(format, text):
     assert read(format, text) == [("text", text)]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_whole_call_outlasts_the_cap_and_the_text_after_it(name):
+    text = write_calls(FORMATS[name], [("run", {"text": "a"})])
+    assert decoded(read(name, text, finish_reason="length")) == [("run", {"text": "a"})]
+    assert decoded(read(name, f'{text}\n"Done"')) == [("run", {"text": "a"}), ("text", '"Done"')]
 
 
 def test_a_call_counts_in_a_thought_only_if_it_ends_the_turn():

@@ -9,7 +9,7 @@ in a network namespace with nothing but loopback:
 
 With a Qwen3 or Qwen3.5 chat template, MODEL is a folder that gives only its ChatML tokenizer. A
 tiny random model then follows a script: a thought, a line of text, and a sum to work out. With no
-template, MODEL itself answers, in a LangChain loop.
+template, MODEL itself, a folder or a GGUF file, answers, in a LangChain loop.
 """
 
 import argparse
@@ -220,7 +220,7 @@ def main():
             options = {"dtype": "float32", "state_dir": Path(folder)}
         else:
             model, clients = given.model, ["real_model/chat"]
-            options = {"dtype": "bfloat16", "max_model_len": 2048}
+            options = {"max_model_len": 2048, **({"dtype": "bfloat16"} if model.is_dir() else {})}
         options |= {"threads": 1, "kv_cache_memory_bytes": 2**28, "disk_cache_bytes": 0}
         with serving(model, **options) as server:
             print(f"{'':24} {'prompts':>9} {'cached':>9} {'from 2nd':>9} {'recomputed':>11}")

@@ -102,6 +102,9 @@ class Cursor:
     def rest(self) -> str:
         return self._window[self._at :]
 
+    def ahead(self, most: int) -> str:
+        return self._window[self._at : self._at + most]
+
     def since(self, start: int) -> str:
         self._history.seek(start)
         text = self._history.read(self.position - start)

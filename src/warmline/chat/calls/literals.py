@@ -122,7 +122,13 @@ def _scalar(word: str) -> Any:
 
 
 def _unescaped(body: str) -> str:
-    """An escape that means nothing, as in a path or a regex, keeps its backslash."""
+    """An escape that means nothing, as in a path or a regex, keeps its backslash.
+
+    Beside one, nothing says whether \\n is a newline or, as in C:\\Users\\nina, two characters.
+    """
+    codes = {code for code in _ESCAPE.findall(body) if len(code) == 1}
+    if codes & {*"bfnrt"} and codes - {*_ESCAPED, "\n"}:
+        raise Unreadable
 
     def meaning(escape: re.Match[str]) -> str:
         code = escape[1]

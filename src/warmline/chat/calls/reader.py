@@ -56,20 +56,21 @@ class CallReader:
         ignored = (*_IGNORED_KEYS, *(envelope.keys if isinstance(envelope, JsonEnvelope) else ()))
         if not (yield from cursor.skip(marker("{", "[{"))):
             raise Unreadable
-        is_first = True
+        is_first, has_stray_value = True, False
         while (key := (yield from literals.next_key(":", "}", is_first))) is not None:
             is_first = False
             if key in NAME_KEYS:
                 self._set_name((yield from literals.value()))
-            elif key in ARGUMENT_KEYS:
+            elif key in ARGUMENT_KEYS and self._json is None:
                 yield from self._read_json()
                 if is_announced and (yield from self._lacks_last_brace()):
                     break
-            elif key in ignored:
-                yield from literals.value()
+            elif key in ignored and key not in ARGUMENT_KEYS:
+                has_stray_value |= (yield from literals.value()) != "function"
             else:  # perhaps an argument out of place, which must not be lost
                 raise Unreadable
-        if self._json is None and not is_announced:
+        # In {"name": "f", "id": 7}, the id may be an argument.
+        if self._json is None and (has_stray_value or not is_announced):
             raise Unreadable
         return self._whole_call()
 
@@ -97,7 +98,7 @@ class CallReader:
         self._open_key, self._value_start = key, self._cursor.position
 
     def _set_name(self, name: object) -> None:
-        if not isinstance(name, str) or name not in self._tools:
+        if not isinstance(name, str) or name not in self._tools or self._name not in (None, name):
             raise Unreadable
         self._name = name
 
@@ -147,6 +148,7 @@ class CallReader:
 
     def _read_tagged(self, tags: TaggedArguments) -> Parsing[None]:
         cursor, has_types = self._cursor, tags.string_opener != tags.value_opener
+        words = []
         while not (yield from cursor.look(marker(self._format.end_of_arguments))):
             if self._readings and tags.separator.strip():
                 yield from cursor.skip(marker(tags.separator))
@@ -157,11 +159,30 @@ class CallReader:
             self._open(key)
             yield from self._find_end_of_value(key, may_be_string=bool(as_string))
             word = _unpadded(cursor.since(self._value_start), tags)
+            words.append(word)
             self._readings[key] = [word] if has_types and as_string else _readings(word)
             if not as_string:
                 self._readings[key].sort(key=lambda reading: reading is word)
             self._open_key = ""
             yield from cursor.skip(marker(tags.closer))
+        self._check_pairing(words, tags)
+
+    def _check_pairing(self, words: list[str], tags: TaggedArguments) -> None:
+        """A value may open another and not close it. That is text, unless the keys say otherwise.
+
+        If it opens an argument that the call lacks, the model forgot a closing tag. If the call has
+        a key that its tool lacks, the value holds markup like the format's, and was cut at it.
+        """
+        assert self._name is not None
+        if (tool := self._tools[self._name]).is_strict:  # its grammar has placed the tags
+            return
+        opener, closer = marker(tags.string_opener, tags.value_opener), marker(tags.closer)
+        missing, unknown = tool.keys - self._readings.keys(), self._readings.keys() - tool.keys
+        for word in words:
+            keys = [match[match.lastindex or 0] for match in opener.whole.finditer(word)]
+            is_unpaired = len(keys) > len(closer.whole.findall(word))
+            if is_unpaired and (unknown or missing.intersection(keys)):
+                raise Unreadable
 
     def _find_end_of_value(self, key: str, may_be_string: bool) -> Parsing[None]:
         """Closing tags within the strings of a JSON array or object don't end it."""

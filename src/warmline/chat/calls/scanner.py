@@ -14,12 +14,19 @@ from typing import NamedTuple
 from warmline.chat.calls.literals import Unreadable
 from warmline.chat.calls.reader import ARGUMENT_KEYS, CallReader
 from warmline.chat.calls.tool import Call, Tool
-from warmline.inputs.call_format import CallFormat, JsonEnvelope, TaggedArguments, trigger_of
+from warmline.inputs.call_format import (
+    CallFormat,
+    JsonEnvelope,
+    LiteralArguments,
+    TaggedArguments,
+    trigger_of,
+)
 from warmline.inputs.markers import NAME, SPACE, TAG, Cursor, Parsing, marker
 
 # How a call begins when a model leaves out its format's markup, and writes only JSON.
 BARE_STARTS = tuple(f'{{"{key}"' for key in ("name", "type", *ARGUMENT_KEYS))
 _FENCE = "```"
+_MORE_JSON, _LOOKAHEAD = re.compile(r'"|\s*,\s*"'), 32
 _PIECE = re.compile(rf"{TAG.pattern}|[^<\s]+|<")
 
 
@@ -60,10 +67,14 @@ class CallScanner:
         self._is_announced = False  # what is held began with a call's markup
         self._reader: CallReader | None = None  # of a call that counts even if it is cut
         self._is_complete = False  # no more text will come, though the cap may have cut it
+        self._put_off: list[str] | None = None  # text, while a call waits for the reply's end
         self._tag_positions: list[list[int]] = []  # of those that open values, and that end them
         self._parser = self._parse()
 
     def feed(self, text: str) -> None:
+        if self._put_off is not None:
+            self._put_off.append(text)
+            return
         self._cursor.feed(text)
         next(self._parser, None)
         if not self._is_holding:
@@ -71,13 +82,12 @@ class CallScanner:
 
     def finish(self) -> None:
         """The model has ended its turn."""
-        self._cursor.has_ended = self._is_complete = True
-        self.feed("")
+        self._cursor.has_ended = True
+        self._complete()
 
     def cut(self) -> None:
         """The cap has ended the reply. Markup that it broke off is not text."""
-        self._is_complete = True
-        self.feed("")
+        self._complete()
         if self._reader and (call := self._reader.cut_call()):
             self._send(call)
             return
@@ -90,6 +100,10 @@ class CallScanner:
         """Whatever is held is text."""
         self._cursor.advance(len(self._cursor.rest))
         self._send_text()
+
+    def _complete(self) -> None:
+        text, self._put_off, self._is_complete = "".join(self._put_off or ()), None, True
+        self.feed(text)
 
     def _parse(self) -> Parsing[None]:
         cursor = self._cursor
@@ -152,8 +166,8 @@ class CallScanner:
                 else:
                     calls.append((yield from reader.read_envelope(is_announced=not is_bare)))
                 self._reader, self._is_announced = None, not must_end
-                if not (is_json or must_end or offer.is_forced):
-                    yield from self._check_end(format)
+                if not (must_end or offer.is_forced):
+                    yield from self._check_end(offer, is_json)
                 settle()
                 if is_json and (yield from cursor.look(marker(",{", ";{"))):
                     yield from cursor.skip(marker(",", ";"))
@@ -172,23 +186,49 @@ class CallScanner:
             settle()
         self._is_holding, self._reader = False, None
 
-    def _check_end(self, format: CallFormat) -> Parsing[None]:
-        """A value between tags may quote a whole call, whose end passes for that of its own.
+    def _check_end(self, offer: Offer, is_json: bool) -> Parsing[None]:
+        """Part of a value may pass for the call's end. Only what follows shows that it was cut."""
+        style = offer.format.arguments
+        if is_json or not isinstance(style, TaggedArguments | LiteralArguments):
+            is_cut = not _MORE_JSON.match(offer.format.tail) and (yield from self._json_goes_on())
+        else:
+            while not self._is_complete:
+                self._put_off = []
+                yield
+            if isinstance(style, TaggedArguments):
+                is_cut = self._ends_more_values(offer.format, style)
+            else:
+                is_cut = not self._is_at_boundary(offer)
+        if is_cut:
+            raise Unreadable
 
-        Then the rest of the reply ends more values than it opens, and the call was cut.
-        """
-        if not isinstance(tags := format.arguments, TaggedArguments):
-            return
-        while not self._is_complete:
+    def _json_goes_on(self) -> Parsing[bool]:
+        """As it does after one brace too many, or after a quote that should have been escaped."""
+        while True:
+            ahead = self._cursor.ahead(_LOOKAHEAD)
+            if self._is_complete or len(ahead) == _LOOKAHEAD or ahead.strip() not in ("", ","):
+                return bool(_MORE_JSON.match(ahead))
             yield
+
+    def _is_at_boundary(self, offer: Offer) -> bool:
+        """With quotes unescaped, f(code="print("a")") seems to end after the a."""
+        format, rest = offer.format, self._cursor.rest.lstrip()
+        tail = format.tail.partition(format.end_of_arguments)[2]
+        heads = [(format.separator or "") + head for head in format.heads]
+        following = marker(tail, format.closer, *heads, *self._starts)
+        if match := following.whole.match(rest):
+            return not match.lastindex or match[match.lastindex].strip() in offer.tools
+        return not rest or (not self._cursor.has_ended and bool(following.begun.match(rest)))
+
+    def _ends_more_values(self, format: CallFormat, tags: TaggedArguments) -> bool:
+        """After a value that quotes a whole call, the reply ends more values than it opens."""
         position = self._cursor.position
         self._tag_positions = self._tag_positions or [
             [position + tag.start() for tag in marker(*markups).whole.finditer(self._cursor.rest)]
             for markups in ((tags.string_opener, tags.value_opener), format.ends_of_value)
         ]
         opened, ended = (len(each) - bisect_left(each, position) for each in self._tag_positions)
-        if ended > opened:
-            raise Unreadable
+        return ended > opened
 
     def _look_for_next(self, format: CallFormat) -> Parsing[re.Match[str] | None]:
         heads = [(format.separator or "") + head for head in format.heads if head.strip()]

@@ -18,6 +18,13 @@ class Tool:
     def is_strict(self) -> bool:
         return bool(self.function.get("strict"))
 
+    @property
+    def keys(self) -> set[str]:
+        """Of the arguments that its schema lists at the top."""
+        parameters = self.function.get("parameters")
+        listed = parameters.get("properties") if isinstance(parameters, dict) else None
+        return {*listed} if isinstance(listed, dict) else set()
+
     @cached_property
     def schema(self) -> Schema:
         parameters = self.function.get("parameters") or _NO_PARAMETERS
