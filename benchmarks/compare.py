@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from llamacpp_programs import Programs
 from models import LARGE, MEDIUM
 from peer_llamacpp import LlamaCpp
 from peer_openvino import OpenVino
@@ -26,7 +27,9 @@ LONG_LOADS = (Load(1, 4096, 0), Load(1, 4096, 24))
 FASTEST_GGUF = {8: "Q8_0", 4: "Q4_0"}
 
 
-def compare(llm: LLM, peers: Sequence[LlamaCpp | OpenVino], loads: tuple[Load, ...], rounds: int):
+def compare(
+    llm: LLM, peers: Sequence[LlamaCpp | Programs | OpenVino], loads: tuple[Load, ...], rounds: int
+):
     random = np.random.default_rng(0)
     tokens_a_second(llm, Load(1, 512, 2), random)  # the peers are warmed too
     rates, shares = [], []

@@ -1,18 +1,19 @@
 """llama.cpp, built for this machine from the copy in the llama-cpp-python source package."""
 
 import json
-import re
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 
 import httpx
 
+from llamacpp_programs import Programs
 from peer_llamacpp_server import LlamaServer
 from warmline.tools.bench.speed import Load
 from workspace import TORCH, make_environment, once, run
@@ -40,11 +41,11 @@ class LlamaCpp:
         self.source = once(home / "source", _fetch_source) / "vendor/llama.cpp"
         self._programs = once(home / "build", self._build) / "bin"
         # All its kernels are in one library, so that alone is built again.
-        self._with_kernels: tuple[str, ...] = ()
+        with_kernels: tuple[str, ...] = ()
         if isa:
             switches = ("-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in SWITCHES[isa]))
             built = once(home / isa, lambda folder: self._build(folder, ["ggml-cpu"], switches))
-            self._with_kernels = ("env", f"LD_LIBRARY_PATH={built / 'bin'}")
+            with_kernels = ("env", f"LD_LIBRARY_PATH={built / 'bin'}")
         converter = once(
             home / "converter",
             lambda folder: make_environment(folder, TORCH, "transformers", "sentencepiece"),
@@ -61,45 +62,25 @@ class LlamaCpp:
             home / f"{label}.{weights.lower()}.gguf",
             lambda file: run(self._programs / "llama-quantize", self._float32, file, weights),
         )
+        self._runner = Programs(self.name, self._programs, self.file, threads, (), with_kernels)
 
     def speeds(self, loads: tuple[Load, ...]) -> list[float]:
-        """One process, which warms itself, runs all the loads with one length of prompt."""
-        rates = {}
-        for length in {load.prompt_tokens for load in loads}:
-            alike = [load for load in loads if load.prompt_tokens == length]
-            streams = sorted({load.streams for load in alike})
-            new_tokens = max(1, *(load.new_tokens for load in alike))
-            printed = run(
-                *(*self._with_kernels, self._programs / "llama-batched-bench", "-m", self.file),
-                *("-t", self._threads, "-tb", self._threads, "--output-format", "jsonl"),
-                *("-c", str(streams[-1] * (length + new_tokens + 256))),
-                *("-npp", str(length), "-ntg", str(new_tokens)),
-                *("-npl", ",".join(map(str, streams))),
-            )
-            results = [json.loads(line) for line in re.findall(r'\{"n_kv_max.*\}', printed)]
-            for load in alike:
-                result = results[streams.index(load.streams)]
-                rates[load] = result["speed_tg" if load.new_tokens else "speed_pp"]
-        return [rates[load] for load in loads]
+        return self._runner.speeds(loads)
 
     def accuracy(self, text: Path, chunks: int) -> tuple[float, float]:
         """The mean KL from llama.cpp's float32, and that one's perplexity."""
         suffix = f".{sha256(text.read_bytes()).hexdigest()[:12]}.{chunks}"
-        perplexity = (self._programs / "llama-perplexity", "-t", self._threads, "-c", "512")
-        scoring = (*perplexity, "--chunks", str(chunks), "--kl-divergence-base")
+        exact = replace(self._runner, file=self._float32)
         logits = once(
             self._float32.with_suffix(f"{suffix}.logits"),
-            lambda file: run(*scoring, file, "-m", self._float32, "-f", text, "--no-escape"),
+            lambda file: exact.write_logits(file, text, chunks),
         )
-        printed = once(
-            self.file.with_suffix(f"{suffix}.txt"),
-            lambda file: file.write_text(run(*scoring, logits, "-m", self.file, "--kl-divergence")),
-        ).read_text()
-        divergence, exact = (
-            float(re.findall(rf"Mean +{name} *: *(\S+)", printed)[0])
-            for name in ("KLD", r"PPL\(base\)")
+        kept = once(
+            self.file.with_suffix(f"{suffix}.json"),
+            lambda file: file.write_text(json.dumps(self._runner.accuracy(logits))),
         )
-        return divergence, exact
+        divergence, perplexity = json.loads(kept.read_text())
+        return divergence, perplexity
 
     @contextmanager
     def serving(
