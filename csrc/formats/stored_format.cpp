@@ -73,7 +73,7 @@ void write_block(const StoredFormat& format, const uint8_t* row, size_t stride, 
 }
 
 bool is_finite(const Kernels& kernels, const BlockFormat& f, const UnpackedBlock& block, int n) {
-  const int floats = n / f.step() * kPanel;
+  const int floats = (f.has_two_levels() ? 1 : n / f.step()) * kPanel;
   float largest = kernels.peak(block.scales[0], floats);  // NaN unless all are finite
   if (f.offsets != Offsets::none) largest += kernels.peak(block.offsets[0], floats);
   if (!f.is_fp8) return !std::isnan(largest);
@@ -156,8 +156,12 @@ void decode_row(const Kernels& kernels, const Matrix& matrix, int row, float* y)
     const int n = std::min(kSuperblock, left);
     kernels.unpack_block(f, block, n, unpacked);
     for (int step = 0, i = 0; i < n; step++) {
-      const float scale = unpacked.scales[step][lane];
-      const float offset = f.offsets == Offsets::none ? 0 : unpacked.offsets[step][lane];
+      const int at = f.has_two_levels() ? 0 : step;
+      float scale = unpacked.scales[at][lane], offset = 0;
+      if (f.has_two_levels()) scale *= unpacked.subscales[step][lane][0];
+      if (f.offsets != Offsets::none)
+        offset = unpacked.offsets[at][lane] *
+                 (f.has_two_levels() ? unpacked.suboffsets[step / 2][lane][step % 2] : 1);
       for (const int end = i + f.step(); i < end; i++) {
         const uint8_t code = unpacked.codes[i / 4][lane][i % 4];
         *y++ = scale * (f.is_fp8 ? fp8_value(code) : code - f.zero) + offset;

@@ -30,13 +30,33 @@ constexpr int kMostGroups = kSuperblock / 16;
 // A superblock of one panel, in the form that all formats share. It stays in the L1 cache.
 struct alignas(64) UnpackedBlock {
   uint8_t codes[kSuperblock / 4][16][4];
-  float scales[kMostGroups][16], offsets[kMostGroups][16];  // for each `step()` inputs
+  // For each `step()` inputs. With two levels there is only the first, which multiplies these:
+  float scales[kMostGroups][16], offsets[kMostGroups][16];
+  int16_t subscales[kMostGroups][16][2];       // each twice, to suit vpmaddwd
+  int16_t suboffsets[kMostGroups / 2][16][2];  // of two steps in turn
 };
 
-// 256 activations, rounded to int8. The floats are for each 16 of them.
+// Under two-level formats, the magnitudes of any 16 activations add up to no more than this, so
+// that a group's products can be summed in 16 bits. Few blocks are flat enough for it to set their
+// scale.
+constexpr int kMostSumOf16 = 1023;
+
+// 256 activations, rounded to int8.
 struct ActivationBlock {
   int8_t values[kSuperblock];
-  float sums[kMostGroups], scales[kMostGroups];
+  union {
+    struct {
+      float sums[kMostGroups], scales[kMostGroups];  // for each 16 values; each 32 share a scale
+    } fine;
+    struct {
+      int16_t of_32[kMostGroups / 2], of_16[kMostGroups];
+      float scale, unused[3];
+      // Of each 16: values 0, 1, 4, 5 and so on, and then the others.
+      int16_t of_halves[2 * kMostGroups];
+
+      const int16_t* of_each(int step) const { return step == 16 ? of_16 : of_32; }
+    } coarse;  // sums, and one scale, for two-level formats
+  };
 };
 // An odd number of cache lines, so that rows don't share cache sets.
 constexpr int activation_blocks_bytes(int width) {
@@ -62,14 +82,15 @@ struct BlockFormat {
   bool is_fp8 = false;  // a code is an E4M3 number, and activations stay floats
   Expand expand = nullptr;
   const uint8_t* codebook = nullptr;
+  float codebook_unit = 1;                  // what a sub-scale of 1 is worth
   int stored_inputs = 0, stored_bytes = 0;  // of a block in the file
 
   // Inputs whose products are summed as integers before they are scaled.
   constexpr int step() const { return group == 16 ? 16 : 32; }
-  // Inputs per activation scale. As in llama.cpp, the K-quants and IQ types make do with 256.
-  constexpr int activation_group() const {
-    return subscale_bits || expand || group == 16 ? kSuperblock : 32;
-  }
+  // K-quants and most IQ types: small integers scale each group, and a float each superblock.
+  constexpr bool has_two_levels() const { return subscale_bits || expand; }
+  // Inputs per activation scale, as in llama.cpp.
+  constexpr int activation_group() const { return has_two_levels() ? kSuperblock : 32; }
   constexpr int unpacked_bits() const { return table_bits ? table_bits : bits; }
 
   // The parts of a superblock of n inputs.

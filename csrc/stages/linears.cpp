@@ -23,22 +23,18 @@ namespace {
 // A task's rows stay in the second-level cache while panels stream past them.
 constexpr int kTaskRows = 96;
 
+// Where there would be fewer, tasks are made narrower, so that no thread ends long after the rest.
+constexpr int kTasksPerThread = 4;
+
 constexpr int kSegmentRows = 20;  // per LoRA task
 
-void multiply(Context& context, int thread, const Linear& linear, const Matrix& matrix, int task,
-              int first_row, int end_row) {
-  const int panels = context.kernels.task_panels;
-  const bool is_quantized = quantized_input_bytes(matrix);
-  const Gemm task_gemm{
-      .matrix = matrix.part(task * panels, panels),
-      .rows = end_row - first_row,
-      .x = is_quantized ? linear.quantized[first_row]
-                        : reinterpret_cast<const uint8_t*>(linear.x[first_row]),
-      .x_stride = is_quantized ? linear.quantized.stride : linear.x.stride * sizeof(float),
-      .y = linear.y[first_row] + task * panels * kPanel,
-      .y_stride = linear.y.stride,
-  };
-  gemm(context.kernels, task_gemm, context.scratch(thread));
+// Of the linear's input for some rows, with its own weights or an adapter's.
+Gemm gemm_of(const Linear& linear, const Matrix& matrix, int first_row, int end_row) {
+  const int rows = end_row - first_row;
+  float* y = linear.y[first_row];
+  if (!quantized_input_bytes(matrix))
+    return float_gemm_of(matrix, rows, linear.x[first_row], linear.x.stride, y, linear.y.stride);
+  return {matrix, rows, linear.quantized[first_row], linear.quantized.stride, y, linear.y.stride};
 }
 
 struct Linears {
@@ -52,22 +48,29 @@ struct Linears {
   std::vector<Linear> linears;
   std::vector<Segment> segments = {};  // kept, so that a round allocates nothing
 
-  static int tasks_of(const Kernels& kernels, const Linear& linear) {
-    return ceil_div(linear.y.width, kernels.task_panels * kPanel);
+  static int tasks_of(const Linear& linear, int panels) {
+    return ceil_div(linear.y.width, panels * kPanel);
+  }
+  int tasks_per_band(int panels) const {
+    int tasks = 0;
+    for (const Linear& linear : linears) tasks += tasks_of(linear, panels);
+    return tasks;
   }
 
   void multiply_base(Context& context, int rows) const {
-    const Kernels& kernels = context.kernels;
-    int tasks = 0;
-    for (const Linear& linear : linears) tasks += tasks_of(kernels, linear);
     // Even bands, in multiples of every instruction set's tile.
     const int band = round_up(ceil_div(rows, ceil_div(rows, kTaskRows)), 12);
-    context.pool.run(tasks * ceil_div(rows, band), [&](int task, int thread) {
-      const int first_row = task / tasks * band;
+    const int bands = ceil_div(rows, band);
+    int panels = context.kernels.task_panels;
+    while (panels > 1 && tasks_per_band(panels) * bands < kTasksPerThread * context.pool.size())
+      panels /= 2;
+    const int tasks = tasks_per_band(panels);
+    context.pool.run(tasks * bands, [&](int task, int thread) {
+      const int first_row = task / tasks * band, end_row = std::min(first_row + band, rows);
       const Linear* linear = linears.data();
-      for (task %= tasks; task >= tasks_of(kernels, *linear);) task -= tasks_of(kernels, *linear++);
-      multiply(context, thread, *linear, linear->weights.matrix, task, first_row,
-               std::min(first_row + band, rows));
+      for (task %= tasks; task >= tasks_of(*linear, panels);) task -= tasks_of(*linear++, panels);
+      const Gemm whole = gemm_of(*linear, linear->weights.matrix, first_row, end_row);
+      gemm(context.kernels, columns_of(whole, task * panels, panels), context.scratch(thread));
     });
   }
 
@@ -85,12 +88,14 @@ struct Linears {
 
   void apply_lora(Context& context) const {
     const Kernels& kernels = context.kernels;
-    for (const Segment& segment : segments)
-      if (segment.patch->replaced)
-        context.pool.run(tasks_of(kernels, *segment.linear), [&](int task, int thread) {
-          multiply(context, thread, *segment.linear, segment.patch->replaced->matrix, task,
-                   segment.first_row, segment.end_row);
-        });
+    for (const auto& [linear, patch, first_row, end_row] : segments) {
+      if (!patch->replaced) continue;
+      const Gemm whole = gemm_of(*linear, patch->replaced->matrix, first_row, end_row);
+      const int panels = kernels.task_panels;
+      context.pool.run(tasks_of(*linear, panels), [&](int task, int thread) {
+        gemm(kernels, columns_of(whole, task * panels, panels), context.scratch(thread));
+      });
+    }
     context.pool.run(int(segments.size()), [&](int task, int thread) {
       const auto& [linear, patch, first_row, end_row] = segments[task];
       const int rows = end_row - first_row;

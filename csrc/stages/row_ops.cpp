@@ -170,8 +170,9 @@ RowOp quantize(Input x, Input factors, Input route, View<uint8_t> y) {
 
 RowOp quantize_blocks(Input x, int n, int group, View<const int32_t> orders, Input route,
                       View<uint8_t> y) {
-  require(n > 0 && n <= kMaxQuantizedWidth && n % 32 == 0 && (group == 32 || group == kSuperblock),
-          "a row is not whole blocks");
+  require(
+      n > 0 && n <= kMaxQuantizedWidth && (group == 32 || group == kSuperblock) && n % group == 0,
+      "a row is not whole blocks");
   const int slots = std::max(1, route.width / 2);
   if (x.width != n) require_width(int64_t(n) * slots, x);
   if (orders.data) require_width(n, orders);

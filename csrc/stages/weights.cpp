@@ -47,6 +47,11 @@ void gemm(const Kernels& kernels, Gemm p, float* scratch) {
   }
   if (!p.matrix.is_quantized()) return kernels.float_gemm(p);
   if (p.matrix.format == Format::int4 && p.rows >= kernels.rows_worth_unpacking) {
+    if (p.panels() > kMostTaskPanels) {  // which is all that the scratch memory holds
+      for (int panel = 0; panel < p.panels(); panel += kMostTaskPanels)
+        gemm(kernels, columns_of(p, panel, kMostTaskPanels), scratch);
+      return;
+    }
     kernels.unpack(p.matrix, reinterpret_cast<uint8_t*>(scratch));
     p.origin = p.matrix.panels;
     p.matrix.format = Format::int8, p.matrix.panels = reinterpret_cast<uint8_t*>(scratch);

@@ -23,7 +23,13 @@ inline Gemm float_gemm_of(const Matrix& floats, int rows, const float* x, size_t
   return {floats, rows, bytes, x_stride * sizeof(float), y, y_stride, adds_to_y};
 }
 
-// A GEMM in any format, over at most kMostTaskPanels panels.
+// The part of a GEMM that some panels compute.
+inline Gemm columns_of(Gemm p, int first_panel, int count) {
+  p.matrix = p.matrix.part(first_panel, count), p.y += first_panel * kPanel;
+  return p;
+}
+
+// A GEMM in any format, of any size.
 void gemm(const Kernels&, Gemm, float* scratch);
 
 constexpr int gemm_scratch_floats(const Matrix& matrix) {

@@ -17,6 +17,40 @@ struct Output {
   std::vector<uint32_t> bits;
 };
 
+// One for each way to unpack codes and scales.
+std::vector<BlockFormat> block_formats() {
+  constexpr Offsets kMinimums = Offsets::minimums;
+  const std::array<uint8_t, 16> wide = {1,   24,  45,  63,  79,  93,  106, 118,
+                                        129, 141, 153, 166, 181, 197, 217, 255};
+  const std::array<uint8_t, 16> narrow = {12, 13, 14, 15, 16, 18, 20, 24,
+                                          12, 11, 10, 9,  8,  6,  4,  0};
+  return {
+      {.bits = 4, .group = 32, .zero = 8},
+      {.bits = 5, .group = 32, .offsets = kMinimums},
+      {.bits = 8, .group = 32, .zero = 128},
+      {.bits = 2, .group = 16, .subscale_bits = 4, .offsets = kMinimums},
+      {.bits = 3, .group = 16, .zero = 4, .subscale_bits = 6, .subscale_zero = 32},
+      {.bits = 4, .group = 32, .subscale_bits = 6, .offsets = kMinimums},
+      {.bits = 6, .group = 16, .zero = 32, .subscale_bits = 8, .subscale_zero = 128},
+      {.bits = 4, .group = 32, .zero = 128, .table_bits = 8, .table = wide},
+      {.bits = 4,
+       .group = 32,
+       .zero = 12,
+       .scale_type = ScaleType::e8m0,
+       .table_bits = 5,
+       .table = narrow},
+      {.bits = 4,
+       .group = 16,
+       .zero = 12,
+       .scale_type = ScaleType::e4m3,
+       .table_bits = 5,
+       .table = narrow},
+      {.bits = 3, .group = 128, .scale_type = ScaleType::bfloat16, .offsets = Offsets::zero_points},
+      {.bits = 6, .group = 64, .zero = 32},
+      {.bits = 8, .group = 128, .scale_type = ScaleType::float32, .is_fp8 = true},
+  };
+}
+
 // One table's pass over all cases. The seed is fixed, so every table sees the same inputs.
 struct Trial {
   const Kernels k;
@@ -31,6 +65,8 @@ struct Trial {
         for (Format format :
              {Format::int4, Format::int8, Format::bfloat16, Format::float16, Format::float32})
           linear(format, rows, panels, 1 + random() % (format <= Format::int8 ? 520 : 70));
+    for (const BlockFormat& format : block_formats())
+      for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 17, 37}) block_linear(format, rows);
     for (int size : {10, 64, 80})
       for (int group : {1, 3}) {
         for (int format = 0; format < 3; format++) {
@@ -221,6 +257,39 @@ struct Trial {
   }
 
   // With a `rope_size`, latent attention.
+  void block_linear(const BlockFormat& f, int rows) {
+    const int n = f.subscale_bits ? kSuperblock * (1 + random() % 2) : 32 * (1 + random() % 20);
+    const int width = 1 + random() % (5 * kPanel);
+    shape = tag("bits", f.bits) + tag("group", f.group) + tag("rows", rows) + tag("inputs", n);
+    Floats bias = noise(width), x = noise(rows * n), y = blank(rows * (width + 3));
+    Matrix m{Format::blocks, n, width, nullptr, nullptr, maybe(bias), &f};
+    Bytes w(ceil_div(width, kPanel) * m.panel_bytes());
+    for (uint8_t& byte : w) byte = rows % 2 ? random() : 255;  // the largest codes fill 16-bit sums
+    if (rows % 2 == 0) std::fill_n(x.begin(), n, 1);
+    for (size_t panel = 0; panel < w.size(); panel += m.panel_bytes())
+      for (int first = 0; first < n; first += kSuperblock) {
+        uint8_t* block = &w[panel + first / kSuperblock * f.superblock_bytes()];
+        const int inputs = std::min(kSuperblock, n - first);
+        // Clearing each exponent's top bit keeps the scales finite.
+        for (int i = 1; i < f.fields_at(inputs); i += 2) block[i] &= 0xBF;
+        for (int i = 0; f.has_byte_scales() && i < f.codes_at(inputs); i++) block[i] &= 0x7E;
+      }
+    m.panels = w.data();
+    if (f.is_fp8) {
+      k.fp8_gemm({m, rows, reinterpret_cast<uint8_t*>(x.data()), n * sizeof(float), y.data(),
+                  size_t(width + 3)});
+      return keep("fp8_gemm", y);
+    }
+    const size_t stride = activation_blocks_bytes(n);
+    Bytes quantized(rows * stride);
+    for (int r = 0; r < rows; r++)
+      k.quantize_blocks(&x[r * n], n, f.activation_group(),
+                        reinterpret_cast<ActivationBlock*>(&quantized[r * stride]));
+    keep("quantize_blocks", quantized.data(), quantized.size());
+    k.block_gemm({m, rows, quantized.data(), stride, y.data(), size_t(width + 3)});
+    keep("block_gemm", y);
+  }
+
   void attention(CacheFormat format, int size, int group, int rope_size = 0) {
     const AttentionKernels& a = (rope_size ? k.latent_attention : k.attention)[int(format)];
     const std::string type = tag("format", int(format));

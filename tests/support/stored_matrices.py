@@ -22,11 +22,22 @@ FORMATS = {
 }
 
 
-def random_rows(format, rows, inputs):
-    """Rows of bytes whose weights are all below 100 in size."""
+def random_rows(format, rows, inputs, extreme=False):
+    """Rows of bytes whose weights are all below 100 in size.
+
+    In an extreme block most bytes are alike, and stand for the largest or the smallest codes.
+    """
     random, blocks = np.random.default_rng(0), rows * inputs // format.block_inputs
+
+    def draw(end, width):
+        noise = random.integers(end, size=(blocks, width), dtype=np.uint8)
+        if not extreme:
+            return noise
+        flat = random.choice(np.array([0, 255, 127, 128, 119], np.uint8), (blocks, 1)) & end - 1
+        return np.where(random.random(noise.shape) < 0.9, flat, noise)
+
     if isinstance(format, GroupedFormat):
-        codes = random.integers(2**format.bits, size=(blocks, format.block_inputs), dtype=np.uint8)
+        codes = draw(2**format.bits, format.block_inputs)
         codes = codes & 0xEF if format.is_fp8 else codes  # which leaves out NaN
         scales = random.integers(-100, 100, (blocks, 1)) / 512
         zeros = random.integers(2**format.bits + 1, size=(blocks, 1))
@@ -34,9 +45,11 @@ def random_rows(format, rows, inputs):
         return found.reshape(rows, -1)
     found = np.empty((0, format.block_bytes), np.uint8)
     while len(found) < blocks:
-        drawn = random.integers(256, size=(blocks, format.block_bytes), dtype=np.uint8)
+        drawn = draw(256, format.block_bytes)
         with np.errstate(all="ignore"):
-            found = np.concatenate([found, drawn[abs(format.decode(drawn)).max(1) < 100]])
+            sizes = abs(format.decode(drawn)).max(1)
+        # Codes for zero would hide a scale of any size.
+        found = np.concatenate([found, drawn[(sizes < 100) & (sizes > 1e-6 if extreme else True)]])
     return found[:blocks].reshape(rows, -1)
 
 

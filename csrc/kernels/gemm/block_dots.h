@@ -1,6 +1,12 @@
-// The integer inner loops of block_gemm.h: sums[r][c] = start(r) + the exact dot product of
-// codes(c, quad) and inputs(r, quad) over one group's quads (four consecutive inputs each).
-// Codes are unsigned and below 2^Bits; inputs are within 127 of zero.
+// The integer inner loops of block_tiles.h, one `Dot` for each kind of instruction. All are exact.
+//
+// `sum` sets sums[r][c] to start(r) plus the dot product of codes(c, quad) and the bytes at
+// inputs(r, quad), over one group's Count quads (four inputs each). Codes are unsigned and below
+// 2^Bits; inputs are within 127 of zero.
+//
+// `add_two_groups`, where a Dot has it, serves two-level formats whose groups' sums fit in 16 bits.
+// It adds each of two groups' sums, times its subscale(c, group), to totals[r][c]. Its starts are
+// those that `find_starts` has found for the row.
 #pragma once
 
 #include "kernels/isa/prelude.h"
@@ -16,11 +22,16 @@ struct QuadDot : Quads {
     UNROLL for (int r = 0; r < Rows; r++) {
       UNROLL for (int c = 0; c < Panels; c++) sums[r][c] = start(r);
     }
-    UNROLL for (int quad = 0; quad < Count; quad++) {
+    add_quads<Bits, 0, Count>(sums, codes, inputs);
+  }
+
+  template <int Bits, int First, int End, int Rows, int Panels>
+  static INLINE void add_quads(Ints (&sums)[Rows][Panels], auto codes, auto inputs) {
+    UNROLL for (int quad = First; quad < End; quad++) {
       Ints weights[Panels];
       UNROLL for (int c = 0; c < Panels; c++) weights[c] = codes(c, quad);
       UNROLL for (int r = 0; r < Rows; r++) {
-        const Ints x = inputs(r, quad);
+        const Ints x = splat(read<int32_t>(inputs(r, quad)));
         UNROLL for (int c = 0; c < Panels; c++) sums[r][c] =
             Quads::template add<Bits>(sums[r][c], weights[c], x);
       }
@@ -42,6 +53,35 @@ struct UnsignedQuads {
 };
 
 #ifdef __AVX2__
+// For vpdpbusd. Two groups are summed in the halves of one lane, so that one vpdpwssd scales both.
+// Each half starts 32,768 too high, and so ends without a borrow from the other.
+template <auto AddQuadProducts>
+struct VnniDot : QuadDot<UnsignedQuads<AddQuadProducts>> {
+  static constexpr int kGroupsPerStart = 2;
+
+  static INLINE Ints find_starts(const ActivationBlock& x, int step, int zero) {
+    const Ints starts = multiply_halves(load_ints(x.coarse.of_each(step)), -zero);
+    return add_halves(starts, splat(int32_t(0x80008000)));
+  }
+
+  template <int Count, int Rows, int Panels>
+  static INLINE void add_two_groups(Ints (&totals)[Rows][Panels], auto starts, auto codes,
+                                    auto inputs, auto subscale) {
+    Ints sums[Rows][Panels];
+    VnniDot::template sum<8, Count>(
+        sums, [&](int r) INLINED { return splat(*starts(r)); }, codes, inputs);
+    UNROLL for (int r = 0; r < Rows; r++) {
+      UNROLL for (int c = 0; c < Panels; c++) sums[r][c] = swap_halves(sums[r][c]);
+    }
+    VnniDot::template add_quads<8, Count, 2 * Count>(sums, codes, inputs);
+    UNROLL for (int c = 0; c < Panels; c++) {
+      const Ints both = (subscale(c, 0) & splat(~0xFFFF)) | (subscale(c, 1) & splat(0xFFFF));
+      UNROLL for (int r = 0; r < Rows; r++) totals[r][c] =
+          add_pair_products(totals[r][c], add_halves(sums[r][c], splat(int32_t(0x80008000))), both);
+    }
+  }
+};
+
 // For vpmaddubsw, whose int16 lanes can sum 2^(7 - Bits) quads before they must be widened. Whole
 // bytes could saturate at once, so their two halves are multiplied separately.
 struct MaddubsDot {
@@ -62,7 +102,7 @@ struct MaddubsDot {
           if (kHalves) weights[c] = shift_right(weights[c], 4 * pass) & splat(0x0F0F0F0F);
         }
         UNROLL for (int r = 0; r < Rows; r++) {
-          const Ints x = inputs(r, quad);
+          const Ints x = splat(read<int32_t>(inputs(r, quad)));
           UNROLL for (int c = 0; c < Panels; c++) {
             const Ints products = byte_products(weights[c], x);
             sums16[r][c] = i ? add_halves(sums16[r][c], products) : products;
@@ -75,6 +115,39 @@ struct MaddubsDot {
             add_pair_products(pass ? sums[r][c] : start(r), sums16[r][c], factor);
       }
       if (kHalves) asm("" ::: "memory");  // loading the inputs again beats spilling them
+    }
+  }
+
+  // The sub-scale takes the place of the ones that widen a sum. A lane may wrap on the way.
+  static constexpr int kGroupsPerStart = 1;
+
+  // Only for groups of 16. Q4_K, which has 32, has no zero point.
+  static INLINE Ints find_starts(const ActivationBlock& x, int, int zero) {
+    return multiply_halves(load_ints(x.coarse.of_halves), -zero);
+  }
+
+  template <int Count, int Rows, int Panels>
+  static INLINE void add_two_groups(Ints (&totals)[Rows][Panels], auto starts, auto codes,
+                                    auto inputs, auto subscale) {
+    UNROLL for (int group = 0; group < 2; group++) {
+      Ints sums16[Rows][Panels];
+      UNROLL for (int i = 0; i < Count; i++) {
+        Ints weights[Panels];
+        UNROLL for (int c = 0; c < Panels; c++) weights[c] = codes(c, group * Count + i);
+        UNROLL for (int r = 0; r < Rows; r++) {
+          const Ints x = splat(read<int32_t>(inputs(r, group * Count + i)));
+          UNROLL for (int c = 0; c < Panels; c++) {
+            Ints& lanes = sums16[r][c];
+            const Ints products = byte_products(weights[c], x);
+            if (i == 0 && Count == 4) lanes = splat(starts(r)[group]);
+            lanes = i == 0 && Count == 8 ? products : add_halves(lanes, products);
+          }
+        }
+      }
+      UNROLL for (int c = 0; c < Panels; c++) {
+        UNROLL for (int r = 0; r < Rows; r++) totals[r][c] =
+            add_pair_products(totals[r][c], sums16[r][c], subscale(c, group));
+      }
     }
   }
 };

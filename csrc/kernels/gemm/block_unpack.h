@@ -1,4 +1,4 @@
-// Dequantisation of block-quantised weights: from a superblock's bits to byte codes and float
+// Dequantisation of block-quantised weights: from a superblock's bits to byte codes and
 // scales. Layout: see block_format.h. Tile: one vector, which is 4 inputs of 16 outputs.
 #pragma once
 
@@ -60,18 +60,25 @@ INLINE Floats small_fp8(Ints v) {
   return as_floats(shift_right_signed(v, 4) & splat(int32_t(0x87F00000)));
 }
 
+INLINE void store_pairs(int16_t (&y)[kPanel][2], Ints low, Ints high) {
+  store(reinterpret_cast<uint8_t*>(y), low | shift_left(high, 16));
+}
+
 template <int Width, int Groups>
 void unpack_two_levels(const BlockFormat& f, const uint8_t* block, UnpackedBlock& out) {
   const bool has_offsets = f.offsets != Offsets::none;
   const uint8_t* fields = block + (has_offsets ? 64 : 32);
-  const Floats scale = load_float16(block);
+  store(out.scales[0], load_float16(block));
   const Ints zero = splat(f.subscale_zero);
-  UNROLL for (int g = 0; g < Groups; g++)
-      store(out.scales[g], scale * to_floats(bit_field(fields, g, Width) - zero));
+  UNROLL for (int g = 0; g < Groups; g++) {
+    const Ints subscale = bit_field(fields, g, Width) - zero;
+    store_pairs(out.subscales[g], subscale & splat(0xFFFF), subscale);
+  }
   if (!has_offsets) return;
-  const Floats minimum = splat(0.f) - load_float16(block + 32);
-  UNROLL for (int g = 0; g < Groups; g++)
-      store(out.offsets[g], minimum * to_floats(bit_field(fields, Groups + g, Width)));
+  store(out.offsets[0], splat(0.f) - load_float16(block + 32));
+  UNROLL for (int g = 0; g < Groups; g += 2)
+      store_pairs(out.suboffsets[g / 2], bit_field(fields, Groups + g, Width),
+                  bit_field(fields, Groups + g + 1, Width));
 }
 
 template <ScaleType Type>
@@ -115,7 +122,7 @@ inline void unpack_block(const BlockFormat& f, const uint8_t* block, int n, Unpa
     uint16_t halves[kPanel];
     f.expand(f, block, out, halves);
     const Floats scale = load_float16(reinterpret_cast<const uint8_t*>(halves));
-    for (int g = 0; g < n / f.step(); g++) store(out.scales[g], scale * load(out.scales[g]));
+    store(out.scales[0], scale * splat(f.codebook_unit));
     return;
   }
   unpack_scales(f, block, n, out);

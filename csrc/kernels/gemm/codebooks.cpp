@@ -48,8 +48,8 @@ struct Lane {
   void put(int octet, uint64_t magnitudes, uint64_t is_negative) const {
     put(octet, zeros + magnitudes - 2 * (magnitudes & is_negative));
   }
-  void scale(int group, int level, float unit) const {
-    out.scales[group][lane] = (2 * level + 1) * unit;
+  void scale(int group, int level) const {
+    out.subscales[group][lane][0] = out.subscales[group][lane][1] = 2 * level + 1;
   }
 };
 
@@ -73,7 +73,7 @@ void iq1_s(const BlockFormat& f, const uint8_t* blocks, UnpackedBlock& out, uint
     const uint64_t shift = (~high >> 14 & 2) * kEachByte;
     for (int j = 0; j < 4; j++)
       to.put(4 * i + j, to.eight(b[2 + 4 * i + j] | (high >> 3 * j & 7) << 8) + shift);
-    to.scale(i, high >> 12 & 7, .125f);
+    to.scale(i, high >> 12 & 7);
   });
 }
 
@@ -85,7 +85,7 @@ void iq1_m(const BlockFormat& f, const uint8_t* blocks, UnpackedBlock& out, uint
       to.put(4 * i + j, to.eight(b[4 * i + j] | (high & 7) << 8) + (~high >> 2 & 2) * kEachByte);
     }
     const unsigned levels = read<uint16_t>(b + 48 + i / 2 * 2) >> i % 2 * 6;
-    to.scale(2 * i, levels & 7, .125f), to.scale(2 * i + 1, levels >> 3 & 7, .125f);
+    to.scale(2 * i, levels & 7), to.scale(2 * i + 1, levels >> 3 & 7);
   });
   for (int lane = 0; lane < 16; lane++) {  // here the scale is in the top bits of four words
     const uint8_t* words = blocks + lane * f.stored_bytes + 48;
@@ -98,7 +98,7 @@ void iq2_xxs(const BlockFormat& f, const uint8_t* blocks, UnpackedBlock& out, ui
     const uint32_t signs = read<uint32_t>(b + 6 + 8 * i);
     for (int j = 0; j < 4; j++)
       to.put(4 * i + j, to.eight(b[2 + 8 * i + j]), kSevenSigns[signs >> 7 * j & 127]);
-    to.scale(i, signs >> 28, .125f);
+    to.scale(i, signs >> 28);
   });
 }
 
@@ -108,7 +108,7 @@ void iq2_xs(const BlockFormat& f, const uint8_t* blocks, UnpackedBlock& out, uin
       const unsigned word = read<uint16_t>(b + 2 + 8 * i + 2 * j);
       to.put(4 * i + j, to.eight(word & 511), kSevenSigns[word >> 9]);
     }
-    to.scale(2 * i, b[66 + i] & 15, .125f), to.scale(2 * i + 1, b[66 + i] >> 4, .125f);
+    to.scale(2 * i, b[66 + i] & 15), to.scale(2 * i + 1, b[66 + i] >> 4);
   });
 }
 
@@ -118,7 +118,7 @@ void iq2_s(const BlockFormat& f, const uint8_t* blocks, UnpackedBlock& out, uint
     for (int j = 0; j < 4; j++)
       to.put(4 * i + j, to.eight(b[2 + 4 * i + j] | (high >> 2 * j & 3) << 8),
              kSigns[b[34 + 4 * i + j]]);
-    to.scale(2 * i, b[74 + i] & 15, .125f), to.scale(2 * i + 1, b[74 + i] >> 4, .125f);
+    to.scale(2 * i, b[74 + i] & 15), to.scale(2 * i + 1, b[74 + i] >> 4);
   });
 }
 
@@ -129,7 +129,7 @@ void iq3_xxs(const BlockFormat& f, const uint8_t* blocks, UnpackedBlock& out, ui
     for (int j = 0; j < 4; j++)
       to.put(4 * i + j, to.fours(indices[2 * j], indices[2 * j + 1]),
              kSevenSigns[signs >> 7 * j & 127]);
-    to.scale(i, signs >> 28, .25f);
+    to.scale(i, signs >> 28);
   });
 }
 
@@ -139,7 +139,7 @@ void iq3_s(const BlockFormat& f, const uint8_t* blocks, UnpackedBlock& out, uint
     const auto index = [&](int k) { return b[2 + 8 * i + k] | (high >> k & 1) << 8; };
     for (int j = 0; j < 4; j++)
       to.put(4 * i + j, to.fours(index(2 * j), index(2 * j + 1)), kSigns[b[74 + 4 * i + j]]);
-    to.scale(i, b[106 + i / 2] >> i % 2 * 4 & 15, 1);
+    to.scale(i, b[106 + i / 2] >> i % 2 * 4 & 15);
   });
 }
 
@@ -153,7 +153,7 @@ void tq1_0(const BlockFormat& f, const uint8_t* block, UnpackedBlock& out, uint1
     };
     digits(block, 32, 5), digits(block + 32, 16, 5), digits(block + 48, 4, 4);
     for (int quad = 0; quad < 64; quad++) std::memcpy(out.codes[quad][lane], codes + 4 * quad, 4);
-    for (int group = 0; group < 8; group++) out.scales[group][lane] = 1;
+    for (int group = 0; group < 8; group++) Lane{nullptr, 0, out, lane}.scale(group, 0);
     scales[lane] = read<uint16_t>(block + 52);
   }
 }

@@ -8,9 +8,9 @@
 //  - A pair of activations whose sum passes 128 could saturate. Its quad (four consecutive inputs)
 //    is halved, and the other half is spilled to a list that is added afterwards. About one quad in
 //    50 spills.
-//  - A 16-bit lane sums 8 of a chunk's products (see kInt16LaneNorm). It starts at the correction
-//  for
-//    the weights' zero point, and may wrap on the way, but ends on a value that fits.
+//  - A 16-bit lane sums 8 of a chunk's products (see kInt16LaneNorm). It starts at the
+//    correction for the weights' zero point, and may wrap on the way, but ends on a value that
+//    fits.
 #pragma once
 
 #include "kernels/gemm/quantize.h"
@@ -46,7 +46,7 @@ void arrange_in_chunks(const int8_t* x, int padded, float scale, uint8_t* row) {
         for (int j = 0; j < 4; j++) {
           kept[j] = x[i + 4 * quad + j] / 2;
           spilled[j] = x[i + 4 * quad + j] - kept[j];
-          header.correction += 128 * spilled[j];
+          header.correction += 128u * spilled[j];  // which may wrap
         }
         chunk.quads[quad] = read<int32_t>(kept);
         spills[header.spills++] = {read<int32_t>(spilled), uint32_t(i / 4 + quad)};

@@ -116,9 +116,9 @@ inline float round_to_int4(const float* x, int padded, int8_t* y) {
 // The layout for instructions that take four signed bytes as they are, and weights plus Offset.
 template <int Offset>
 void arrange_in_order(const int8_t* x, int padded, float scale, uint8_t* row) {
-  int32_t sum = 0;
+  uint32_t sum = 0;  // on a wide row the correction wraps, as the GEMM's sums do, and cancels
   for (int i = 0; i < padded; i++) sum += x[i];
-  const QuantizedHeader header{scale, Offset * sum, 0, false};
+  const QuantizedHeader header{scale, int32_t(Offset * sum), 0, false};
   std::memcpy(row, &header, sizeof header);
   std::memcpy(row + kHeaderBytes, x, padded);
 }

@@ -29,7 +29,7 @@ Kernels avx512_vnni_kernels() {
   kernels.latent_attention[int(CacheFormat::int16)] = latent_attention_kernels<Int16Cache>();
   kernels.rows_worth_unpacking = INT32_MAX;  // idle ports expand them for free
   return with_gemm(kernels, "avx512_vnni", arrange_in_order<128>, vnni_gemm<6, 4>,
-                   block_gemm<QuadDot<UnsignedQuads<add_quad_products>>, 4, 6, 2>);
+                   block_gemm<VnniDot<add_quad_products>, 8, 6, 2>);
 }
 
 }  // namespace warmline

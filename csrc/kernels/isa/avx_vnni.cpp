@@ -21,7 +21,7 @@ namespace warmline {
 
 Kernels avx_vnni_kernels() {
   return with_gemm(avx2_kernels(), "avx_vnni", arrange_in_order<128>, vnni_gemm<6, 1>,
-                   block_gemm<QuadDot<UnsignedQuads<add_quad_products>>, 4, 5, 1>);
+                   block_gemm<VnniDot<add_quad_products>, 5, 5, 1>);
 }
 
 }  // namespace warmline

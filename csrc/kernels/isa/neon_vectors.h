@@ -78,6 +78,7 @@ INLINE Floats to_floats(Ints v) PARTWISE(Floats, vcvtq_f32_s32(v.part[i]))
 INLINE Floats power_of_two(Ints n) PARTWISE(Floats, vreinterpretq_f32_s32(vshlq_n_s32(vaddq_s32(n.part[i], vdupq_n_s32(127)), 23)))
 INLINE Ints pair_up(Ints a, Ints b) PARTWISE(Ints, vsliq_n_s32(a.part[i], b.part[i], 16))
 INLINE Ints widen_bytes(const int8_t* x) PARTWISE(Ints, vreinterpretq_s32_s16(vmovl_s8(vld1_s8(x + 8 * i))))
+INLINE Ints add_products(Ints sum, Ints a, Ints b) PARTWISE(Ints, vmlaq_s32(sum.part[i], a.part[i], b.part[i]))
 INLINE Ints level_bytes(Ints v, bool high) PARTWISE(Ints, level_bytes(v.part[i], high))
 // clang-format on
 

@@ -1,5 +1,6 @@
 // The reference kernels, in plain C++. They define every vector operation, and the bits that the
 // other instruction sets must give.
+#define UNROLL  // no tile stays in registers here, and unrolling one is slow to compile
 #include "kernels/isa/prelude.h"
 
 namespace warmline {
@@ -78,6 +79,7 @@ inline Ints round_to_ints(Floats v) LANEWISE(Ints, round_to_int(v.lane[i]))
 inline Floats to_floats(Ints v) LANEWISE(Floats, float(v.lane[i]))
 inline Floats power_of_two(Ints n) LANEWISE(Floats, std::bit_cast<float>((n.lane[i] + 127u) << 23))
 inline Ints pair_up(Ints a, Ints b) LANEWISE(Ints, uint16_t(a.lane[i]) | uint32_t(b.lane[i]) << 16)
+inline Ints add_products(Ints sum, Ints a, Ints b) LANEWISE(Ints, sum.lane[i] + uint32_t(a.lane[i]) * b.lane[i])
 inline Ints widen_bytes(const int8_t* x) LANEWISE(Ints, uint16_t(x[2 * i]) | uint32_t(x[2 * i + 1]) << 16)
 inline void store(uint8_t* y, Ints v) { std::memcpy(y, &v, sizeof v); }
 // clang-format on

@@ -17,7 +17,10 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define INLINED __attribute__((always_inline))  // for lambdas
+#ifndef UNROLL
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace warmline {
 namespace {

@@ -68,6 +68,22 @@ def test_int8_sums_are_exact(isa, rows):
     assert (np.abs(y - x @ matrix.T) <= 0.02 * np.outer(sizes[:rows], sizes) + 1e-9).all()
 
 
+@pytest.mark.parametrize("isa", _native.instruction_sets())
+def test_the_widest_rows_sum_exactly_though_their_correction_wraps(isa):
+    """A spike in each Hadamard block rotates to a flat row, whose sum is the largest possible."""
+    width, replay = 2**19, _native.Replay(isa, 1)
+    spikes, ones = np.zeros((16, width), np.float32), np.ones(width, np.float32)
+    spikes[:, ::512] = np.resize([1, -1], (16, 1))
+    panels, scales = np.zeros((1, width * 16), np.uint8), np.zeros(16, np.float32)
+    replay.pack(Format.int8, spikes, ones, panels, scales)
+    x, y = spikes[:2], np.zeros((2, 16), np.float32)
+    quantized = np.zeros((2, _native.quantized_row_bytes(width)), np.uint8)
+    linear = Linear(0, Weights(Format.int8, width, 16, panels, scales, None), x, quantized, y)
+    for stage in (Stage.rows([RowOp.quantize(x, ones, None, quantized)]), Stage.linears([linear])):
+        replay.apply(stage, step_of(2))
+    assert np.allclose(y, x @ spikes.T, rtol=0.02)
+
+
 @pytest.mark.parametrize(
     ("first", "is_read_later", "is_overwritten"),
     [(Value(0, 8), False, True), (Value(0, 8), True, False), (Value(1, 8, 4), False, False)],

@@ -5,26 +5,21 @@ from array import array
 import numpy as np
 import pytest
 
+import stored_matrices
 from warmline.backends.native import _native
 from warmline.backends.native._native import Linear, Replay, RowOp, Stage, Weights
 from warmline.backends.native.stored_formats import native_format
 from warmline.engine.step import Entry, Step
 from warmline.weights.formats.ggml import GGML_FORMATS
-from warmline.weights.formats.grouped import GroupedFormat, grouped_fp8, grouped_integers
+from warmline.weights.formats.grouped import grouped_integers
 
 FORMATS = [
-    *GGML_FORMATS.values(),
-    grouped_integers(2, 32, True, "float16"),
-    grouped_integers(3, 64, False, "float16"),
+    *stored_matrices.FORMATS.values(),
     grouped_integers(4, 16, True, "float16"),
-    grouped_integers(4, 32, False, "bfloat16"),
-    grouped_integers(4, 128, True, "float16"),
     grouped_integers(4, 128, False, "float16"),
     grouped_integers(5, 32, False, "float32"),
-    grouped_integers(6, 32, False, "float32"),
-    grouped_integers(8, 96, True, "float32"),
+    grouped_integers(6, 64, False, "float32"),
     grouped_integers(8, 768, False, "bfloat16"),
-    grouped_fp8(128),
 ]
 OUTPUTS = 5 * 16 + 3
 each_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
@@ -35,32 +30,8 @@ def width_for(format):
     return next(n for n in (608, 576, 640, 768) if n % format.block_inputs == 0)
 
 
-def random_blocks(format, count, random, extreme=False):
-    """Weights are below 100. In extreme blocks most bytes are the same, all ones or all zeros."""
-
-    def draw(*shape):
-        noise = random.integers(256, size=shape, dtype=np.uint8)
-        flat = random.choice(np.array([0, 255, 127, 128, 119], np.uint8), (shape[0], 1))
-        return np.where(random.random(shape) < 0.9, flat, noise) if extreme else noise
-
-    if isinstance(format, GroupedFormat):
-        codes = draw(count, format.block_inputs) >> 8 - format.bits
-        codes = codes & 0xF7 if format.is_fp8 else codes  # which leaves out NaN
-        zeros = random.integers(2**format.bits + 1, size=(count, 1))
-        scales = random.integers(-100, 100, (count, 1)) / 512
-        return format.encode(codes, scales, zeros if format.has_zero_points else None)
-    found = np.empty((0, format.block_bytes), np.uint8)
-    while len(found) < count:
-        drawn = draw(count, format.block_bytes)
-        with np.errstate(all="ignore"):
-            sizes = abs(format.decode(drawn)).max(axis=1)
-        found = np.concatenate([found, drawn[(sizes < 100) & (sizes > 1e-6)]])
-    return found[:count]
-
-
 def random_rows(format, extreme=False):
-    count = OUTPUTS * width_for(format) // format.block_inputs
-    return random_blocks(format, count, np.random.default_rng(0), extreme).reshape(OUTPUTS, -1)
+    return stored_matrices.random_rows(format, OUTPUTS, width_for(format), extreme)
 
 
 def repacked(replay, format, rows, bias=None):
@@ -85,11 +56,15 @@ def multiply(replay, format, weights, x):
     return y
 
 
-def whole_activations(rows, inputs):
-    """Integers that int8 holds exactly. The first rows are all of one size, to fill 16-bit sums."""
-    x = np.random.default_rng(1).integers(-127, 128, (rows, inputs)).astype(np.float32)
-    x[0], x[1], x[2] = 127, -127, np.resize([127, -127], inputs)
-    x[3:, ::32] = 127
+def whole_activations(format, rows):
+    """Integers that are quantised exactly. The first rows are as large as 16-bit sums allow."""
+    x = np.random.default_rng(1).integers(-59, 60, (rows, width_for(format))).astype(np.float32)
+    x[:, ::32] = 127
+    # With a scale for 256, magnitudes add up to 1,015 at most in each 16. AVX2 sums these together:
+    one_lane = [127, 127, 0, 0] * 3 + [127, 125, 0, 0]
+    largest = one_lane if native_format(format).activation_group == 256 else [127]
+    x[0] = np.resize(largest, x.shape[1])
+    x[1], x[2], x[3] = -x[0], np.roll(x[0], 2), x[0] * np.resize([1] * 16 + [-1] * 16, x.shape[1])
     return x
 
 
@@ -106,7 +81,7 @@ def test_a_lookup_equals_the_reference_decoder(format, isa):
 @each_format
 @pytest.mark.parametrize("extreme", [False, True])
 def test_products_are_right_and_the_same_bits_for_any_tile_and_instruction_set(format, extreme):
-    rows, x = random_rows(format, extreme), whole_activations(101, width_for(format))
+    rows, x = random_rows(format, extreme), whole_activations(format, 101)
     bias, decoded = np.arange(OUTPUTS, dtype=np.float32), format.decode(rows).astype(float)
     portable = Replay("portable", 1)
     weights = repacked(portable, format, rows, bias)
@@ -120,17 +95,25 @@ def test_products_are_right_and_the_same_bits_for_any_tile_and_instruction_set(f
             assert np.array_equal(found, expected[:count]), (isa, count)
 
 
+@pytest.mark.parametrize("format", FORMATS[4:10:3], ids=lambda format: format.name)
+def test_narrower_tasks_for_many_threads_give_the_same_bits(format):
+    x, isa = whole_activations(format, 200), _native.instruction_sets()[0]
+    weights = repacked(Replay(isa, 1), format, random_rows(format))
+    alone, *others = (multiply(Replay(isa, threads), format, weights, x) for threads in (1, 2, 5))
+    assert all(np.array_equal(alone, other) for other in others)
+
+
 @pytest.mark.parametrize("format", FORMATS[:10:2], ids=lambda format: format.name)
 def test_activations_keep_their_precision_at_any_size_and_faults_show(format):
     replay, rows = Replay(_native.instruction_sets()[0], 1), random_rows(format)
-    x = np.random.default_rng(2).normal(size=(5, width_for(format))).astype(np.float32)
-    x *= np.array([[1], [1e-9], [1e12], [0], [1]], np.float32)  # the third overflows float16
-    x[4, 77] = np.nan
+    x = np.random.default_rng(2).normal(size=(6, width_for(format))).astype(np.float32)
+    x *= np.array([[1], [1e-9], [1e12], [0], [1], [1]], np.float32)  # the third overflows float16
+    x[4], x[5, 77] = np.sign(x[4]), np.nan  # a flat row is scaled to keep its sums in 16 bits
     y = multiply(replay, format, repacked(replay, format, rows), x)
-    exact = x[:4] @ format.decode(rows).T.astype(float)
-    errors, sizes = (np.linalg.norm(values, axis=1) for values in (y[:4] - exact, exact))
+    exact = x[:5] @ format.decode(rows).T.astype(float)
+    errors, sizes = (np.linalg.norm(values, axis=1) for values in (y[:5] - exact, exact))
     assert (errors <= 0.02 * sizes).all()
-    assert np.isnan(y[4]).all()
+    assert np.isnan(y[5]).all()
 
 
 @pytest.mark.parametrize(("type_id", "at"), [(2, 0), (3, 2), (12, 2), (14, 208), (16, 0)])

@@ -22,7 +22,7 @@ from warmline.weights.network import Network
 
 # Raise this with any change to a kernel's bits, to calibration, or to a layout of weights or cache:
 # it makes what was stored before a miss.
-ARITHMETIC_VERSION = 3
+ARITHMETIC_VERSION = 4
 
 _DIGEST = ""  # beside the smoothing factors, which go by their modules' names
 
