@@ -15,8 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from stored_matrices import FORMATS
 from warmline.backends.native import _native as native
 from warmline.backends.native._native import Format, Kind, RowOp, Stage
+from warmline.backends.native.stored_formats import native_format
 from warmline.engine.step import Entry, Settings, Step
 
 SEEDS = int(os.environ.get("WARMLINE_BOUNDS_SEEDS", "12"))
@@ -197,6 +199,39 @@ def expert_mlps(a, n, k):
     return Stage.expert_mlps(route, first, glu, down, factors, None)
 
 
+def stored_format(a):
+    """With a width that it can have."""
+    format = a.choice(list(FORMATS.values()))
+    return native_format(format), math.lcm(32, format.block_inputs) * a.choice([1, 3, 9]), format
+
+
+def stored_weights(a, format, inputs, outputs):
+    panels = a.array(-(-outputs // 16), format.panel_bytes(inputs), np.uint8)
+    bias = a.vector(outputs, is_optional=True)
+    return native.Weights(format, a.number(inputs), a.number(outputs), panels, bias)
+
+
+def stored_linear(a, n, k):
+    format, inputs, _ = stored_format(a)
+    weights, x = stored_weights(a, format, inputs, n), a.each(inputs)
+    quantized = a.each(native.activation_blocks_bytes(inputs), np.uint8)
+    return Stage.linears([native.Linear(0, weights, x, quantized, a.each(n))])
+
+
+def stored_embed(a, n, k):
+    format, inputs, _ = stored_format(a)
+    table = stored_weights(a, format, inputs, VOCABULARY)
+    return RowOp.embed(0, table, None, native.EmbedBy.token, a.each(inputs))
+
+
+def quantize_blocks(a, n, k):
+    group = a.choice([32, 256])
+    inputs = group * a.choice([1, 3, 9])
+    orders, route = a.choice([None, a.array(4, inputs, np.int32)]), a.each(2 * k)
+    x, y = a.each(inputs * k), a.each(k * native.activation_blocks_bytes(inputs), np.uint8)
+    return RowOp.quantize_blocks(x, a.number(inputs), a.number(group), orders, route, y)
+
+
 def attention(a, n, k):
     format, width = a.choice(list(native.CacheFormat)), n * k * a.choice([1, 3])
     numbers = map(a.number, (n, 0.1, a.choice([1, 20, 2**30 - 1]), a.choice([0, 1])))
@@ -260,6 +295,7 @@ OPS = {
     **{f.__name__: f for f in (linears, experts, attention, convolve, delta_rule)},
     **{f.__name__: f for f in (latent_attention, mamba2, expert_mlps, encoder_attention)},
     "pool": lambda a, n, k: Stage.pool(a.choice([*native.PoolingMode]), a.each(n), a.each(n)),
+    **{f.__name__: f for f in (stored_linear, stored_embed, quantize_blocks)},
     "angles": lambda a, n, k: RowOp.angles(a.vector(n), a.number(1.0), a.each(2 * n)),
     "rope": lambda a, n, k: RowOp.rope(
         a.each(k * (2 * n + 1)), a.each(2 * n), a.number(2 * n + 1), k == 2, a.each(k * (2 * n + 1))
@@ -301,9 +337,19 @@ def run_pack(replay, a):
     replay.pack(format, a.array(16 * panels, n), a.vector(n), packed, a.vector(16 * panels))
 
 
-@pytest.mark.parametrize("name", [*OPS, "pack"])
+def run_repack(replay, a):
+    (format, inputs, stored), rows = stored_format(a), a.size()
+    blocks = a.array(rows, stored.row_bytes(inputs), np.uint8)
+    panels = a.array(-(-rows // 16), format.panel_bytes(inputs), np.uint8)
+    replay.repack(format, a.number(inputs), blocks, panels)
+
+
+LOADERS = {"pack": run_pack, "repack": run_repack}
+
+
+@pytest.mark.parametrize("name", [*OPS, *LOADERS])
 def test_a_call_stays_in_its_arrays_or_is_refused(name):
-    run = run_pack if name == "pack" else lambda *rest: run_op(OPS[name], *rest)
+    run = LOADERS.get(name, lambda *rest: run_op(OPS[name], *rest))
     sets, refused = native.instruction_sets(), 0
     for seed in range(SEEDS):
         replay, right = native.Replay(sets[seed % len(sets)], 1 + seed % 3), Arguments(seed)

@@ -83,12 +83,13 @@ def test_a_lookup_equals_the_reference_decoder(format, isa):
 def test_products_are_right_and_the_same_bits_for_any_tile_and_instruction_set(format, extreme):
     rows, x = random_rows(format, extreme), whole_activations(format, 101)
     bias, decoded = np.arange(OUTPUTS, dtype=np.float32), format.decode(rows).astype(float)
-    portable = Replay("portable", 1)
-    weights = repacked(portable, format, rows, bias)
-    expected = multiply(portable, format, weights, x)
+    *faster, plainest = _native.instruction_sets()
+    reference = Replay(plainest, 1)
+    weights = repacked(reference, format, rows, bias)
+    expected = multiply(reference, format, weights, x)
     rounding = 1e-5 * abs(x) @ abs(decoded).T + 1e-5
     assert (abs(expected - (x @ decoded.T + bias)) <= rounding).all()
-    for isa in _native.instruction_sets()[:-1]:
+    for isa in faster:
         replay = Replay(isa, 1)
         for count in (*range(1, 14), 16, 17, 33, 101):
             found = multiply(replay, format, weights, x[:count])
