@@ -6,13 +6,15 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.client import HTTPConnection
+from itertools import islice
 
 import pytest
 
 from checks import assert_idle, wait_until
-from serving import serving
+from serving import saying, serving
 from warmline.chat.turn import Turn
 from warmline.inputs import chat_template, grammar
+from warmline.inputs.schema import Schema
 from warmline.server import wire
 from warmline.server.openai import completions
 
@@ -147,6 +149,27 @@ def test_a_silent_response_stream_sends_events_and_not_only_comments(server, mon
                 released.set()
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert events[-1].response.usage.output_tokens
+
+
+@pytest.mark.parametrize(
+    ("path", "sign"),
+    [("chat/completions", ": keep-alive"), ("responses", "in_progress"), ("messages", "ping")],
+)
+def test_a_stream_stays_alive_while_a_call_is_held_back(server, monkeypatch, path, sign):
+    monkeypatch.setattr(wire, "KEEP_ALIVE_SECONDS", 0.01)
+    called, released = blocked(monkeypatch, Schema, "problem_with")
+    tool = {"name": "f", "strict": True} | ({"input_schema": {}} if path == "messages" else {})
+    body = CHAT | {"input": "Hi", "max_tokens": 80, "stream": True}
+    body["tools"] = [tool | {"type": "function"} if path == "responses" else tool]
+    with (
+        saying(server, '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'),
+        server.http.stream("POST", f"/v1/{path}", json=body) as stream,
+    ):
+        lines = stream.iter_lines()
+        signs = (line for line in lines if called.is_set() and sign in line)
+        assert len([*islice(signs, 8)]) == 8
+        released.set()
+        assert '"name":"f"' in "".join(lines)
 
 
 def unread_stream(server):

@@ -325,6 +325,7 @@ def test_anthropic_blocks_streamed_or_not(server):
             == counted
         )
         assert message.stop_reason == "tool_use"
+        assert thought.signature  # without one, clients don't send it back as thinking
 
     result = {"type": "tool_result", "tool_use_id": call.id, "content": "42"}
     later = [
@@ -511,6 +512,16 @@ def test_anthropic_requests_reach_the_template_whole(server, prompts):
     )
     for part in ("Title\nBody\nWhy?", "Error: Hit\nurl\nText\nf", "Example: ", "effort': 'low'"):
         assert part in prompts[-1]
+
+
+def test_anthropic_gives_no_part_of_a_cut_calls_input(server):
+    fields = {"model": MODEL, "messages": ASKED, "tools": ANTHROPIC_TOOLS, "max_tokens": 100}
+    with (
+        saying(server, CALL.replace("true", f'true, "more": "{"~" * 100}"')),
+        server.anthropic.messages.stream(**fields) as stream,
+    ):
+        results = [stream.get_final_message(), server.anthropic.messages.create(**fields)]
+    assert [(r.content[0].input, r.stop_reason) for r in results] == [({}, "max_tokens")] * 2
 
 
 def test_anthropic_omitted_thinking_comes_back_in_its_signature(server, prompts):

@@ -1,8 +1,9 @@
 """Anthropic's /v1/messages."""
 
+import json
 from base64 import b64encode
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 
@@ -11,7 +12,6 @@ from fastapi import APIRouter, Request, Response
 from warmline.chat.prompt import prompt_tokens
 from warmline.chat.reply import Part
 from warmline.chat.turn import Turn
-from warmline.inputs.model_json import read_model_json
 from warmline.outputs import CompletionOutput
 from warmline.server.anthropic.messages_input import SIGNATURE_PREFIX, CountBody, MessageBody
 from warmline.server.served import Served, Server, Usage, prepare
@@ -35,7 +35,9 @@ async def count_tokens(body: CountBody, served: Server, request: Request) -> Res
 @router.post("/v1/messages")
 async def create_message(body: MessageBody, served: Server, request: Request) -> Response:
     message = await prepare(request, partial(_Message, served, body))
-    return EventStream(message.events()) if body.stream else json_response(await message.whole())
+    if body.stream:
+        return EventStream(message.events(), idle=lambda: {"type": "ping"})
+    return json_response(await message.whole())
 
 
 class _Message:
@@ -52,10 +54,7 @@ class _Message:
 
     async def whole(self) -> Json:
         ((output, _),) = [piece async for piece in self._served.converse(self._turn, self._usage)]
-        content = [
-            _block(part, "") | _signature(part) if self._omits(part) else _whole_block(part, output)
-            for part in self._turn.replies[0].parts
-        ]
+        content = [*map(self._whole_block, self._turn.replies[0].parts)]
         return self._head | self._stop(output) | {"content": content, "usage": self._usage_body()}
 
     async def events(self) -> AsyncGenerator[Json, None]:
@@ -75,7 +74,9 @@ class _Message:
                         yield _block_event("start", index, content_block=_block(part, ""))
                     if not self._omits(part):
                         kind, key = _DELTAS[part.kind]
-                        yield _block_event("delta", index, delta={"type": kind, key: text})
+                        # SDKs complete partial JSON, which would pass a cut call off as whole.
+                        shown = "{" if part.is_cut else text
+                        yield _block_event("delta", index, delta={"type": kind, key: shown})
         for event in self._close(index):
             yield event
         yield {"type": "message_delta", "delta": stop, "usage": self._usage_body()}
@@ -84,11 +85,24 @@ class _Message:
     def _omits(self, part: Part) -> bool:
         return self._omits_thinking and part.kind == "reasoning"
 
+    def _whole_block(self, part: Part) -> Json:
+        block = _block(part, "" if self._omits(part) else part.text)
+        if part.kind == "reasoning":
+            return block | self._signature(part)
+        is_whole_call = part.kind == "call" and not part.is_cut
+        return block | {"input": json.loads(part.text)} if is_whole_call else block
+
+    def _signature(self, part: Part) -> Json:
+        """Never empty: pydantic-ai would take the thinking for another provider's, and move it."""
+        carried = part.text if self._omits(part) else ""
+        return {"signature": SIGNATURE_PREFIX + b64encode(carried.encode()).decode()}
+
     def _close(self, index: int) -> Iterator[Json]:
         if index < 0:
             return
-        if self._omits(part := self._turn.replies[0].parts[index]):
-            yield _block_event("delta", index, delta={"type": "signature_delta"} | _signature(part))
+        if (part := self._turn.replies[0].parts[index]).kind == "reasoning":
+            delta = {"type": "signature_delta"} | self._signature(part)
+            yield _block_event("delta", index, delta=delta)
         yield _block_event("stop", index)
 
     def _stop(self, output: CompletionOutput) -> Json:
@@ -120,19 +134,3 @@ def _block(part: Part, text: str) -> Json:
     if part.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": ""}
     return {"type": "text", "text": text}
-
-
-def _signature(part: Part) -> Json:
-    return {"signature": SIGNATURE_PREFIX + b64encode(part.text.encode()).decode()}
-
-
-def _whole_block(part: Part, output: CompletionOutput) -> Json:
-    block = _block(part, part.text)
-    if part.kind != "call":
-        return block
-    with suppress(ValueError):
-        if isinstance(arguments := read_model_json(part.text), dict):
-            return block | {"input": arguments}
-    # `input` can't hold broken JSON. The stop reason explains a call that was cut short.
-    is_cut = output.finish_reason == "length"
-    return block if is_cut else {"type": "text", "text": f"{part.name}({part.text})"}
