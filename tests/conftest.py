@@ -17,6 +17,7 @@ import torch
 from huggingface_hub import constants
 
 import tiny
+import vision
 from checks import SMOLLM
 from families import FAMILIES, save_family
 from mock_hub import mock_hub
@@ -150,3 +151,8 @@ def pytest_terminal_summary(terminalreporter, config):
         for report in terminalreporter.getreports(""):
             total.update(dict(report.user_properties).get("counts"))
         terminalreporter.write_line(", ".join(f"{n} {name}" for name, n in sorted(total.items())))
+
+
+@pytest.fixture(scope="session")
+def vision_folder(tmp_path_factory):
+    return functools.cache(lambda name: vision.save(name, tmp_path_factory.mktemp(name)))

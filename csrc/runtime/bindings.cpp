@@ -44,6 +44,16 @@ std::vector<std::vector<T>> read_ragged(nb::handle ragged, size_t count) {
   return lists;
 }
 
+void read_images(nb::handle images, Sequence& s) {
+  if (images.is_none()) return;
+  s.placed_from = s.start;
+  s.position_offset = nb::cast<int>(images.attr("position_offset"));
+  if (const nb::object rows = images.attr("placements"); nb::len(rows))
+    s.placements = nb::cast<View<const int32_t>>(rows);
+  if (const nb::object rows = images.attr("embeddings"); nb::len(rows))
+    s.embeddings = nb::cast<Input>(rows);
+}
+
 std::vector<Sequence> read_step(nb::handle step) {
   const size_t count = nb::len(nb::object(step.attr("starts")));
   std::vector<Sequence> sequences(count);
@@ -78,7 +88,9 @@ std::vector<Sequence> read_step(nb::handle step) {
   auto bias_tokens = read_ragged<int32_t>(step.attr("bias_tokens"), count);
   auto biases = read_ragged<float>(step.attr("biases"), count);
   auto masks = read_ragged<uint8_t>(step.attr("masks"), count);
+  const nb::object images = step.attr("images");
   for (size_t i = 0; i < count; i++) {
+    read_images(images[i], sequences[i]);
     sequences[i].masks = std::move(masks[i]);
     sequences[i].tokens = std::move(tokens[i]);
     sequences[i].sampling.stop_tokens = std::move(stop_tokens[i]);
@@ -230,7 +242,10 @@ NB_MODULE(_native, m) {
   nb::class_<RowOp>(m, "RowOp")
       .def_static("embed", row_ops::embed, "module"_a, "table"_a, "smoothing"_a.none(), "by"_a,
                   "y"_a)
-      .def_static("angles", row_ops::angles)
+      .def_static("angles", row_ops::angles, "frequencies"_a, "factor"_a, "y"_a,
+                  "axes"_a = std::vector<int>())
+      .def_static("image_embedding", row_ops::image_embedding)
+      .def_static("clamp", row_ops::clamp)
       .def_static("attention_temperature", row_ops::attention_temperature)
       .def_static("rope", row_ops::rope)
       .def_static("add", row_ops::add)
@@ -259,7 +274,7 @@ NB_MODULE(_native, m) {
                   "factors"_a.none(), "orders"_a.none())
       .def_static("attention", stages::attention, "queries"_a, "keys"_a.none(), "values"_a.none(),
                   "head_size"_a, "scale"_a, "window"_a, "lag"_a, "cache"_a, "format"_a, "y"_a,
-                  "soft_cap"_a = 0.f, "sinks"_a.none() = nb::none())
+                  "soft_cap"_a = 0.f, "sinks"_a.none() = nb::none(), "sees_images"_a = false)
       .def_static("latent_attention", stages::latent_attention)
       .def_static("encoder_attention", stages::encoder_attention, "queries"_a, "keys"_a, "values"_a,
                   "head_size"_a, "scale"_a, "before"_a, "after"_a, "bias"_a.none(), "buckets"_a,

@@ -38,6 +38,11 @@ using ByGroup = std::array<T, kCacheGroups>;
 class Adapter;
 class Communicator;
 
+// How a position in a prompt with images differs from text. See `ImageRows` in engine/step.py.
+struct Placement {
+  int32_t embedding, token, axes[3], last_seen;
+};
+
 // The rows (tokens) of one forward pass.
 struct Batch {
   // Consecutive rows of one sequence.
@@ -49,8 +54,11 @@ struct Batch {
     int source;              // in the tail: the row of the whole batch that this one continues
     const Adapter* adapter;  // or null
     ByGroup<const int32_t*> block_tables;
-    int token_type = 0;     // 1 in the second text of a pair
-    bool is_pooled = true;  // false in a prompt that pooling leaves out
+    int token_type = 0;                     // 1 in the second text of a pair
+    bool is_pooled = true;                  // false in a prompt that pooling leaves out
+    std::span<const float> embedding = {};  // from the vision tower, if it is an image token
+    std::array<int, 3> axes = {};           // M-RoPE's positions: time, height and width
+    int seen_ahead = 0;                     // later positions that it sees, within its image
   };
   std::vector<Row> rows;
   std::vector<Span> spans;

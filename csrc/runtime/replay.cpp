@@ -18,6 +18,25 @@ bool all_below(const std::vector<int32_t>& ids, int end) {
   return std::all_of(ids.begin(), ids.end(), [=](int32_t id) { return id >= 0 && id < end; });
 }
 
+void check_placements(const Sequence& s, const Limits& limits) {
+  require(!s.placements.data || s.placements.width * sizeof(int32_t) == sizeof(Placement),
+          "a placement has the wrong width");
+  for (int position = s.start; const Placement* p = s.placement(position); position++)
+    require(p->embedding < s.embeddings.rows && 0 <= p->token && p->token < limits.tokens &&
+                position <= p->last_seen && p->last_seen < s.end,
+            "an image token is outside its step");
+}
+
+void place(const Sequence& s, Batch::Row& row) {
+  row.axes.fill(row.position + s.position_offset);
+  const Placement* p = s.placement(row.position);
+  if (!p) return;
+  row.token = p->token;
+  std::ranges::copy(p->axes, row.axes.begin());
+  row.seen_ahead = p->last_seen - row.position;
+  if (p->embedding >= 0) row.embedding = {s.embeddings[p->embedding], size_t(s.embeddings.width)};
+}
+
 // Kernels trust their arguments, so all that reaches them is checked here.
 void check(const std::vector<Sequence>& sequences, const Limits& limits) {
   int64_t rows = 0;
@@ -43,6 +62,7 @@ void check(const std::vector<Sequence>& sequences, const Limits& limits) {
     require(s.sampling.biases.size() == s.sampling.bias_tokens.size(), "a bias has no token");
     require(s.masks.empty() || s.mask_bytes() * 8 >= size_t(limits.tokens),
             "a mask is shorter than the vocabulary");
+    check_placements(s, limits);
     rows += s.end - s.start;
   }
   require(rows <= limits.rows, "a step has more rows than the buffers");
@@ -128,9 +148,11 @@ void Replay::gather_rows(std::vector<Sequence>& sequences) {
     batch_.spans.push_back({int(batch_.rows.size()), s.end - s.start});
     ByGroup<const int32_t*> tables;
     for (int group = 0; group < kCacheGroups; group++) tables[group] = s.block_tables[group].data();
-    for (int position = s.start; position < s.end; position++)
+    for (int position = s.start; position < s.end; position++) {
       batch_.rows.push_back({s.tokens[position], position, int(batch_.rows.size()), s.adapter,
                              tables, position >= s.second_segment, position >= s.pooled_from});
+      place(s, batch_.rows.back());
+    }
   }
 }
 

@@ -40,6 +40,17 @@ struct Sequence {
   Sampling sampling;
   std::vector<uint8_t> masks;  // grammar bitmasks: one per sample of the first round, or none
   const Adapter* adapter = nullptr;
+  // In a prompt with images: a row for each position from `placed_from` on, as far as they go.
+  View<const int32_t> placements;
+  Input embeddings;
+  int placed_from = 0;
+  int position_offset = 0;  // of M-RoPE, for the positions after those
+
+  const Placement* placement(int position) const {
+    const int index = position - placed_from;
+    return index < placements.rows ? reinterpret_cast<const Placement*>(placements[index])
+                                   : nullptr;
+  }
 
   int sampled = 0;
   std::vector<Score> prompt_scores, scores;

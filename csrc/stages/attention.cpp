@@ -29,7 +29,8 @@ struct Attention {
   Output y;
   float soft_cap = 0;
   Input sinks = {};
-  Input rope_queries = {};  // of latent attention, whose `keys` are RoPE keys and `values` latents
+  bool sees_images = false;  // an image's tokens attend to each other in both directions
+  Input rope_queries = {};   // of latent attention, whose `keys` are RoPE keys and `values` latents
   // Kept, so that a round allocates nothing.
   std::vector<Tile> tiles = {};
   std::vector<Split> splits = {};
@@ -58,27 +59,37 @@ struct Attention {
     }
   }
 
+  // A token that sees the rest of its image is a run of its own, whose causal mask is moved ahead.
   void find_tiles(const Batch& batch) {
     tiles.clear();
-    for (const auto& [first, rows] : batch.spans)
-      for (int head = 0; head < heads; head++)
-        for (int row = 0, column = head * group() * head_size; row < rows * group();
-             row += kQueryRows)
-          tiles.push_back({head_cache(batch.rows[first], head),
-                           {.x = queries[first] + column,
-                            .x_stride = queries.stride,
-                            .y = y[first] + column,
-                            .y_stride = y.stride,
-                            .group = group(),
-                            .first_row = row,
-                            .end_row = std::min(row + kQueryRows, rows * group()),
-                            .first_position = batch.rows[first].position - lag,
-                            .window = window,
-                            .scale = scale,
-                            .soft_cap = soft_cap,
-                            .sinks = sinks.data ? sinks.data + head * group() : nullptr,
-                            .rope = rope_queries[first],
-                            .rope_stride = rope_queries.stride}});
+    const auto ahead = [&](int row) { return sees_images ? batch.rows[row].seen_ahead : 0; };
+    for (const auto& [start, rows] : batch.spans)
+      for (int first = start, end; first < start + rows; first = end) {
+        end = first + 1;
+        while (end < start + rows && !ahead(first) && !ahead(end)) end++;
+        add_tiles(batch.rows[first], first, end - first, ahead(first));
+      }
+  }
+
+  void add_tiles(const Batch::Row& at, int first, int rows, int ahead) {
+    for (int head = 0; head < heads; head++)
+      for (int row = 0, column = head * group() * head_size; row < rows * group();
+           row += kQueryRows)
+        tiles.push_back({head_cache(at, head),
+                         {.x = queries[first] + column,
+                          .x_stride = queries.stride,
+                          .y = y[first] + column,
+                          .y_stride = y.stride,
+                          .group = group(),
+                          .first_row = row,
+                          .end_row = std::min(row + kQueryRows, rows * group()),
+                          .first_position = at.position + ahead - lag,
+                          .window = std::min(window, INT_MAX - ahead) + ahead,
+                          .scale = scale,
+                          .soft_cap = soft_cap,
+                          .sinks = sinks.data ? sinks.data + head * group() : nullptr,
+                          .rope = rope_queries[first],
+                          .rope_stride = rope_queries.stride}});
   }
 
   // Plans split-KV if few tiles over many positions would leave threads idle; else returns false.
@@ -134,7 +145,8 @@ struct Attention {
 }  // namespace
 
 Stage attention(Input queries, Input keys, Input values, int head_size, float scale, int window,
-                int lag, State cache, CacheFormat format, Output y, float soft_cap, Input sinks) {
+                int lag, State cache, CacheFormat format, Output y, float soft_cap, Input sinks,
+                bool sees_images) {
   require(head_size > 0 && head_size <= 4096 && scale > 0 && window > 0 && lag >= 0,
           "odd attention");
   const int heads = cache.blocks.width / head_cache_bytes(head_size, format);
@@ -148,7 +160,7 @@ Stage attention(Input queries, Input keys, Input values, int head_size, float sc
   limits.need_scratch(attention_scratch_floats(head_size));
   limits.fit_rows(queries, keys, values, y);
   return {limits, Attention{queries, keys, values, head_size, heads, scale, window, lag, cache,
-                            format, y, soft_cap, sinks}};
+                            format, y, soft_cap, sinks, sees_images}};
 }
 
 Stage latent_attention(Input queries, Input rope_queries, Input latents, Input rope_keys,

@@ -76,16 +76,42 @@ RowOp embed(int module, Weights table, Input smoothing, EmbedBy by, Output y) {
           }};
 }
 
-RowOp angles(Input frequencies, float factor, Output y) {
+RowOp angles(Input frequencies, float factor, Output y, std::vector<int> axes) {
   const int half = frequencies.width;
+  require(axes.empty() || (int(axes.size()) == half &&
+                           std::ranges::all_of(axes, [](int a) { return 0 <= a && a < 3; })),
+          "each frequency needs one of three axes");
   require_width(int64_t(2) * half, y);
   return {rows_of(y), [=](const Kernels&, const Row& row, int i, float*) {
             for (int j = 0; j < half; j++) {
+              const int position = axes.empty() ? row.position : row.axes[axes[j]];
               // Rounded to a float, as it was in training.
-              const double angle = float(row.position) * frequencies.data[j];
+              const double angle = float(position) * frequencies.data[j];
               y[i][j] = float(std::cos(angle)) * factor;
               y[i][half + j] = float(std::sin(angle)) * factor;
             }
+          }};
+}
+
+RowOp image_embedding(Input x, int column, bool is_added, Output y) {
+  require_width(x.width, y);
+  require(column >= 0, "an embedding's column can't be negative");
+  return {rows_of(x, y), [=](const Kernels& kernels, const Row& row, int i, float*) {
+            const bool is_image = row.embedding.size() >= size_t(column) + y.width;
+            if (is_image && is_added)
+              return kernels.add(x[i], &row.embedding[column], y.width, y[i]);
+            std::copy_n(is_image ? &row.embedding[column] : x[i], y.width, y[i]);
+          }};
+}
+
+RowOp clamp(Input x, Input low, Input high, Output y) {
+  require_width(x.width, y);
+  require_width(1, low, high);
+  return {rows_of(x, y), [=](const Kernels&, const Row&, int i, float*) {
+            std::transform(x[i], x[i] + y.width, y[i],
+                           [least = *low.data, most = *high.data](float v) {
+                             return std::min(std::max(v, least), most);
+                           });
           }};
 }
 

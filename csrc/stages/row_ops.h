@@ -36,7 +36,11 @@ namespace row_ops {
 // An int8 table is a linear's matrix, and `smoothing` is that linear's smoothing factors.
 RowOp embed(int module, Weights table, Input smoothing, EmbedBy, Output y);
 // The cosines, then the sines, of the position times each frequency, all times `factor`.
-RowOp angles(Input frequencies, float factor, Output y);
+// With `axes`, each frequency has the position on its own axis (M-RoPE).
+RowOp angles(Input frequencies, float factor, Output y, std::vector<int> axes);
+// For an image token, its embedding from `column` on replaces x, or is added to it.
+RowOp image_embedding(Input x, int column, bool is_added, Output y);
+RowOp clamp(Input x, Input low, Input high, Output y);
 // Llama 4's factor on the queries: 1 + beta * ln(1 + position / period), in whole periods.
 RowOp attention_temperature(float beta, int period, Output y);
 // RoPE on the first angles.width dimensions of each head.

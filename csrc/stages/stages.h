@@ -50,7 +50,8 @@ Stage expert_mlps(Input route, std::vector<Experts> projections, Glu, Experts do
 // Positions below `lag` are left out, and the rest are stored that much earlier.
 // A `soft_cap` of 0 is none. `sinks` has a logit for each query head, or is absent.
 Stage attention(Input queries, Input keys, Input values, int head_size, float scale, int window,
-                int lag, State cache, CacheFormat format, Output y, float soft_cap, Input sinks);
+                int lag, State cache, CacheFormat format, Output y, float soft_cap, Input sinks,
+                bool sees_images);
 // The same for multi-head latent attention. Queries and outputs have a latent's width per head.
 Stage latent_attention(Input queries, Input rope_queries, Input latents, Input rope_keys,
                        float scale, int lag, State cache, CacheFormat format, Output y);

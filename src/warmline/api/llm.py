@@ -45,7 +45,7 @@ class _BaseLLM(Generic[S]):
     @property
     def precision_plan(self) -> Mapping[str, str]:
         """A read-only map from each module's name in the checkpoint to its dtype."""
-        return self._loaded.plan.precision
+        return self._loaded.plan.whole_precision
 
     @property
     def adapters(self) -> list[str]:

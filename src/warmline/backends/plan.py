@@ -11,6 +11,7 @@ from warmline.engine.step import Backend
 from warmline.lora.patch import Patch
 from warmline.lora.reader import AdapterReader
 from warmline.program.ops import CacheGroup
+from warmline.weights.network import Network
 
 # The native backend's, by instruction set and size. Models that agree on both share one.
 ThreadPools = dict[tuple[str, int], Any]
@@ -50,6 +51,7 @@ class LoadContext:
     adapter_reader: AdapterReader
     rank_info: RankInfo | None
     thread_pools: ThreadPools
+    tower: Callable[[], Network]  # the vision tower, asked for when the first image comes
 
     @property
     def num_draft_blocks(self) -> tuple[int, ...]:

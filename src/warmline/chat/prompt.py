@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from warmline.chat.conversation import Chat, Messages
+from warmline.chat.images import ChatImages
 from warmline.chat.renderer import Renderer
 from warmline.chat.repair_search import is_required
 from warmline.chat.truncation import drop_oldest
 from warmline.errors import ContextLengthError, InputError
 from warmline.inputs.chat_template import MANY_MESSAGES, normalize_messages
+from warmline.inputs.prompt_image import PromptImage
 from warmline.program.ops import CacheGroup
 from warmline.runtime.loaded_model import LoadedModel
 from warmline.storage.transcripts import Mark, TokenHistory, Transcript
@@ -22,6 +24,7 @@ class ChatPrompt:
     marks: list[Mark]  # the ends of stored turns whose token ids were kept
     dropped_messages: int
     snapshot_positions: tuple[int, ...]  # as in `RequestOptions`
+    images: tuple[PromptImage, ...]
 
 
 class PromptBuilder:
@@ -30,8 +33,9 @@ class PromptBuilder:
     def __init__(self, loaded: LoadedModel, chat: Chat, transcript: Transcript | None) -> None:
         self._loaded, self._chat = loaded, chat
         now = datetime.fromtimestamp(transcript.created) if transcript else None
+        self._images = ChatImages(loaded.plan)
         self.renderer = Renderer(
-            loaded.template_for(chat.adapter), chat, now, loaded.plan.config.parsers
+            loaded.template_for(chat.adapter), chat, now, loaded.plan.config.parsers, self._images
         )
         self._history = TokenHistory()
         if transcript and transcript.history.tokenizer == loaded.tokenizer.digest:
@@ -40,12 +44,15 @@ class PromptBuilder:
 
     def build(self, messages: Messages, max_tokens: int | None) -> ChatPrompt:
         """`messages` are all of them, stored ones too. The prompt may not fit in the context."""
-        everything = self._loaded.with_default_messages(normalize_messages(messages))
+        marked = self._images.marked(normalize_messages(messages))
+        everything = self._loaded.with_default_messages(marked)
         shown = self._fit(everything, max_tokens) if self._chat.truncate else everything
         text = self._render(shown)
         tokens, marks = self._encode(text)
         positions = self._snapshot_positions(shown, tokens)
-        return ChatPrompt(text, tokens, marks, len(everything) - len(shown), positions)
+        files = self._images.shown_in(shown)
+        images = self._loaded.plan.vision.locate(tokens, files) if files else ()
+        return ChatPrompt(text, tokens, marks, len(everything) - len(shown), positions, images)
 
     def _render(self, messages: Messages) -> str:
         """First refuses what is sure not to fit, since many messages are slow to render."""

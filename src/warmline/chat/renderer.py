@@ -10,6 +10,7 @@ from typing import Any
 from warmline.chat import tool_fallback
 from warmline.chat.conversation import Chat, Messages
 from warmline.chat.formats import formats_of
+from warmline.chat.images import ChatImages
 from warmline.chat.repair_search import fill_with_repairs
 from warmline.chat.repairs import TemplateInput
 from warmline.errors import InputError
@@ -30,7 +31,9 @@ class Renderer:
         chat: Chat,
         now: datetime | None,
         parsers: ParserConfig | None = None,
+        images: ChatImages | None = None,
     ) -> None:
+        self._images = images
         self._template, self._chat, self._now = template, chat, now
         self._functions = chat.functions
         self._source = template.source
@@ -72,7 +75,8 @@ class Renderer:
                 messages = _with_tools_in_system(messages, tools)
         else:
             messages, tools = tool_fallback.with_tools_as_text(messages, tools, formats.calls), []
-        return fill_with_repairs(self._fill, TemplateInput(messages, tools or None, variables))
+        text = fill_with_repairs(self._fill, TemplateInput(messages, tools or None, variables))
+        return self._images.expand(text, messages) if self._images else text
 
     def _fill(self, given: TemplateInput) -> str:
         chat, messages, tools = self._chat, given.messages, given.tools
@@ -82,6 +86,8 @@ class Renderer:
                 m | {field[1]: m["reasoning_content"]} if m.get("reasoning_content") else m
                 for m in messages
             ]
+        if self._images:
+            messages = [self._images.for_template(m, self._source) for m in messages]
         smollm3s = {"xml_tools": tools} if tools and "xml_tools" in self._source else {}
         return self._template.render(
             messages,

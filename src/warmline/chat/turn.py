@@ -9,6 +9,7 @@ from warmline.chat.calls.tool import Tool
 from warmline.chat.conversation import Chat, Messages
 from warmline.chat.formats import ModelFormats
 from warmline.chat.grammar.reply import reply_grammar
+from warmline.chat.images import inlined
 from warmline.chat.prompt import PromptBuilder
 from warmline.chat.reply import Delta, Reply
 from warmline.engine.request import RequestOptions
@@ -49,7 +50,9 @@ class Turn:
         builder = PromptBuilder(loaded, chat, transcript)
         formats = builder.renderer.formats
 
-        self._messages = [*(transcript.messages if transcript else ()), *storable(chat.messages)]
+        self._messages = storable(chat.messages)
+        if transcript:
+            self._messages = [*transcript.messages, *inlined(self._messages, loaded.plan)]
         self._is_continued = chat.continue_final_message
         prompt = builder.build([*(preface or ()), *self._messages], params.max_tokens)
         text, tokens, self._marks = prompt.text, prompt.token_ids, prompt.marks
@@ -77,6 +80,7 @@ class Turn:
                 thinking_budget=chat.thinking_budget,
                 dropped_messages=prompt.dropped_messages,
                 snapshot_positions=prompt.snapshot_positions,
+                images=prompt.images,
             ),
             reply_grammar(thinking, offer, answer, special),
         )

@@ -29,7 +29,10 @@ Resume = Annotated[bool, typer.Option("--resume", help="Go on with an unfinished
 # Repeated flags stand for lists, and for maps as KEY=VALUE.
 _MAPS = ("precision", "lora_modules")
 _OPTION_TYPES = {
-    "keep_in_fp32": list[str],
+    **dict.fromkeys(("keep_in_fp32", "allowed_media_domains"), list[str]),
+    **dict.fromkeys(
+        ("limit_mm_per_prompt", "mm_processor_kwargs", "allowed_local_media_path"), str
+    ),
     **dict.fromkeys(("state_dir", "speculative_model", "tokenizer", *SIZES), str),
     **dict.fromkeys(("speculative_config", "override_generation_config"), str),
 } | dict.fromkeys(_MAPS, list[str])

@@ -11,6 +11,7 @@ from itertools import count
 from queue import SimpleQueue
 from typing import TypeVar
 
+from warmline.engine.encoder import ImageEncoder
 from warmline.engine.proposer import Proposer
 from warmline.engine.request import Choice, Listener, Request
 from warmline.engine.scheduler import Schedule, Scheduler
@@ -32,11 +33,12 @@ class Engine:
     """Runs on a thread of its own. Other threads reach it through its public methods."""
 
     def __init__(
-        self, backend: Backend, scheduler: Scheduler, proposer: Proposer, cores: FairLock
+        self, backend: Backend, scheduler: Scheduler, proposer: Proposer, cores: FairLock, encoder: ImageEncoder
     ) -> None:
         """Engines that are given the same `cores` take turns, a step each."""
         self.backend = backend
         self.scheduler = scheduler
+        self.encoder = encoder
         self._proposer, self._cores = proposer, cores
         self._listeners: dict[Request, Listener] = {}
         self._choices: dict[Sequence, Choice] = {}  # the unfinished ones
@@ -94,6 +96,7 @@ class Engine:
                 if command is None:
                     self._fail(self._listeners, EngineError("the model was closed in mid-request"))
                     self.scheduler.lora_slots.close()
+                    self.encoder.close()
                     return
                 command()
                 is_stalled = False
@@ -109,10 +112,11 @@ class Engine:
             if not self.scheduler.running:
                 return has_failed
             self._load_prefixes()
+            self._encode_images()
             schedule = self.scheduler.schedule(
                 self._proposer.max_draft_tokens, self._cores.is_taken
             )
-            if not schedule.rows:  # loading has preempted them all
+            if not schedule.rows:  # they wait for images, or loading has preempted them all
                 return True
             entries, step = self.scheduler.make_step(schedule, self._propose(schedule))
             at_risk = dict.fromkeys(self._choices[sequence].request for sequence in schedule.rows)
@@ -143,6 +147,16 @@ class Engine:
             if not self.scheduler.kv_cache.load_prefix(sequence, deadline):
                 self.scheduler.preempt(sequence)
 
+    def _encode_images(self) -> None:
+        for sequence, cause in self.encoder.supply(self.scheduler.running).items():
+            error = cause
+            if not isinstance(cause, InputError | EngineError):
+                error = EngineError(f"an image could not be encoded: {cause}")
+                error.__cause__ = cause
+            if sequence in self._choices:
+                self._fail([self._choices[sequence].request], error)
+        self._recover()
+
     def _propose(self, schedule: Schedule) -> dict[Sequence, list[int]]:
         if not schedule.draft_room:
             return {}
@@ -161,6 +175,7 @@ class Engine:
     def _recover(self) -> None:
         if self.backend.is_lost:
             self.scheduler.reset_kv_cache()
+            self.encoder.reset()
             try:
                 self.scheduler.lora_slots.mark_failed(self.backend.restart())
             finally:

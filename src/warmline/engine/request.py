@@ -6,7 +6,7 @@ import uuid
 from array import array
 from collections.abc import Callable
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any
 
@@ -19,6 +19,7 @@ from warmline.errors import ContextLengthError, InputError
 from warmline.inputs.detokenizer import Detokenizer
 from warmline.inputs.grammar import AnswerCheck, Constraint, Grammar, GrammarCompiler
 from warmline.inputs.pooling_prompts import PoolingPrompt
+from warmline.inputs.prompt_image import PromptImage
 from warmline.inputs.thinking import ThinkingFormat
 from warmline.inputs.tokenizer import Tokenizer
 from warmline.lora.adapter import Adapter
@@ -80,6 +81,7 @@ class RequestOptions:
     thinking: ThinkingFormat | None = None  # stop strings and schemas apply only after the thought
     thinking_budget: int | None = None  # tokens
     dropped_messages: int = 0
+    images: tuple[PromptImage, ...] = ()
     # Numbers of prompt tokens after which later requests will resume, and so need recurrent state.
     snapshot_positions: tuple[int, ...] = ()
     # For tools, which read arrays from the finished `Request`: its `prompt_scores` from this
@@ -121,6 +123,11 @@ class Request:
         seed = secrets.randbits(64) if params.seed is None else int(params.seed)
         weights = fingerprint + (options.adapter.digest if options.adapter else bytes(32))
         root_hash = sha256(weights + ascii(options.cache_salt).encode()).digest()
+        # Adapters leave the vision tower alone, so they share an image's embeddings.
+        salted = fingerprint + ascii(options.cache_salt).encode()
+        images = tuple(
+            replace(i, digest=sha256(salted + i.digest).digest()) for i in options.images
+        )
         constraint = model.grammars.compile(grammar) if grammar else None
         skipped = model.tokenizer.special_ids if params.skip_special_tokens else frozenset()
         skipped -= {*map(model.tokenizer.id_of, options.markers)}
@@ -146,6 +153,7 @@ class Request:
                     prediction=prediction,
                     snapshot_positions=options.snapshot_positions,
                     scored=options.raw_scores_from or 0,
+                    images=images,
                 ),
                 Detokenizer(model.tokenizer, params.stop_strings, skipped, options.thinking),
                 constraint.copy() if constraint else None,

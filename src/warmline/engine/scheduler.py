@@ -113,8 +113,11 @@ class Scheduler:
         if shares_cores or any(sequence.is_streamed for sequence in rows):
             paced = int(PREFILL_CHUNK_SECONDS / self._seconds_per_row)
             budget = min(budget, max(paced, len(rows) + MIN_PREFILL_ROWS))
-        share_out = self._chunk_prefills if self._config.chunks_prefill else self._pack_whole
-        rows |= share_out(budget - len(rows))
+        if self._config.chunks_prefill:
+            unpaced = self._config.max_num_batched_tokens - budget
+            rows |= self._chunk_prefills(budget - len(rows), unpaced)
+        else:
+            rows |= self._pack_whole(budget - len(rows))
 
         spare = max(0, self._config.max_num_batched_tokens - sum(rows.values()))
         drafts = min(max_draft_tokens, spare)
@@ -153,8 +156,11 @@ class Scheduler:
         if rows >= MIN_PREFILL_ROWS:
             self._seconds_per_row = seconds / rows
 
-    def _chunk_prefills(self, budget: int) -> dict[Sequence, int]:
-        """Shortest first. A quarter of the budget is kept for the oldest, so that none starves."""
+    def _chunk_prefills(self, budget: int, unpaced: int) -> dict[Sequence, int]:
+        """Shortest first. A quarter of the budget is kept for the oldest, so that none starves.
+
+        `unpaced` more rows would fit in the step, and are for an image that can't be cut.
+        """
         prefills = [s for s in self.running if not (s.is_decoding or s.is_loading)]
         chunks: dict[Sequence, int] = {}
         for_oldest, being_computed = budget // 4, set[bytes]()
@@ -168,9 +174,27 @@ class Scheduler:
             if needed:
                 being_computed.add(needed)
             end = sequence.computed + min(sequence.pending, budget - for_oldest)
-            chunks[sequence] = self.kv_cache.allocate(sequence, end) - sequence.computed
-            budget -= chunks[sequence]
+            end = self._allocate_chunk(sequence, end, sequence.computed + budget + unpaced)
+            if end > sequence.computed:
+                chunks[sequence] = end - sequence.computed
+                budget -= chunks[sequence]
         return chunks
+
+    def _allocate_chunk(self, sequence: Sequence, end: int, furthest: int) -> int:
+        """Its end: before any image that is still to be encoded, and not within a bidirectional."""
+        for image in sequence.images_before(end):
+            whole = image.end if image.is_bidirectional else 0
+            if image.digest not in sequence.embeddings or whole > furthest:
+                end = max(image.start, sequence.computed)
+                break
+            end = max(end, whole)
+        end = self.kv_cache.allocate(sequence, end)
+        for image in sequence.images_before(end):
+            if image.is_bidirectional and end < image.end:  # there are too few blocks just now
+                end = max(image.start, sequence.computed)
+                if end == sequence.computed:
+                    self.kv_cache.commit(sequence, end)  # which gives back those that it got
+        return end
 
     def _pack_whole(self, budget: int) -> dict[Sequence, int]:
         """The oldest however long it is, then the shortest, which always get a quarter."""

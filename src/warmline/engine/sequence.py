@@ -5,8 +5,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
 
+import numpy as np
+from numpy.typing import NDArray
+
+from warmline.engine.image_rows import image_rows
 from warmline.engine.lora_slots import LoRASlot
 from warmline.engine.step import BLOCK_TOKENS, NO_ADAPTER, Entry, Settings
+from warmline.inputs.prompt_image import PromptImage
 from warmline.lora.adapter import Adapter
 from warmline.program.ops import CacheGroup
 
@@ -31,6 +36,7 @@ class Sequence:
     # Gives the grammar's mask after each draft token, as far as the grammar allows them.
     draft_masks: Callable[[list[int]], list[bytes]] | None = None
     scored: int = 0  # the first position whose prompt log probability is still to come
+    images: tuple[PromptImage, ...] = ()
 
     mask: bytes = b""  # a bit for each token that its grammar allows next
     max_step_tokens: int | None = None  # that its next step may sample, under a thinking budget
@@ -45,6 +51,8 @@ class Sequence:
     preemptions: int = 0
     lora_slot: LoRASlot | None = None  # pinned until the sequence ends, even when it is preempted
     times_skipped: int = 0  # later requests admitted while this one waited for a LoRA slot
+    # Of the images just ahead of the cursor, by digest, as far as they have been encoded.
+    embeddings: dict[bytes, NDArray[np.float32]] = field(default_factory=dict)
     _block_hashes: list[bytes] = field(default_factory=list)
 
     @property
@@ -81,13 +89,19 @@ class Sequence:
         return min(needed_from, self.max_hit_length) // BLOCK_TOKENS
 
     def block_hash(self, index: int) -> bytes:
-        """Of a full block's tokens and its parent's hash, so that it names the whole prefix."""
+        """Of a full block's tokens, images and parent's hash, so that it names the whole prefix."""
         hashes = self._block_hashes
         while len(hashes) <= index:
             start = len(hashes) * BLOCK_TOKENS
             tokens = self.tokens[start : start + BLOCK_TOKENS].tobytes()
+            for image in self.images:
+                tokens += image.digest if start <= image.start < start + BLOCK_TOKENS else b""
             hashes.append(sha256((hashes[-1] if hashes else self.root_hash) + tokens).digest())
         return hashes[index]
+
+    def images_before(self, end: int) -> list[PromptImage]:
+        """Those that a prefill chunk up to that position would read."""
+        return [image for image in self.images if self.computed < image.end and image.start < end]
 
     def skip_block(self) -> None:
         """Moves the cursor to the end of a block that came from the prefix cache."""
@@ -103,11 +117,14 @@ class Sequence:
         if draft and self.draft_masks:
             masks = self.draft_masks(draft)
             draft = draft[: len(masks)]
+        images, end = None, self.computed + rows
+        if self.images and rows:  # a drafter asks for no rows, and reads image tokens as text
+            images = image_rows(self.images, self.embeddings, self.tokens, self.computed, end)
         return Entry(
             tokens=self.tokens + array("i", draft) if draft else self.tokens,
             block_tables=self.block_tables,
             start=self.computed,
-            end=self.computed + rows + len(draft),
+            end=end + len(draft),
             limit=limit,
             scored_from=self.scored,
             settings=self.settings,
@@ -117,4 +134,5 @@ class Sequence:
             masks=b"".join([self.mask, *masks]),
             drafts=len(draft),
             adapter_slot=self.lora_slot.index if self.lora_slot else NO_ADAPTER,
+            images=images,
         )

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from warmline.errors import InputError
 from warmline.lora.adapter import Adapter
 from warmline.program.ops import CacheGroup
+from warmline.program.vision import Tile
 
 BLOCK_TOKENS = 16
 NO_ADAPTER = -1  # in place of a slot
@@ -45,6 +46,19 @@ _SETTINGS = np.dtype(
 )
 
 
+class ImageRows(NamedTuple):
+    """How an entry's positions differ from text, in a sequence that has images.
+
+    `placements` has a row for each position from the entry's start on, as far as any is an image
+    token. Its columns are: a row of `embeddings`, or -1 for text; the token to look up; the three
+    positions of M-RoPE; and the last position that it attends to. Such a step has one round.
+    """
+
+    placements: NDArray[np.int32]
+    embeddings: NDArray[np.float32]
+    position_offset: int  # of M-RoPE, for all later positions
+
+
 class Entry(NamedTuple):
     """One sequence's part in a step.
 
@@ -70,6 +84,7 @@ class Entry(NamedTuple):
     masks: bytes = b""  # for each sample of the first round, a bit for each token that it may be
     drafts: int = 0
     adapter_slot: int = NO_ADAPTER  # sequences with different LoRA adapters share a step
+    images: ImageRows | None = None
 
     def accepted(self, sampled: list[int]) -> int:
         """How many of its draft tokens were accepted."""
@@ -109,6 +124,7 @@ class Step:
     biases: Ragged
     masks: Ragged
     adapter_slots: NDArray[np.int32]
+    images: tuple[ImageRows | None, ...]
     rounds: int  # multi-step scheduling: the most forward passes, each fed the last one's samples
     seconds: float  # no round starts after this long
     program: int  # 0 is the target's, and the drafter's follow
@@ -134,6 +150,7 @@ class Step:
             biases=Ragged.of([entry.biases for entry in entries], "f"),
             masks=Ragged.of([array("B", entry.masks) for entry in entries], "B"),
             adapter_slots=np.array([entry.adapter_slot for entry in entries], np.int32),
+            images=tuple(entry.images for entry in entries),
             rounds=rounds,
             seconds=seconds,
             program=program,
@@ -182,6 +199,17 @@ class Backend(Protocol):
 
     def drop_adapter(self, slot: int) -> None:
         """Called as `load_adapter` is."""
+
+    def load_tower(self) -> None:
+        """Loads the vision tower, unless it has. Called on another thread than the loop's."""
+        raise NotImplementedError
+
+    def encode(self, tile: Tile | None, seconds: float) -> NDArray[np.float32] | None:
+        """Starts the tower on a tile, or goes on with the last, for about that long.
+
+        Called between steps. Returns the tile's embeddings once they are whole.
+        """
+        raise NotImplementedError
 
     def submit(self, step: Step) -> None: ...
 

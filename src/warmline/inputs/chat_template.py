@@ -3,10 +3,13 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from warmline.errors import InputError, LoadError
+from warmline.inputs.images import as_png
+from warmline.inputs.media import data_url
 from warmline.inputs.model_json import read_model_json
 from warmline.system.sandbox import OverLimit, Sandbox, SandboxError
 
@@ -18,6 +21,9 @@ MAX_CHARACTERS = 2**25
 MANY_MESSAGES = 500
 _CHILD = Path(__file__).with_name("template_child.py")
 _SANDBOX, _LONG_CHAT_WORKER = Sandbox(_CHILD), Sandbox(_CHILD)
+
+# As Chat Completions, the Responses API, vLLM and transformers call them.
+_IMAGE_PARTS = ("image_url", "input_image", "image_pil", "image")
 
 Message = Mapping[str, Any]
 
@@ -95,7 +101,7 @@ def read_templates(folder: Path, configured: object) -> dict[str, str]:
 
 
 def normalize_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """In the form that templates expect: content as one string, and tool arguments decoded."""
+    """In the form that templates expect: content as `read_content` gives, arguments decoded."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError("messages must be a list of at least one message")
     return [*map(_normalize, messages)]
@@ -106,7 +112,7 @@ def _normalize(message: Message) -> dict[str, Any]:
         raise InputError(f"a message needs a role and content, unlike {message!r:.80}")
     if "content" not in message and not message.get("tool_calls"):
         raise InputError(f"a {message['role']:.40} message has no content")
-    normal = {**message, "content": content_text(message.get("content"))}
+    normal = {**message, "content": read_content(message.get("content"))}
     if calls := normal.pop("tool_calls", None):
         normal["tool_calls"] = _decode_arguments(calls)
     return normal
@@ -119,7 +125,34 @@ def content_text(content: object) -> str:
         isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
     ):
         return "\n".join(part["text"] for part in content)
-    raise InputError("a message's content must be text or text parts; images are not supported")
+    raise InputError("this content must be text or text parts; images are not supported here")
+
+
+def read_content(content: object) -> str | list[dict[str, Any]]:
+    """One string; or if it has images, OpenAI's `text` and `image_url` parts."""
+    if not isinstance(content, list) or not any(map(_is_image, content)):
+        return content_text(content)
+    parts: list[dict[str, Any]] = []
+    for is_image, group in groupby(content, _is_image):
+        run = list(group)
+        parts += map(_image, run) if is_image else [{"type": "text", "text": content_text(run)}]
+    return parts
+
+
+def image_part(url: str) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def _is_image(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in _IMAGE_PARTS
+
+
+def _image(part: Mapping[str, Any]) -> dict[str, Any]:
+    source = part.get(part["type"]) or part.get("image_url") or part.get("url")
+    source = source.get("url") if isinstance(source, Mapping) else source
+    if not source:
+        raise InputError(f"images need a url, which this {part['type']} part lacks")
+    return image_part(source if isinstance(source, str) else data_url(as_png(source)))
 
 
 def _decode_arguments(calls: Any) -> list[dict[str, Any]]:

@@ -157,7 +157,7 @@ class AdapterReader:
         parts: _Parts = defaultdict(dict)
         trained_as = {}
         if not is_checked and any(map(_OTHER_MODALITIES.search, tensors)):
-            logger.warning("an adapter also adapts image or audio layers, which text does not use")
+            logger.warning("an adapter's changes to image or audio layers are not applied")
         for key, values in tensors.items():
             if _FOR_TRAINING.search(key) or _OTHER_MODALITIES.search(key) or self._is_spare(key):
                 continue

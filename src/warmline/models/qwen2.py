@@ -18,3 +18,4 @@ class Qwen2(Qwen):
 
 DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096}
 FAMILY = Family(Qwen2.trace, DEFAULTS | {"attention_bias": True})
+VL_FAMILY = Family(Qwen2.trace, {**FAMILY.defaults, "rope_theta": 1e6}, spare=r"visual\..*")

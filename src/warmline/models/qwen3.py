@@ -9,3 +9,4 @@ class Qwen3(Qwen):
 
 
 FAMILY = Family(Qwen3.trace, DEFAULTS | {"head_dim": 128})
+VL_FAMILY = Family(Qwen3.trace, {**FAMILY.defaults, "rope_theta": 5e5})

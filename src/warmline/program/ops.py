@@ -8,6 +8,7 @@ ActivationKind = Literal["none", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh",
 EmbedBy = Literal["token", "position", "token_type"]
 # By sentence-transformers' names. Its "cls" needs no op: a pooled result is read at that row.
 PoolingMode = Literal["mean", "mean_sqrt_len_tokens", "weightedmean", "max", "lasttoken"]
+MergeMode = Literal["concat", "interleave", "mean"]
 POOLING_MODES: tuple[PoolingMode, ...] = get_args(PoolingMode)
 
 
@@ -213,6 +214,13 @@ class RopeTable(Op):
 
 
 @dataclass(frozen=True)
+class MultimodalRopeTable(RopeTable):
+    """M-RoPE: each frequency turns with the row's position on one axis: time, height or width."""
+
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Rope(Op):
     """Applies RoPE (rotate-half) to each head's first channels. The second input is a table."""
 
@@ -231,6 +239,19 @@ class AttentionTemperature(Op):
 @dataclass(frozen=True)
 class Add(Op):
     pass
+
+
+@dataclass(frozen=True)
+class ImageEmbedding(Op):
+    """Changes only image tokens: their embedding, from `column` on, replaces the input or adds."""
+
+    column: int
+    is_added: bool
+
+
+@dataclass(frozen=True)
+class Clamp(Op):
+    """Holds the first input between the other two, which are scalars."""
 
 
 @dataclass(frozen=True)
@@ -311,6 +332,11 @@ class Attention(Stateful):
 
 
 @dataclass(frozen=True)
+class ImageAttention(Attention):
+    """Causal, except that an image's tokens also see the rest of their image."""
+
+
+@dataclass(frozen=True)
 class LatentAttention(Stateful):
     """MLA with absorbed weights. Inputs: each head's latent query and RoPE query, then the latent
     and the RoPE key. Each head's output is a weighted sum of latents."""
@@ -357,6 +383,29 @@ class EncoderAttention(SequenceOp):
     scale: float
     window: tuple[int | None, int | None] = (None, None)  # positions seen before and after its own
     buckets: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class WindowAttention(EncoderAttention):
+    """Within each of a tile's windows, which are runs of its rows."""
+
+
+@dataclass(frozen=True)
+class TileInput(SequenceOp):
+    """One of the arrays that a vision tower is given, with a row for each patch."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class MergePatches(SequenceOp):
+    """Makes one row of each `count` in a run. Every later op, but for these, has that few rows.
+
+    "concat" is a pixel shuffle, "interleave" the same with channels outermost, and "mean" pools.
+    """
+
+    count: int
+    mode: MergeMode
 
 
 @dataclass(frozen=True)

@@ -212,6 +212,20 @@ class Tracer:
             ops.EncoderAttention(inputs, output, head_size, scale, window, tuple(buckets))
         )
 
+    def window_attention(self, q: Value, k: Value, v: Value, head_size: int) -> Value:
+        output = self._next(q.width)
+        return self._record(ops.WindowAttention((q, k, v), output, head_size, head_size**-0.5))
+
+    def tile_input(self, name: str, width: int) -> Value:
+        return self._record(ops.TileInput((), self._next(width), name))
+
+    def merge_patches(self, x: Value, count: int, mode: ops.MergeMode = "concat") -> Value:
+        output = self._next(x.width * (1 if mode == "mean" else count))
+        return self._record(ops.MergePatches((x,), output, count, mode))
+
+    def clamp(self, x: Value, low: Value, high: Value) -> Value:
+        return self._record(ops.Clamp((x, low, high), self._next(x.width)))
+
     def pool(self, x: Value, mode: ops.PoolingMode) -> Value:
         return self._record(ops.Pool((x,), self._next(x.width), mode))
 

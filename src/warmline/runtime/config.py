@@ -11,6 +11,7 @@ from warmline.engine.kv_cache.manager import KVCacheConfig
 from warmline.engine.lora_slots import LoRASlotConfig
 from warmline.engine.scheduler import SchedulerConfig
 from warmline.errors import check_choice
+from warmline.inputs.media import MAX_IMAGES, MediaConfig
 from warmline.inputs.named_formats import ParserConfig
 from warmline.runtime.options import Options
 from warmline.spec_decode.loading import SpeculativeConfig
@@ -32,6 +33,7 @@ class RuntimeConfig:
     parsers: ParserConfig
     speculative: SpeculativeConfig
     packed_weights_folder: Path
+    media: MediaConfig
 
     @classmethod
     def resolve(cls, options: Options) -> Self:
@@ -59,6 +61,7 @@ class RuntimeConfig:
                 weights_folder,
             ),
             weights_folder,
+            _media_config(options),
         )
 
     def for_whole_sequences(self, context_length: int) -> Self:
@@ -72,6 +75,15 @@ class RuntimeConfig:
 def disk_cache_config(options: Options) -> DiskCacheConfig:
     max_bytes = options.disk_cache_bytes if options.enable_prefix_caching else 0
     return DiskCacheConfig(options.cache_dir / "blocks", max_bytes)
+
+
+def _media_config(options: Options) -> MediaConfig:
+    folder = options.allowed_local_media_path
+    return MediaConfig(
+        (options.limit_mm_per_prompt or {}).get("image", MAX_IMAGES),
+        Path(folder).expanduser().absolute() if folder else None,
+        tuple(options.allowed_media_domains),
+    )
 
 
 def _backend_config(options: Options) -> BackendConfig:

@@ -20,6 +20,7 @@ from warmline.engine.request import Listener, Request, RequestOptions
 from warmline.errors import ContextLengthError, InputError
 from warmline.inputs.chat_template import ChatTemplate
 from warmline.inputs.grammar import Grammar
+from warmline.inputs.images import ImageFile, as_png
 from warmline.inputs.tokenizer import MAX_CHARACTERS_PER_TOKEN
 from warmline.models.pooling import POOLING_ADVICE
 from warmline.outputs import RequestOutput
@@ -32,7 +33,7 @@ from warmline.runtime.startup import load_backend, start_engine
 from warmline.sampling_params import SamplingParams
 from warmline.storage.transcripts import Transcripts
 
-# Text, token ids, or vLLM's {"prompt": ...} or {"prompt_token_ids": ...}.
+# Text, token ids, or vLLM's {"prompt": ...} or {"prompt_token_ids": ...}, and its images.
 Prompt = str | Sequence[int] | Mapping[str, Any]
 
 # Tokenizing takes hundreds of bytes a token, so it stops this far past the context.
@@ -139,7 +140,10 @@ class LoadedModel:
     ) -> Request:
         """`grammar` stands in for the settings' own `structured_outputs`."""
         params = self.checked(params)
+        prompt, images = self._take_images(prompt)
         text, tokens = self._read_prompt(prompt)
+        if images:
+            options = replace(options, images=self.plan.vision.locate(tokens, images))
         grammar = grammar or Grammar.of(params.structured_outputs)
         fingerprint = self.engine.backend.fingerprint
         model = self.plan.model_config_for(options.adapter)
@@ -178,6 +182,23 @@ class LoadedModel:
             while tally.unfinished:
                 if output := tally.count(await events.get()):
                     yield output
+
+    def _take_images(self, prompt: Any) -> tuple[Any, list[ImageFile]]:
+        """Out of vLLM's `multi_modal_data`. In text, their tokens replace their placeholders."""
+        if not isinstance(prompt, Mapping) or "multi_modal_data" not in prompt:
+            return prompt, []
+        data = (prompt := dict(prompt)).pop("multi_modal_data") or {}
+        if not isinstance(data, Mapping) or set(data) - {"image"}:
+            raise InputError(f"multi_modal_data takes only an image or a list, not {data!r:.80}")
+        given = data.get("image", [])
+        if not (given := given if isinstance(given, list | tuple) else [given]):
+            return prompt, []
+        vision = self.plan.vision
+        self.plan.check_images(len(given))
+        images = vision.checker.check([*map(as_png, given)])
+        if "prompt_token_ids" not in prompt and isinstance(prompt.get("prompt"), str):
+            prompt["prompt"] = vision.expand(prompt["prompt"], images)
+        return prompt, images
 
     def _read_prompt(self, prompt: Any) -> tuple[str | None, list[int]]:
         if isinstance(prompt, str):

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from heapq import nlargest
 from pathlib import Path
+from types import MappingProxyType
 
 from warmline.backends.memory import MemoryBudget, MemoryPlan, plan_kv_cache, sum_over_ranks
 from warmline.backends.native.plan import NativePlan
 from warmline.backends.plan import BackendConfig, BackendPlan
 from warmline.engine.kv_cache.spec import window_specs
 from warmline.engine.request import ModelConfig
+from warmline.engine.step import BLOCK_TOKENS
 from warmline.errors import InputError, LoadError, require_extra
 from warmline.inputs.chat_template import ChatTemplate
 from warmline.inputs.grammar import GrammarCompiler
@@ -20,13 +22,14 @@ from warmline.lora.reader import AdapterReader
 from warmline.models import read_family
 from warmline.models.family import Config
 from warmline.models.pooling import PoolingConfig, with_pooling
-from warmline.program.ops import Value
+from warmline.program.ops import CacheGroup, Value
 from warmline.program.program import Program
 from warmline.runtime.adapter_loader import AdapterLoader
 from warmline.runtime.config import RuntimeConfig
 from warmline.runtime.generation_defaults import default_params, end_tokens, with_overrides
 from warmline.runtime.model_files import ModelFiles
 from warmline.runtime.options import Options
+from warmline.runtime.vision import Vision
 from warmline.spec_decode.draft_state import DRAFT_STATE_BUFFERS, buffer_blocks
 from warmline.spec_decode.loading import read_drafter
 from warmline.spec_decode.speculator import MAX_DRAFT_TOKENS
@@ -34,6 +37,7 @@ from warmline.system.progress import track
 from warmline.weights.checkpoint import Checkpoint, RandomCheckpoint
 from warmline.weights.network import Network
 from warmline.weights.precision import plan_precision
+from warmline.weights.sources.folder import FolderSource
 
 # Chooses hidden states to store in the KV cache blocks, as draft heads read them, each by a name.
 HiddenStates = Callable[[Program], Mapping[str, Value]]
@@ -67,14 +71,17 @@ class ModelPlan:
         self.checkpoint: Checkpoint = RandomCheckpoint()
         if options.load_format != "dummy":
             self.program, self.checkpoint = self.source.open_checkpoint(self.program, family)
-        modules = self.program.modules
+        self.tokenizer, self.own_template = self._read_text_settings()
+        modules, precision = self.program.modules, config.precision
+        self._vision = self._plan_vision()
+        if isinstance(self._vision, Vision):
+            precision = self._vision.without_own(precision, modules)
         # What follows pooling runs once for each text, so quantising it would gain nothing.
         body = traced.without_head() if traced.output == "logits" else traced
         heads = [module.name for module in modules[len(body.modules) :] if self.pools]
         self.precision = plan_precision(
-            modules, self.checkpoint, config.precision, (*family.keep_in_fp32, *heads)
+            modules, self.checkpoint, precision, (*family.keep_in_fp32, *heads)
         )
-        self.tokenizer, self.own_template = self._read_text_settings()
         self.template = self.own_template
         if options.chat_template:
             self.template = ChatTemplate({"default": options.chat_template}, self.tokenizer.special)
@@ -117,6 +124,8 @@ class ModelPlan:
             config.memory,
             is_shared=bool(budget and budget.is_shared),
         )
+        if isinstance(self._vision, Vision):
+            self._vision.max_bidirectional_tokens = self._longest_chunk()
         self.model_config = self._model_config(outer)
         self._configs_by_ends = {self.model_config.eos_tokens: self.model_config}
 
@@ -124,6 +133,27 @@ class ModelPlan:
     def pools(self) -> bool:
         """Whether it ends in vectors, and so can't generate."""
         return self.program.output != "logits"
+
+    @property
+    def vision(self) -> Vision:
+        """For a request that has images, which is refused if the model can't see."""
+        if not isinstance(self._vision, Vision):
+            raise InputError(f"images are not supported by {self.name}: {self._vision}")
+        return self._vision
+
+    @property
+    def sees_images(self) -> bool:
+        return isinstance(self._vision, Vision)
+
+    def check_images(self, count: int) -> None:
+        if self.vision:
+            self.config.media.check_count(count)
+
+    @property
+    def whole_precision(self) -> Mapping[str, str]:
+        """With the vision tower's modules."""
+        tower = self.vision.network.precision if self.sees_images else {}
+        return MappingProxyType({**self.precision, **tower})
 
     def model_config_for(self, adapter: Adapter | None) -> ModelConfig:
         """An adapter may add end tokens, which grammars must allow too."""
@@ -142,6 +172,38 @@ class ModelPlan:
             lora_modules={adapter.name: adapter.pinned for adapter in self.adapters},
             state_dir=self.options.state_dir and self.options.cache_dir.resolve(),
         )
+
+    def _plan_vision(self) -> Vision | str:
+        """Or why there is none. A tower that can't run does not keep the text model from it."""
+        options, source = self.options, self.source
+        if self.pools or not self.config.media.max_images:
+            return "it only embeds text" if self.pools else "limit_mm_per_prompt allows none"
+        if not isinstance(source, FolderSource):
+            return "a GGUF's vision tower is not read"
+        try:
+            vision = Vision(
+                source,
+                self.hf_config,
+                self.tokenizer,
+                self.config.precision,
+                options.mm_processor_kwargs or {},
+                is_dummy=options.load_format == "dummy",
+            )
+            self.program = vision.tower.adapt(self.program)
+        except LoadError as error:
+            if options.mm_processor_kwargs:
+                raise
+            return str(error)
+        return vision
+
+    def _longest_chunk(self) -> int:
+        """Of a prompt, that one step has the rows and the sliding-window blocks for."""
+        spare = (
+            self.memory.num_blocks[spec.group] - spec.window_blocks - 1
+            for spec in self.window_specs
+            if spec.group is CacheGroup.WINDOW
+        )
+        return min([self.config.backend.max_num_batched_tokens, *(n * BLOCK_TOKENS for n in spare)])
 
     def _plan_ranks(self, target: Network) -> list[BackendPlan]:
         config, ranks = self.config.backend, self.config.backend.ranks

@@ -9,7 +9,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from warmline.errors import InputError
+from warmline.errors import InputError, check_integer
 from warmline.sampling_params import SamplingParams
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) ?(?:([kmgt])(i?b|i)?|b)?", re.IGNORECASE | re.ASCII)
@@ -63,6 +63,34 @@ def parse_generation_overrides(given: object) -> dict[str, Any]:
     except InputError as error:
         raise InputError(f"in {name}, {error}") from error
     return overrides
+
+
+def parse_media_limits(given: object) -> dict[str, int]:
+    """Video and audio are never taken, so a limit on them is met."""
+    limits = _from_json("limit_mm_per_prompt", given)
+    if not isinstance(limits, Mapping) or not set(limits) <= {"image", "video", "audio"}:
+        raise InputError(f'limit_mm_per_prompt must be like {{"image": 4}}, not {given!r:.200}')
+    for kind, count in limits.items():
+        check_integer(f"limit_mm_per_prompt[{kind!r}]", count, 0)
+    return dict(limits)
+
+
+def parse_processor_overrides(given: object) -> dict[str, Any]:
+    """In preprocessor_config.json's names."""
+    known = ("size", "min_pixels", "max_pixels", "do_image_splitting", "max_soft_tokens")
+    settings = _from_json("mm_processor_kwargs", given)
+    if not isinstance(settings, Mapping) or not set(settings) <= set(known):
+        raise InputError(f"mm_processor_kwargs takes {', '.join(known)}, not {given!r:.200}")
+    return dict(settings)
+
+
+def parse_domains(given: object) -> tuple[str, ...]:
+    domains = [given] if isinstance(given, str) else given
+    if not isinstance(domains, list | tuple) or not all(
+        isinstance(domain, str) and domain and "/" not in domain for domain in domains
+    ):
+        raise InputError(f"allowed_media_domains must list hosts' names, not {given!r:.200}")
+    return tuple(domains)
 
 
 def read_chat_template(given: object) -> str:

@@ -10,7 +10,10 @@ import platformdirs
 
 from warmline.errors import InputError, check_choice, check_integer
 from warmline.runtime.option_values import (
+    parse_domains,
     parse_generation_overrides,
+    parse_media_limits,
+    parse_processor_overrides,
     parse_size,
     parse_speculative_config,
     read_chat_template,
@@ -75,6 +78,12 @@ class Options:
     override_generation_config: Mapping[str, Any] | None = _option(
         None, "Default sampling settings, as JSON."
     )
+    limit_mm_per_prompt: Mapping[str, int] | None = _option(None, 'Most images, as {"image": 4}.')
+    mm_processor_kwargs: Mapping[str, Any] | None = _option(
+        None, "Image processor settings, as JSON."
+    )
+    allowed_local_media_path: str | Path | None = _option(None, "A folder for images' file: URLs.")
+    allowed_media_domains: Sequence[str] = _option((), "A host from which to fetch images.")
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
@@ -97,6 +106,7 @@ class Options:
         if self.override_generation_config is not None:
             overrides = parse_generation_overrides(self.override_generation_config)
             object.__setattr__(self, "override_generation_config", overrides)
+        self._parse_media()
         check_choice("dtype", self.dtype, ("auto", *DTYPES))
         check_choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", "int8", "float32"))
         check_choice("device", self.device, ("auto", "cpu", "cuda"))
@@ -126,7 +136,13 @@ class Options:
             object.__setattr__(self, "keep_in_fp32", [self.keep_in_fp32])
         if not isinstance(self.keep_in_fp32, Collection):
             raise InputError("keep_in_fp32 must be a list of module patterns")
-        for name in ("state_dir", "speculative_model", "revision", "tokenizer"):
+        for name in (
+            "state_dir",
+            "speculative_model",
+            "revision",
+            "tokenizer",
+            "allowed_local_media_path",
+        ):
             if not isinstance(getattr(self, name), str | PathLike | None):
                 raise InputError(f"{name} must be text, not {getattr(self, name)!r:.80}")
         if not isinstance(self.precision or {}, Mapping):
@@ -137,6 +153,15 @@ class Options:
             raise InputError("lora_modules must map names to folders or hub ids")
         if (self.max_loras or 0) > self.resident_adapters:
             raise InputError("max_cpu_loras must be at least max_loras")
+
+    def _parse_media(self) -> None:
+        for name, parse in (
+            ("limit_mm_per_prompt", parse_media_limits),
+            ("mm_processor_kwargs", parse_processor_overrides),
+            ("allowed_media_domains", parse_domains),
+        ):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, parse(getattr(self, name)))
 
     @property
     def resident_adapters(self) -> int:

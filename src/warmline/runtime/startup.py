@@ -12,6 +12,7 @@ from warmline.backends.distributed.backend import DistributedBackend
 from warmline.backends.distributed.rank import Handle
 from warmline.backends.memory import MemoryPlan
 from warmline.backends.plan import LoadContext, LocalBackend, RankInfo, ThreadPools
+from warmline.engine.encoder import ImageEncoder
 from warmline.engine.kv_cache.block_store import BlockStore
 from warmline.engine.kv_cache.manager import KVCacheManager, NoKVCache
 from warmline.engine.loop import Engine
@@ -65,9 +66,10 @@ def start_engine(plan: ModelPlan, backend: Backend, host: Host) -> Engine:
     kv_cache = manager(stores, plan.window_specs, config.kv_cache)
     scheduler = Scheduler(kv_cache, LoRASlots(backend, config.lora_slots), config.scheduler)
     # Ranks have threads of their own, and one that hangs must not stop other models.
-    return Engine(
-        backend, scheduler, speculator, host.cores if _is_in_process(plan) else FairLock()
-    )
+    cores = host.cores if _is_in_process(plan) else FairLock()
+    is_caching, rows = config.kv_cache.enable_prefix_caching, config.backend.max_num_batched_tokens
+    encoder = ImageEncoder(backend, disk, is_caching, rows)
+    return Engine(backend, scheduler, speculator, cores, encoder)
 
 
 def _is_in_process(plan: ModelPlan) -> bool:
@@ -113,6 +115,7 @@ def _load_shard(plan: ModelPlan, rank_info: RankInfo | None, pools: ThreadPools)
         adapter_reader=plan.adapter_reader,
         rank_info=rank_info,
         thread_pools=pools,
+        tower=lambda: plan.vision.network,
     )
     return plan.rank_plans[rank_info.rank if rank_info else 0].load(context)
 

@@ -157,7 +157,7 @@ def without_last_turns(transcript: Transcript, turns: int) -> Transcript:
 
 
 def storable(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """Checked, and as they were given but with their content as text."""
+    """Checked, and as they were given but with their content as text, unless it has images."""
     normal = [] if messages == [] else normalize_messages(messages)
     return [{**m, "content": n["content"]} for m, n in zip(messages, normal, strict=True)]
 

@@ -7,12 +7,14 @@ from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from warmline.backends.arena import Array
 from warmline.backends.distributed.rank import Handle, Loader
 from warmline.backends.plan import BackendPlan
 from warmline.engine.step import Backend, Outcome, Step
 from warmline.errors import EngineError, InputError, LoadError
 from warmline.lora.adapter import Adapter
 from warmline.program.ops import CacheGroup
+from warmline.program.vision import Tile
 
 POLL_SECONDS = 0.5  # between health checks, while a call is under way
 SILENT_SECONDS = 5  # a rank that answers no health check for this long is taken for dead
@@ -104,6 +106,15 @@ class DistributedBackend(Backend):
         with self._changing_adapters, suppress(ConnectionError):
             self._adapters.pop(slot, None)
             self._call_all("drop_adapter", slot)
+
+    def load_tower(self) -> None:
+        """The first rank alone runs it. Steps bring its embeddings to all."""
+        self._results([self._ranks[0].call("load_tower")], LOADING_SILENT_SECONDS)
+
+    def encode(self, tile: Tile | None, seconds: float) -> Array | None:
+        call = self._ranks[0].call("encode", tile, seconds)
+        embeddings: Array | None = self._results([call], SILENT_SECONDS)[0]
+        return embeddings
 
     def submit(self, step: Step) -> None:
         self._submitted.append([rank.call("run", step) for rank in self._ranks])

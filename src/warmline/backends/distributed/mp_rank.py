@@ -8,6 +8,7 @@ from warmline.system.job_thread import JobThread
 
 # Slow methods get threads, so that the rank still answers `progress` and `interrupt` meanwhile.
 _THREADS = {"load": "steps", "run": "steps", "load_adapter": "adapters", "drop_adapter": "adapters"}
+_THREADS |= {"encode": "steps", "load_tower": "tower"}
 
 _rank = Rank()
 

@@ -12,11 +12,14 @@ from warmline.backends.native.communicator import exchange_bytes, join
 from warmline.backends.native.loaded import LoadedNetwork, NetworkPlan
 from warmline.backends.native.lowering import fused
 from warmline.backends.native.packer import Packer
+from warmline.backends.native.tower import NativeTower
 from warmline.backends.packed_file import Store
 from warmline.backends.plan import LoadContext
+from warmline.backends.tower import TowerRunner
 from warmline.engine.step import BLOCK_TOKENS, NO_ADAPTER, Backend, Outcome, Score, Step
 from warmline.lora.adapter import Adapter
 from warmline.program.ops import CacheGroup, Op
+from warmline.program.vision import Tile
 
 
 class NativeBackend(Backend):
@@ -35,6 +38,10 @@ class NativeBackend(Backend):
             self._graphs += LoadedNetwork(drafter, blocks, packer, self._target).graphs
         self._adapters: dict[int, _native.Adapter | None] = {NO_ADAPTER: None}
         self._submitted: list[Step] = []
+        format = self._plan.cache_format
+        self._tower = TowerRunner(
+            lambda: NativeTower(context.tower(), format, replay, context.folder)
+        )
 
     @property
     def fingerprint(self) -> bytes:
@@ -80,6 +87,12 @@ class NativeBackend(Backend):
         (schedule,) = self._plan.schedules
         stages = [*fused(schedule.body.ops), *fused(schedule.tail.ops), []]
         return list(zip(stages, self._graphs[0].seconds, strict=True))
+
+    def load_tower(self) -> None:
+        self._tower.load()
+
+    def encode(self, tile: Tile | None, seconds: float) -> Array | None:
+        return self._tower.encode(tile, seconds)
 
     def submit(self, step: Step) -> None:
         self._submitted.append(step)

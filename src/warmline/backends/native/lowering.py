@@ -26,11 +26,14 @@ class Lowering:
     selected_from: Buffers | None = None
 
     def stages(self, scheduled: Sequence[ops.Op]) -> list[Stage]:
+        self.bind_vectors(scheduled)
+        return [self._stage(run) for run in fused(scheduled)]
+
+    def bind_vectors(self, scheduled: Sequence[ops.Op]) -> None:
         for op in scheduled:
             if isinstance(op, ops.Vector):
                 rows = np.broadcast_to(self.weights.weight(op), (ANY_ROWS, op.output.width))
                 self.buffers.by_source[op.output.source] = rows
-        return [self._stage(run) for run in fused(scheduled)]
 
     def _stage(self, run: list[ops.Op]) -> Stage:
         x, y = [self.buffers[value] for value in run[0].inputs], self.buffers[run[0].output]
@@ -52,6 +55,7 @@ class Lowering:
                     y,
                     cap,
                     sinks,
+                    isinstance(op, ops.ImageAttention),
                 )
             case ops.CausalConv1d():
                 bias = x[2] if x[2:] else None
@@ -142,7 +146,12 @@ class Lowering:
                     self._index(op), weights.matrices(op)[0], smoothing, _native.EmbedBy[op.by], y
                 )
             case ops.RopeTable():
-                return RowOp.angles(np.array(op.frequencies, np.float32), op.factor, y)
+                axes = list(op.axes) if isinstance(op, ops.MultimodalRopeTable) else []
+                return RowOp.angles(np.array(op.frequencies, np.float32), op.factor, y, axes)
+            case ops.ImageEmbedding():
+                return RowOp.image_embedding(x[0], op.column, op.is_added, y)
+            case ops.Clamp():
+                return RowOp.clamp(x[0], x[1], x[2], y)
             case ops.Rope():
                 return RowOp.rope(x[0], x[1], op.head_size, op.interleaved, y)
             case ops.Add():

@@ -9,6 +9,7 @@ from types import ModuleType
 import numpy as np
 import torch
 
+from warmline.backends.arena import Array
 from warmline.backends.blocks import BlockLayout
 from warmline.backends.memory import size_text
 from warmline.backends.packed_file import Store
@@ -20,11 +21,14 @@ from warmline.backends.torch.graphs import Graphs
 from warmline.backends.torch.interpreter import Interpreter
 from warmline.backends.torch.rounds import PendingStep, Rounds
 from warmline.backends.torch.state import Caches
+from warmline.backends.torch.tower import TorchTower
 from warmline.backends.torch.weights import Weight, load_weights
+from warmline.backends.tower import TowerRunner
 from warmline.engine.step import BLOCK_TOKENS, Backend, Outcome, Step
 from warmline.errors import EngineError, LoadError
 from warmline.lora.adapter import Adapter
 from warmline.program.ops import CacheGroup
+from warmline.program.vision import Tile
 from warmline.weights.network import Network
 
 LAYOUT_VERSION = 1  # raise it with any change to what a KV cache block holds
@@ -79,6 +83,8 @@ class TorchBackend(Backend):
         self._pending: list[tuple[PendingStep, int, float]] = []
         self._seconds_per_round = 0.01
         self._fault: str | None = None
+        bank = self._bank
+        self._tower = TowerRunner(lambda: TorchTower(context.tower(), bank, kernels))
         self._warm_up(taken_before)
 
     @property
@@ -111,6 +117,13 @@ class TorchBackend(Backend):
 
     def drop_adapter(self, slot: int) -> None:
         self._bank.drop(slot)
+
+    def load_tower(self) -> None:
+        self._tower.load()
+
+    def encode(self, tile: Tile | None, seconds: float) -> Array | None:
+        with self._on_device():
+            return self._tower.encode(tile, seconds)
 
     def submit(self, step: Step) -> None:
         with self._on_device():

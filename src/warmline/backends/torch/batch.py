@@ -1,7 +1,7 @@
 """A step's inputs on the device, in static tensors that CUDA graphs can be replayed on."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from warmline.backends.torch.images import PlacedRows
 from warmline.engine.step import BLOCK_TOKENS, NO_ADAPTER, Ragged, Step
 from warmline.program.ops import CacheGroup
 
@@ -27,6 +28,7 @@ _INTEGERS = (
     "min_length",
     "pooled_from",
     "second_segment",
+    "position_offset",
 )
 _FLOATS = (
     "temperature",
@@ -78,6 +80,7 @@ class Batch:
         self.biases = zeros(sequences, vocabulary, dtype=torch.float32)
         self.masks = zeros(rows, math.ceil(vocabulary / 8), dtype=torch.uint8)  # per sample
         self.is_masked = zeros(rows, dtype=torch.bool)
+        self.placed: PlacedRows | None = None
 
     def __getitem__(self, name: str) -> Tensor:
         return self.columns[name]
@@ -91,6 +94,8 @@ class Batch:
             "limit": step.limits,
         }
         given |= {"known": step.tokens.lengths - step.drafts, "slot": step.adapter_slots}
+        given["position_offset"] = np.array([i.position_offset if i else 0 for i in step.images])
+        self.placed = PlacedRows.of(step, self.tokens.device)
         for names, columns in ((_INTEGERS, self._integers), (_FLOATS, self._floats)):
             values = np.zeros(columns.shape, np.float32 if names is _FLOATS else np.int64)
             for row, name in zip(values, names, strict=True):
@@ -135,7 +140,17 @@ class Batch:
         token = self.tokens[sequence, position] * is_live
         token_type = (position >= self["second_segment"][sequence]).long()
         by_sequence = (self["start"], counts, self.tables, self["pooled_from"])
-        return Rows(*by_sequence, sequence, position, token, token_type, slot, is_live)
+        offsets = self["position_offset"]
+        return Rows(*by_sequence, sequence, position, token, token_type, slot, is_live, offsets)
+
+    def placed_rows(self, count: int) -> "Rows":
+        """The same, with any image tokens in their places."""
+        rows, placed = self.rows(count), self.placed
+        if placed is None:
+            return rows
+        return replace(
+            rows, token=rows.token.index_copy(0, placed.rows, placed.tokens), placed=placed
+        )
 
     def _scatter(self, dense: Tensor, tokens: Ragged, values: NDArray[Any]) -> None:
         dense[: len(tokens.lengths)] = 0
@@ -159,6 +174,14 @@ class Rows:
     token_type: Tensor
     slot: Tensor
     is_live: Tensor
+    position_offsets: Tensor | None = None  # per sequence, for M-RoPE
+    placed: PlacedRows | None = None
+
+    def axes(self) -> Tensor:
+        """Each row's three positions for M-RoPE."""
+        assert self.position_offsets is not None
+        axes = (self.position + self.position_offsets[self.sequence])[:, None].expand(-1, 3)
+        return axes.index_copy(0, self.placed.rows, self.placed.axes) if self.placed else axes
 
     def blocks(self, cache: Tensor, group: CacheGroup, position: Tensor) -> Tensor:
         """Per row, the block that holds this position of its sequence, or else the spare block."""

@@ -62,12 +62,17 @@ class Interpreter:
             for op in program.ops
             if isinstance(op, ops.ScatterLogits | ops.RopeTable)
         }
+        self._axes = {
+            op.output.source: torch.tensor(op.axes, device=device)
+            for op in program.ops
+            if isinstance(op, ops.MultimodalRopeTable)
+        }
 
     def hidden(self, rows: Rows, scope: LoraScope) -> Tensor:
-        return _read(self._run(self._body, {}, rows, scope), self.body_output)
+        return _read(self.run(self._body, {}, rows, scope), self.body_output)
 
     def logits(self, hidden: Tensor, rows: Rows, scope: LoraScope) -> Tensor:
-        values = self._run(self._tail, {self.body_output.source: hidden}, rows, scope)
+        values = self.run(self._tail, {self.body_output.source: hidden}, rows, scope)
         return _read(values, self.program.result)
 
     def _inputs(self, op: Op) -> list[Value]:
@@ -76,7 +81,7 @@ class Interpreter:
             return list(op.inputs)
         return [*(rope.inputs[0] for rope in ropes), *op.inputs[len(ropes) :], ropes[0].inputs[1]]
 
-    def _run(
+    def run(
         self, section: Sequence[Op], values: dict[int, Tensor], rows: Rows, scope: LoraScope
     ) -> dict[int, Tensor]:
         for op in section:
@@ -182,7 +187,10 @@ class Interpreter:
                 angles = x.pop() if len(x) > len(op.inputs) else None
                 sinks = x.pop()[0] if op.has_sinks else None
                 queries = self._kernels.rope_and_store(op, x, angles, cache, rows)
-                return self._kernels.paged_attention(op, queries, cache, rows, sinks)
+                y = self._kernels.paged_attention(op, queries, cache, rows, sinks)
+                if rows.placed and isinstance(op, ops.ImageAttention):
+                    rows.placed.attend(op, queries, cache, rows.tables, y)
+                return y
             case ops.LatentAttention():
                 position = rows.position - op.lag
                 blocks = rows.blocks(cache, op.state.group, position)
@@ -210,6 +218,10 @@ class Interpreter:
         match op:
             case ops.Add():
                 return x[0] + x[1]
+            case ops.ImageEmbedding():
+                return rows.placed.embed(op, x[0]) if rows.placed else x[0]
+            case ops.Clamp():
+                return x[0].clamp(x[1], x[2])
             case ops.ClampedSwiglu():
                 gate, up = x[0].clamp(max=op.bound), x[1].clamp(-op.bound, op.bound)
                 return gate * (gate / op.limit).sigmoid() * (up + 1)
@@ -220,7 +232,9 @@ class Interpreter:
                 y = activation(x[0]) if op.limit == 1 else activation(x[0] / op.limit) * op.limit
                 return y * x[1] if x[1:] else y
             case ops.RopeTable():
-                angles = rows.position[:, None].float() * self._constants[op.output.source]
+                axes = self._axes.get(op.output.source)
+                position = rows.position[:, None] if axes is None else rows.axes()[:, axes]
+                angles = position.float() * self._constants[op.output.source]
                 return torch.cat([angles.cos(), angles.sin()], 1) * op.factor
             case ops.Rope():
                 return _rope(op, x[0], x[1])

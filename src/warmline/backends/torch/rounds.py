@@ -127,10 +127,10 @@ class Rounds:
         interpreter = self._programs[program]
 
         def work() -> None:
-            hidden = interpreter.hidden(self._batch.rows(count), scope)
+            hidden = interpreter.hidden(self._batch.placed_rows(count), scope)
             self._hidden[hidden.shape[1]][:count] = hidden
 
-        return ("body", program, count, scope), work
+        return ("eager" if self._batch.placed else "body", program, count, scope), work
 
     def _tail(self, program: int, count: int, scope: LoraScope, is_plain: bool) -> Work:
         return ("tail", program, count, scope, is_plain), partial(

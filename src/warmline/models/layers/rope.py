@@ -51,7 +51,7 @@ def read_rope(
     length = config.context_length(original if kind == "longrope" else positions, longest)
 
     match kind:
-        case "default":
+        case "default" | "mrope":  # whose three axes agree on text
             pass
         case "linear":
             frequencies /= rope.number("factor")

@@ -2,9 +2,10 @@
 
 import logging
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from warmline.inputs.tokenizer import Tokenizer, read_tokenizer, special_tokens
 from warmline.inputs.wordpiece import read_wordpiece
 from warmline.models.family import Family
 from warmline.models.pooling import PoolingConfig
+from warmline.program.ops import Tensor
 from warmline.program.program import Program
 from warmline.weights.checkpoint import Checkpoint
 from warmline.weights.fused import Unfuser
@@ -25,6 +27,7 @@ from warmline.weights.sources.safetensors import (
     read_schemes,
     stored_tensors,
 )
+from warmline.weights.sources.safetensors.files import FileTensor
 from warmline.weights.sources.sentence_transformers import module_weights, read_pooling_config
 from warmline.weights.sources.tekken import read_tekken
 
@@ -97,6 +100,24 @@ class FolderSource:
             )
         return program, unfuser.wrap(checkpoint)
 
+    def processor_config(self) -> Mapping[str, Any]:
+        nested = read_json(self.path / "processor_config.json").get("image_processor")
+        if isinstance(nested, dict):
+            return nested
+        if not (file := self.path / "preprocessor_config.json").exists():
+            raise LoadError(f"{self.path} has no {file.name}, which says how to resize them")
+        return read_json(file)
+
+    def open_tower(self, tensors: Sequence[Tensor]) -> Checkpoint:
+        stored = {_tower_name(n): t for n, t in (self._tensors or self._stored_tensors()).items()}
+        for tensor in tensors:
+            found, shape = stored.get(tensor.name), tensor.shape
+            if not isinstance(found, FileTensor) or len(found.shape) == len(shape):
+                continue
+            if prod(found.shape) == prod(shape):
+                stored[tensor.name] = replace(found, shape=shape, whole_shape=shape)
+        return SafetensorsCheckpoint(self.path, stored, tensors, "")
+
     def _stored_tensors(self) -> dict[str, StoredTensor]:
         """With those of sentence-transformers' modules, named after their subfolders."""
         stored = {}
@@ -133,6 +154,12 @@ class FolderSource:
             for name, value in read_json(self.path / file).items()
             if value is not None
         }
+
+
+def _tower_name(stored: str) -> str:
+    """One name for the several that versions of transformers have saved."""
+    name = stored.removeprefix("model.").replace("vision_tower.vision_model.", "vision_tower.")
+    return name.replace("mm_input_projection_weight", "mm_input_projection.weight")
 
 
 def stored_naming(stored: Mapping[str, StoredTensor]) -> Callable[[str], str]:

@@ -54,6 +54,8 @@ def select_model(files: Files, wanted: Wanted) -> Selection:
     files.fetch(*_CONFIGS)
     files.expect("generation_config.json", is_vital=True)  # it lists the end tokens
     _fetch_tokenizer(files)
+    if "vision_config" in read_json(files.folder / "config.json"):
+        files.fetch("preprocessor_config.json", "processor_config.json")
     fetch_modules(files)
     weights += tuple(module_weights(files).values())
     return Selection(weights if wanted.needs_weights else ())

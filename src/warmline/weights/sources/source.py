@@ -1,6 +1,6 @@
 """What the loader asks of a model's files, whichever format they are in."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -8,8 +8,22 @@ from warmline.inputs.chat_template import ChatTemplate
 from warmline.inputs.tokenizer import Tokenizer
 from warmline.models.family import Family
 from warmline.models.pooling import PoolingConfig
+from warmline.program.ops import Tensor
 from warmline.program.program import Program
 from warmline.weights.checkpoint import Checkpoint
+
+
+class VisionSource(Protocol):
+    """Files that may hold a vision tower: a model's folder, or a GGUF's mmproj."""
+
+    def config(self) -> Mapping[str, Any]:
+        """As config.json would have it, with its `vision_config`."""
+
+    def processor_config(self) -> Mapping[str, Any]:
+        """As preprocessor_config.json would have it."""
+
+    def open_tower(self, tensors: Sequence[Tensor]) -> Checkpoint:
+        """By the names that `models/vision/` gives them. A convolution is a matrix."""
 
 
 class ModelSource(Protocol):
