@@ -10,6 +10,7 @@ import pytest
 from rich.console import Console
 
 from commands import COMMAND, GREEDY, warmline
+from vision import picture
 from warmline import SamplingParams
 from warmline.chat.reply import Delta, Part
 from warmline.cli.terminal.markdown_view import MarkdownView
@@ -117,3 +118,17 @@ def test_help_shows_whole_flags_at_80_columns(command, monkeypatch):
     printed = warmline(command, "--help")
     assert "--max-num-batched-tokens" in printed
     assert not re.search(r"--[\w-]+…", printed)
+
+
+def test_images_are_attached_by_command_or_by_a_dropped_path(vision_folder, state, tmp_path):
+    picture(1).save(file := tmp_path / "a photo.PNG")
+    escaped = str(file).replace(" ", "\\ ")
+    script = (
+        f"/image /nowhere.png\n/image {file}\nOne\n/retry\n{escaped} Two\n"
+        f"Three '{file}' {file.as_uri()}\nNo ./such.png\n"
+    )
+    flags = ("--session", "a", "--state-dir", state, *GREEDY)
+    warmline("chat", vision_folder("qwen3_vl"), *flags, stdin=script)
+    *with_images, last = asked("a", state)
+    shown = [[part.get("text") for part in parts] for parts in with_images]
+    assert (shown, last) == ([[None, "One"], [None, "Two"], [None, None, "Three"]], "No ./such.png")

@@ -11,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from checks import SMOLLM, assert_idle
 from serving import saying, serving
 from tuning import save_adapter
+from vision import asked, file_of, picture
 from warmline.errors import EngineError
 from warmline.runtime.options import Options
 from warmline.server.guard import Access
@@ -241,3 +242,34 @@ def test_a_key_an_adapter_and_reasoning(page, llama, state, tmp_path):
         page.get_by_text(re.compile("^Reasoning$")).click()
         expect(page.get_by_text("Hm.")).to_be_visible()
         assert server.http.get("/v1/sessions").json()["data"][0]["adapter"] == "pirate"
+
+
+def test_images_are_picked_pasted_and_dropped(browser, vision_folder, state):
+    file = {"name": "a.png", "mimeType": "image/png", "buffer": file_of(picture(1))}
+    hand_over = """(box, [kind, bytes]) => {
+      const data = new DataTransfer();
+      data.items.add(new File([new Uint8Array(bytes)], "b.png", { type: "image/png" }));
+      const fields = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+      box.dispatchEvent(new (kind === "drop" ? DragEvent : ClipboardEvent)(kind, fields));
+    }"""
+    with (
+        serving(vision_folder("qwen3_vl"), state_dir=state, threads=1) as server,
+        closing(browser.new_context()) as context,
+    ):
+        (page := context.new_page()).goto(server.url)
+        expect(page.get_by_label("Model", exact=True)).to_have_value("base")
+        attached = page.locator("#attachments img")
+        page.locator("#files").set_input_files(file)
+        for count, kind in enumerate(("paste", "drop"), 2):
+            box(page).evaluate(hand_over, [kind, list(file_of(picture(count)))])
+            expect(attached).to_have_count(count)
+        button(page, "Remove").first.click()
+        exchange(page, server, "Which?", "This.")
+        expect(attached).to_have_count(0)
+        page.reload()
+        expect(page.locator(".user img")).to_have_count(2)
+        ((question, _),) = stored(server).values()
+        assert question == asked(picture(2), picture(3), "Which?")["content"]
+        button(page, "Undo turn").click()
+        expect(attached).to_have_count(2)
+        expect(box(page)).to_have_value("Which?")

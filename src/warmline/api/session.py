@@ -13,6 +13,8 @@ from warmline.outputs import RequestOutput
 from warmline.runtime.loaded_model import LoadedModel
 from warmline.sampling_params import SamplingParams
 
+Content = str | list[dict[str, Any]]  # text, or parts as in a chat's messages
+
 
 class _StoredSession:
     """A handle. The conversation itself is on disk, and is read afresh for each use."""
@@ -62,9 +64,9 @@ class _StoredSession:
         """JSON that `import_session` takes."""
         return self._loaded.sessions.export(self.id)
 
-    def _turn(self, text: str, params: SamplingParams | None, truncate: bool, stream: bool) -> Turn:
-        if not isinstance(text, str):
-            raise InputError(f"a message must be text, not {text!r:.80}")
+    def _turn(self, text: Content, params: SamplingParams | None, truncate: bool, stream: bool) -> Turn:
+        if not isinstance(text, str | list):
+            raise InputError(f"a message must be text, or a list of parts, not {text!r:.80}")
         transcript = self._loaded.sessions.transcripts.get(self.id)
         message = {"role": "user", "content": text}
         chat = Chat(messages=[message], truncate=truncate, adapter=transcript.adapter)
@@ -79,13 +81,13 @@ class Session(_StoredSession):
     """
 
     def send(
-        self, text: str, sampling_params: SamplingParams | None = None, *, truncate: bool = False
+        self, text: Content, sampling_params: SamplingParams | None = None, *, truncate: bool = False
     ) -> RequestOutput:
         (output,) = self._run(self._turn(text, sampling_params, truncate, stream=False))
         return output
 
     def stream(
-        self, text: str, sampling_params: SamplingParams | None = None, *, truncate: bool = False
+        self, text: Content, sampling_params: SamplingParams | None = None, *, truncate: bool = False
     ) -> Generator[RequestOutput, None, None]:
         """The turn is on disk before the last output is given."""
         return self._run(self._turn(text, sampling_params, truncate, stream=True))
@@ -103,18 +105,18 @@ class AsyncSession(_StoredSession):
     """As `Session`."""
 
     async def send(
-        self, text: str, sampling_params: SamplingParams | None = None, *, truncate: bool = False
+        self, text: Content, sampling_params: SamplingParams | None = None, *, truncate: bool = False
     ) -> RequestOutput:
         (output,) = [output async for output in self._run(text, sampling_params, truncate, False)]
         return output
 
     def stream(
-        self, text: str, sampling_params: SamplingParams | None = None, *, truncate: bool = False
+        self, text: Content, sampling_params: SamplingParams | None = None, *, truncate: bool = False
     ) -> AsyncGenerator[RequestOutput, None]:
         return self._run(text, sampling_params, truncate, True)
 
     async def _run(
-        self, text: str, params: SamplingParams | None, truncate: bool, stream: bool
+        self, text: Content, params: SamplingParams | None, truncate: bool, stream: bool
     ) -> AsyncGenerator[RequestOutput, None]:
         turn = await asyncio.to_thread(self._turn, text, params, truncate, stream)
         async with aclosing(self._loaded.run_async([turn.request])) as outputs:

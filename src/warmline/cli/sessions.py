@@ -11,6 +11,7 @@ import typer
 
 from warmline.cli.flags import AsJson, StateDir
 from warmline.errors import InputError
+from warmline.inputs.chat_template import content_summary
 from warmline.runtime.config import disk_cache_config
 from warmline.runtime.options import Options
 from warmline.storage.database import DEFAULT_USER
@@ -66,7 +67,7 @@ def show(context: typer.Context, id: str, state_dir: StateDir = None) -> None:
     with _sessions(context, state_dir) as sessions:
         for message in sessions.transcripts.get(id).messages:
             calls = json.dumps(message["tool_calls"]) if message.get("tool_calls") else ""
-            print(f"{message['role']}: {message['content']}{calls}\n")
+            print(f"{message['role']}: {content_summary(message.get('content'))}{calls}\n")
 
 
 @app.command()

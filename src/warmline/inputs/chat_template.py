@@ -139,6 +139,13 @@ def read_content(content: object) -> str | list[dict[str, Any]]:
     return parts
 
 
+def content_summary(content: object) -> str:
+    """For a person to read, with a word for each image."""
+    if isinstance(read := read_content(content), str):
+        return read
+    return " ".join(part.get("text", "[image]") for part in read)
+
+
 def image_part(url: str) -> dict[str, Any]:
     return {"type": "image_url", "image_url": {"url": url}}
 

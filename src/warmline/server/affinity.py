@@ -7,7 +7,7 @@ from hashlib import sha256
 from typing import Any
 
 from warmline.errors import InputError
-from warmline.inputs.chat_template import content_text
+from warmline.inputs.chat_template import read_content
 from warmline.storage.transcripts import Transcripts
 
 OPENING = 512  # characters or tokens, of a plain prompt that later ones add to
@@ -35,5 +35,6 @@ def _opening(path: str, fields: Any, transcripts: Transcripts) -> object:
     if ids["response"]:
         messages = transcripts.get(ids["response"], "response").messages
     if isinstance(messages, list):
-        return next((content_text(m["content"]) for m in messages if m.get("role") == "user"), None)
+        asked = (m["content"] for m in messages if m.get("role") == "user")
+        return next(map(read_content, asked), None)
     return messages or (fields.get("input_prefix") or fields["prompt"])[:OPENING]

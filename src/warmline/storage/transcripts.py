@@ -60,6 +60,7 @@ class Transcript:
         asked = (m["content"] for m in self.messages if m["role"] == "user")
         first = next(asked, "")
         text = first if isinstance(first, str) else " ".join(p.get("text", "") for p in first)
+        text = text if text.strip() or isinstance(first, str) else "An image"
         return self.given_title or " ".join(text[:80].split())
 
     @property

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from warmline.cli.flags import SAMPLING_FLAGS
 from warmline.cli.terminal.conversation import Conversation
 from warmline.errors import InputError
+from warmline.inputs.chat_template import content_summary
 
 
 class Outcome(NamedTuple):
@@ -52,8 +53,9 @@ def _help(_: Conversation, __: str) -> Outcome:
 
 
 def _undo(conversation: Conversation, _: str) -> Outcome:
-    questions = conversation.questions
+    questions, images = conversation.questions, conversation.last_images
     conversation.loaded.sessions.rewind(conversation.id, 1)
+    conversation.attached = images
     return Outcome(draft=questions[-1])
 
 
@@ -61,6 +63,14 @@ def _retry(conversation: Conversation, _: str) -> Outcome:
     if not conversation.questions:
         raise InputError("there is no turn to answer again")
     return Outcome(asks_again=True)
+
+
+def _image(conversation: Conversation, path: str) -> Outcome:
+    if not path:
+        conversation.attached = []
+        return Outcome("The next message has no images.")
+    conversation.attach(path)
+    return Outcome(f"Image {len(conversation.attached)} goes with the next message.")
 
 
 def _clear(conversation: Conversation, _: str) -> Outcome:
@@ -125,12 +135,14 @@ def _load(conversation: Conversation, id: str) -> Outcome:
 
 
 def recap(conversation: Conversation) -> str:
-    return "\n".join(f"{m['role']}: {m['content']}" for m in conversation.transcript.messages[-4:])
+    last = conversation.transcript.messages[-4:]
+    return "\n".join(f"{m['role']}: {content_summary(m.get('content'))}" for m in last)
 
 
 COMMANDS = {
     "/undo": Command(_undo, "", "Take the last turn back, to edit it."),
     "/retry": Command(_retry, "", "Answer the last message again."),
+    "/image": Command(_image, "[PATH]", "Attach an image to the next message, or remove them."),
     "/clear": Command(_clear, "", "Start again, with the same settings."),
     "/system": Command(_system, "[TEXT]", "Set the system message, or remove it."),
     "/set": Command(_set, "NAME VALUE", "Change a sampling setting; or /set think, /set nothink."),

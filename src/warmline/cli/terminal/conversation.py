@@ -9,6 +9,7 @@ from typing import Any
 from warmline.chat.conversation import Chat
 from warmline.chat.reply import Delta
 from warmline.chat.turn import Turn
+from warmline.cli.terminal.images import read_image, take_dropped
 from warmline.errors import InputError
 from warmline.outputs import RequestOutput
 from warmline.runtime.generation_defaults import with_chat_defaults
@@ -27,6 +28,7 @@ class Conversation:
     # Where `save` and `load` go, until one is used. None if the session is already on disk.
     unopened_store: Path | None
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
+    attached: list[dict[str, Any]] = field(default_factory=list)  # images, for the next message
 
     @property
     def transcript(self) -> Transcript:
@@ -39,7 +41,18 @@ class Conversation:
 
     @property
     def questions(self) -> list[str]:
-        return [m["content"] for m in self.transcript.messages if m["role"] == "user"]
+        """Their text."""
+        return [_split(m["content"])[0] for m in self.transcript.messages if m["role"] == "user"]
+
+    @property
+    def last_images(self) -> list[dict[str, Any]]:
+        """Of the last question."""
+        asked = [m["content"] for m in self.transcript.messages if m["role"] == "user"]
+        return _split(asked[-1])[1] if asked else []
+
+    def attach(self, name: str) -> None:
+        self.loaded.plan.check_images(len(self.attached) + 1)
+        self.attached.append(read_image(name))
 
     @property
     def params(self) -> SamplingParams:
@@ -50,8 +63,12 @@ class Conversation:
     ) -> Generator[tuple[RequestOutput, list[Delta]], None, None]:
         """The turn is stored, or the last one replaced, only once the reply is whole."""
         transcript = without_last_turns(self.transcript, int(replaces_last))
+        images = self.last_images if replaces_last else self.attached
+        if self.loaded.plan.sees_images and not replaces_last:
+            text, dropped = take_dropped(text)
+            images = [*images, *dropped]
         chat = Chat(
-            messages=[{"role": "user", "content": text}],
+            messages=[{"role": "user", "content": [*images, {"type": "text", "text": text}]}],
             truncate=self.truncate,
             adapter=transcript.adapter,
             variables=self.variables,
@@ -62,6 +79,7 @@ class Conversation:
                 deltas = turn.read(output.outputs[0])
                 if output.finished:
                     turn.save()
+                    self.attached = self.attached if replaces_last else []
                 yield output, deltas
 
     def set_adapter(self, name: str | None) -> None:
@@ -73,6 +91,7 @@ class Conversation:
 
     def clear(self) -> None:
         """In a new session, so that a stored one stays whole."""
+        self.attached = []
         self.id = self.loaded.sessions.create(None, self.system, self.transcript.adapter).id
 
     def save(self, id: str) -> None:
@@ -90,3 +109,11 @@ class Conversation:
             store.save(new)
         store.get(id)
         sessions.transcripts, self.id, self.unopened_store = store, id, None
+
+
+def _split(content: str | list[dict[str, Any]]) -> tuple[str, list[dict[str, Any]]]:
+    """Into its text and its images."""
+    if isinstance(content, str):
+        return content, []
+    texts = [part["text"] for part in content if "text" in part]
+    return "\n".join(texts), [part for part in content if "text" not in part]

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from warmline.chat.conversation import Chat
 from warmline.errors import InputError
-from warmline.inputs.chat_template import content_text
+from warmline.inputs.chat_template import content_text, image_part, read_content
 from warmline.sampling_params import SamplingParams
 from warmline.server.conventions import (
     ChatOptions,
@@ -24,14 +24,16 @@ from warmline.server.wire import Body, Json
 # Starts a signature that carries omitted thinking back to the model. It is encoded, not secret.
 SIGNATURE_PREFIX = "warmline:"
 
-_TEXTUAL = ("text", "document", "search_result", "tool_reference")
+_SHOWN = ("text", "document", "search_result", "tool_reference", "image")
 
 
 class Source(Body):
-    """Of a document."""
+    """Of a document or an image."""
 
-    type: Literal["text", "content"]
+    type: Literal["text", "content", "base64", "url"]
     data: str = ""
+    media_type: str = ""
+    url: str = ""
     content: str | list[Json] = ""
 
 
@@ -39,7 +41,7 @@ class Block(Body):
     unsupported: ClassVar = {"status": ("completed", "failed")}
 
     type: Literal[
-        "text", "document", "search_result", "tool_reference",
+        "text", "document", "search_result", "tool_reference", "image",
         "thinking", "redacted_thinking", "tool_use", "tool_result",
     ]  # fmt: skip
     text: str = ""
@@ -58,17 +60,36 @@ class Block(Body):
     is_error: bool = False
     status: str = "completed"
 
-    def as_text(self) -> str:
+    def parts(self) -> list[Json]:
+        """As OpenAI has them: text, and images."""
+        source = self.source
+        if self.type == "image":
+            if not isinstance(source, Source) or source.type not in ("base64", "url"):
+                raise InputError("an image's source must be of the type base64 or url")
+            inline = f"data:{source.media_type};base64,{source.data}"
+            return [image_part(source.url if source.type == "url" else inline)]
+        if isinstance(self.content, list) and any(b.type == "image" for b in self.content):
+            failure = [{"type": "text", "text": "Error:"}] if self._has_failed else []
+            return [*failure, *(part for block in self.content for part in block.parts())]
+        return [{"type": "text", "text": self._text()}]
+
+    @property
+    def _has_failed(self) -> bool:
+        return self.is_error or self.status == "failed"
+
+    def _text(self) -> str:
         if isinstance(self.citations, dict) and self.citations.get("enabled"):
             raise refuse("citations")
         source, content = self.source, self.content
         if isinstance(source, Source):
+            if source.type in ("base64", "url"):
+                raise InputError(f"a document's source must be text, not {source.type!r}")
             source = source.data or content_text(source.content)
         if isinstance(content, list):
-            content = "\n".join(block.as_text() for block in content)
+            content = "\n".join(block._text() for block in content)
         pieces = (self.text, self.tool_name, self.title, self.context, source, content)
         text = "\n".join(filter(None, pieces))
-        return f"Error: {text}" if self.is_error or self.status == "failed" else text
+        return f"Error: {text}" if self._has_failed else text
 
     def thought(self) -> str:
         if self.thinking or not self.signature.startswith(SIGNATURE_PREFIX):
@@ -94,14 +115,16 @@ def _plain(inputs: list[InputMessage]) -> Iterator[Json]:
     """Neighbours with one role are one turn. Its tool results come first, as messages."""
     for role, turn in groupby(inputs, lambda message: message.role):
         blocks = [block for message in turn for block in message.blocks()]
-        texts = [block.as_text() for block in blocks if block.type in _TEXTUAL]
+        parts = [part for block in blocks if block.type in _SHOWN for part in block.parts()]
         thoughts, calls, results = (
             [block for block in blocks if block.type == kind]
             for kind in ("thinking", "tool_use", "tool_result")
         )
         for block in results:
-            yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": block.as_text()}
-        message: Json = {"role": role, "content": "\n".join(texts)}
+            content = read_content(block.parts())
+            yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
+        read = read_content if role == "user" else content_text
+        message: Json = {"role": role, "content": read(parts)}
         if thoughts:
             message["reasoning_content"] = "\n".join(block.thought() for block in thoughts)
         if calls:
@@ -109,7 +132,7 @@ def _plain(inputs: list[InputMessage]) -> Iterator[Json]:
                 {"id": b.id, "type": "function", "function": {"name": b.name, "arguments": b.input}}
                 for b in calls
             ]
-        if texts or calls or not results:
+        if parts or calls or not results:
             yield message
 
 

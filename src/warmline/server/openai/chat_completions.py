@@ -14,7 +14,7 @@ from warmline.chat.conversation import Chat
 from warmline.chat.reply import Delta, Reply
 from warmline.chat.turn import Turn
 from warmline.errors import InputError
-from warmline.inputs.chat_template import content_text
+from warmline.inputs.chat_template import content_text, read_content
 from warmline.outputs import CompletionOutput
 from warmline.runtime.generation_defaults import with_chat_defaults
 from warmline.server.conventions import ChatOptions, without_billing_header
@@ -50,7 +50,8 @@ class ChatMessage(Body):
         rewritten = {"reasoning", "refusal", "tool_calls", "function_call"}
         message = self.model_dump(exclude_none=True, exclude=rewritten)
         message["role"] = "tool" if self.role == "function" else self.role
-        message["content"] = spoken_text(self.content) or self.refusal
+        read = read_content if self.role in ("user", "tool", "function") else spoken_text
+        message["content"] = read(self.content) or self.refusal
         calls = [*map(_as_function_call, self.tool_calls)]
         if self.function_call:
             calls.append({"type": "function", "function": self.function_call})

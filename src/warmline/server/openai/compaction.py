@@ -6,6 +6,7 @@ from dataclasses import replace
 from warmline.chat.turn import Turn
 from warmline.errors import EngineError
 from warmline.sampling_params import SamplingParams
+from warmline.inputs.chat_template import content_summary
 from warmline.server.openai.response_events import usage_body
 from warmline.server.openai.response_items import compaction_item
 from warmline.server.openai.responses_input import Context, ContextBody
@@ -67,6 +68,7 @@ def _kept_messages(messages: list[Json], characters: int) -> list[Json]:
     """System messages, and as many of the user's latest as fit, but no earlier summary."""
     kept = []
     for message in reversed(messages):
+        message = message | {"content": content_summary(message.get("content"))}
         if message["role"] == "user" and not message["content"].startswith(HEADING):
             characters -= len(message["content"])
             kept += [message] if characters >= 0 else []

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, TypeAdapter
 
 from warmline.errors import InputError, NotFoundError
-from warmline.inputs.chat_template import content_text
+from warmline.inputs.chat_template import content_text, read_content
 from warmline.server.openai.fields import function_call, qualified, spoken_text
 from warmline.server.wire import Body, Json
 from warmline.storage.transcripts import Transcript, Transcripts
@@ -62,7 +62,7 @@ def messages_of(items: list[Item]) -> list[Json]:
 
     for item in items:
         if item.type in ("function_call_output", "custom_tool_call_output"):
-            output = content_text(item.output)
+            output = read_content(item.output)
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
         elif item.type in ("function_call", "custom_tool_call"):
             is_custom = item.type == "custom_tool_call"
@@ -77,7 +77,8 @@ def messages_of(items: list[Item]) -> list[Json]:
         elif item.role == "assistant":
             assistant()["content"] += spoken_text(item.content)
         elif item.role:
-            messages.append({"role": item.role, "content": content_text(item.content)})
+            read = read_content if item.role == "user" else content_text
+            messages.append({"role": item.role, "content": read(item.content)})
         else:
             raise InputError("a message in input needs a role")
     return messages
@@ -111,9 +112,10 @@ def input_items(transcript: Transcript) -> list[Json]:
 def _items(message: Json) -> Iterator[Json]:
     role, text = message["role"], message["content"]
     if role == "tool":
-        yield {"type": "function_call_output", "call_id": message["tool_call_id"], "output": text}
+        output = text if isinstance(text, str) else _input_parts(text)
+        yield {"type": "function_call_output", "call_id": message["tool_call_id"], "output": output}
     elif role != "assistant":
-        yield {"type": "message", "role": role, "content": [{"type": "input_text", "text": text}]}
+        yield {"type": "message", "role": role, "content": _input_parts(text)}
     else:
         if thought := message.get("reasoning_content"):
             content = [{"type": "reasoning_text", "text": thought}]
@@ -123,6 +125,15 @@ def _items(message: Json) -> Iterator[Json]:
             yield {"type": "message", "role": role, "content": content}
         for call in message.get("tool_calls", ()):
             yield {"type": "function_call", "call_id": call["id"], **call["function"]}
+
+
+def _input_parts(content: str | list[Json]) -> list[Json]:
+    return [
+        {"type": "input_text", "text": part["text"]}
+        if "text" in part
+        else {"type": "input_image", "image_url": part["image_url"]["url"], "detail": "auto"}
+        for part in ([{"text": content}] if isinstance(content, str) else content)
+    ]
 
 
 def stored_item(transcripts: Transcripts, id: str) -> Item:

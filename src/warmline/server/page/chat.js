@@ -1,7 +1,9 @@
 // The chat on screen, and what can be done to it. The address's fragment says which chat that is.
 import { json, sessionPath } from "./api.js";
+import { showAttachments } from "./attachments.js";
+import { contentOf } from "./content.js";
 import { $, report } from "./dom.js";
-import { drafts, forget, models, returnToDraft, unsavedSystems } from "./local.js";
+import { attachments, drafts, forget, models, returnToDraft, unsavedSystems } from "./local.js";
 import { CUT_OFF, addMessage, speedometer, updateMessage } from "./messages.js";
 import * as settings from "./settings.js";
 import { currentId, distinctTitle, showChats } from "./sidebar.js";
@@ -44,7 +46,8 @@ async function refresh() {
     session = found;
   } catch (error) {
     if (error.status !== 404) throw error;
-    returnToDraft("", [turns.unsavedTurn(id)?.question, drafts.get(id)].filter(Boolean).join("\n\n"));
+    returnToDraft("", draftOf(id));
+    returnToDraft("", turns.unsavedTurn(id)?.question);
     forget(id);
     await open("");
     throw new Error("That chat has been deleted, or never was.");
@@ -53,6 +56,8 @@ async function refresh() {
   }
   await showChats();
 }
+
+const draftOf = (id) => contentOf(drafts.get(id) ?? "", attachments.get(id));
 
 export function showDraft() {
   const box = $("text");
@@ -88,6 +93,7 @@ function draw() {
   document.title = session?.title || "Warmline";
   settings.showModel(session);
   showDraft();
+  showAttachments();
 }
 
 function noteOn(message, index) {
@@ -106,13 +112,15 @@ function keepingScroll(change) {
 }
 
 export async function send() {
-  if (!$("text").value.trim() || turns.isRunning(currentId())) return;
+  const images = attachments.get(currentId());
+  if (!($("text").value.trim() || images.length) || turns.isRunning(currentId())) return;
   const question = $("text").value;
   const ready = await readyToSend();
   if (!ready) return;
   // What was typed while the server was being asked stays in the box.
   drafts.set(ready.id, (drafts.get(ready.id) ?? "").replace(question, ""));
-  await ask(ready, question);
+  attachments.set(ready.id, attachments.get(ready.id).filter((url) => !images.includes(url)));
+  await ask(ready, contentOf(question, images));
 }
 
 const readyToSend = exclusive(async () => {
@@ -121,6 +129,8 @@ const readyToSend = exclusive(async () => {
   const created = await json("POST", "v1/sessions", { system: settings.systemForNewChats() });
   drafts.set(created.id, drafts.get(""));
   drafts.set("", null);
+  attachments.set(created.id, attachments.get(""));
+  attachments.set("", null);
   models.set(created.id, models.get(""));
   if (!currentId()) history.replaceState(null, "", `#${encodeURIComponent(created.id)}`);
   return created;
@@ -160,7 +170,7 @@ async function ask(asked, question) {
 // Deletes a chat. Its draft moves to the new chat's box.
 async function discard(id) {
   await json("DELETE", sessionPath(id));
-  returnToDraft("", drafts.get(id));
+  returnToDraft("", draftOf(id));
   forget(id);
   if (id === currentId()) await open("");
 }
@@ -199,7 +209,7 @@ const forkBefore = exclusive(async (index) => {
     title: await distinctTitle(title),
   });
   models.set(copy.id, models.get(id));
-  drafts.set(copy.id, dropped[0]?.content);
+  returnToDraft(copy.id, dropped[0]?.content);
   await open(copy.id);
   return copy;
 });

@@ -8,6 +8,11 @@ export function add(parent, tag, className = "", text = "") {
   );
 }
 
+// The page's policy lets only data: URLs load.
+export function addImage(parent, src) {
+  return Object.assign(add(parent, "img"), { src, alt: "An attached image" });
+}
+
 export function addButton(parent, label, action) {
   return Object.assign(add(parent, "button", "", label), { onclick: reporting(action) });
 }

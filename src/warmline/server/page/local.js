@@ -1,5 +1,6 @@
 // What the server doesn't have, kept in the browser for each chat so that it outlives a reload.
 // The id of the chat that has not begun is "".
+import { imagesOf, textOf } from "./content.js";
 
 function store(kind) {
   const key = (id) => `warmline ${kind} ${id}`;
@@ -18,11 +19,19 @@ export const unsavedSystems = store("system");
 export const models = store("model");
 export const settings = store("settings");
 
-// Puts text back in a chat's box, before anything that has been typed there since.
-export function returnToDraft(id, text) {
-  drafts.set(id, [text, drafts.get(id)].filter(Boolean).join("\n\n"));
+// Images would soon fill the browser's store, so a draft's last only while the page is open.
+const images = new Map();
+export const attachments = {
+  get: (id) => images.get(id) ?? [],
+  set: (id, urls) => images.set(id, urls),
+};
+
+// Puts a message back in a chat's box, before anything that has been typed there since.
+export function returnToDraft(id, content) {
+  attachments.set(id, [...imagesOf(content), ...attachments.get(id)]);
+  drafts.set(id, [textOf(content), drafts.get(id)].filter(Boolean).join("\n\n"));
 }
 
 export function forget(id) {
-  for (const each of [drafts, unsavedTurns, unsavedSystems, models]) each.set(id, null);
+  for (const each of [drafts, unsavedTurns, unsavedSystems, models, attachments]) each.set(id, null);
 }

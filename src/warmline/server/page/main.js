@@ -1,5 +1,6 @@
 // Connects the page's controls to what they do, and starts it.
 import { useKey } from "./api.js";
+import { attach } from "./attachments.js";
 import * as chat from "./chat.js";
 import { $, reporting } from "./dom.js";
 import { drafts, models } from "./local.js";
@@ -41,6 +42,21 @@ $("key-form").onsubmit = reporting(() => {
   useKey($("key").value);
   return start();
 });
+
+$("attach").onclick = () => $("files").click();
+$("files").onchange = reporting(({ target }) => attach(target.files).finally(() => (target.value = "")));
+$("text").onpaste = (event) => {
+  // Cells copied from a spreadsheet come with a picture of them, but are meant as text.
+  const { files, types } = event.clipboardData;
+  if (files.length && !(types.includes("text/plain") && types.includes("text/html")))
+    reporting(() => attach(files))(event);
+};
+ondragover = (event) => {
+  if (event.dataTransfer.types.includes("Files")) event.preventDefault();
+};
+ondrop = (event) => {
+  if (event.dataTransfer.files.length) reporting(() => attach(event.dataTransfer.files))(event);
+};
 
 $("text").oninput = reporting(() => {
   drafts.set(currentId(), $("text").value);

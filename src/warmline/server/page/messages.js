@@ -1,5 +1,6 @@
 // Draws one message.
-import { add, addButton, addCopyButton } from "./dom.js";
+import { imagesOf, textOf } from "./content.js";
+import { add, addButton, addCopyButton, addImage } from "./dom.js";
 import { showMarkdown } from "./markdown.js";
 
 export const CUT_OFF = "cut off at the length limit";
@@ -12,10 +13,11 @@ export function addMessage(parent, message, note = "", actions = null) {
     add(thought, "summary", "", "Reasoning");
     add(thought, "div");
   }
+  for (const url of imagesOf(message.content)) addImage(article, url);
   add(article, "div", "content");
   const footer = add(article, "footer");
   if (actions) {
-    addCopyButton(footer, message.content);
+    addCopyButton(footer, textOf(message.content));
     for (const [label, action] of Object.entries(actions)) addButton(footer, label, action);
   }
   add(footer, "span", "figures");
@@ -30,10 +32,10 @@ export function updateMessage(article, { role, content, reasoning_content, tool_
     thought.hidden = !reasoning_content;
     thought.firstChild.textContent = content || tool_calls ? "Reasoning" : "Thinking…";
     thought.lastChild.textContent = reasoning_content?.trim();
-    showMarkdown(body, content ?? "");
+    showMarkdown(body, textOf(content));
     for (const call of tool_calls ?? []) add(body, "pre", "", JSON.stringify(call.function ?? call));
   } else {
-    body.textContent = content;
+    body.textContent = textOf(content);
   }
   article.querySelector(".figures").textContent = note;
 }

@@ -3,6 +3,7 @@
 // The server stores a turn only once it is whole. Until then the browser keeps a copy, and after a
 // stop, a reload or a lost connection, `settle` adds that copy to the session.
 import { json, sessionPath, stream } from "./api.js";
+import { textOf } from "./content.js";
 import { unsavedTurns } from "./local.js";
 
 const SAVE_INTERVAL_MS = 300;
@@ -17,6 +18,15 @@ export const asMessages = (turn) => [
   { role: "user", content: turn.question },
   { role: "assistant", content: turn.content, reasoning_content: turn.reasoning || undefined },
 ];
+
+// Without its images, if the browser's store has no room for them.
+function keep(id, turn) {
+  try {
+    unsavedTurns.set(id, turn);
+  } catch {
+    unsavedTurns.set(id, { ...turn, question: textOf(turn.question) });
+  }
+}
 
 // Calls `onChange(turn, chunk)` as the reply grows. If the server refuses the turn, nothing is kept,
 // and the error has `isRefusal` set.
@@ -35,7 +45,7 @@ export async function run(session, question, fields, onChange) {
   let chunks;
   let saved = 0;
   try {
-    unsavedTurns.set(id, turn);
+    keep(id, turn);
     running.set(id, { turn, controller });
     onChange(turn);
     chunks = await stream("v1/chat/completions", body, controller.signal);
@@ -44,7 +54,7 @@ export async function run(session, question, fields, onChange) {
       turn.reasoning += delta.reasoning ?? "";
       turn.content += delta.content ?? "";
       if (performance.now() - saved > SAVE_INTERVAL_MS) {
-        unsavedTurns.set(id, turn);
+        keep(id, turn);
         saved = performance.now();
       }
       onChange(turn, chunk);
@@ -52,7 +62,7 @@ export async function run(session, question, fields, onChange) {
     unsavedTurns.set(id, null);
   } catch (error) {
     error.isRefusal = !chunks && !controller.signal.aborted;
-    unsavedTurns.set(id, error.isRefusal ? null : { ...turn, isOver: true });
+    keep(id, error.isRefusal ? null : { ...turn, isOver: true });
     if (!controller.signal.aborted) throw error;
   } finally {
     running.delete(id);
@@ -67,7 +77,7 @@ export async function settle(id, isChanging = false) {
   if (!turn || running.has(id) || !(turn.isOver || isChanging)) return session;
   const isStored = session.messages
     .slice(turn.index)
-    .some(({ content }) => JSON.stringify(content) === JSON.stringify(turn.question));
+    .some(({ content }) => textOf(content) === textOf(turn.question));
   const [question, reply] = asMessages(turn);
   const body = { append: [question, { ...reply, interrupted: true }], revision: session.revision };
   try {
@@ -81,5 +91,5 @@ export async function settle(id, isChanging = false) {
 }
 
 addEventListener("pagehide", () => {
-  for (const [id, { turn }] of running) unsavedTurns.set(id, { ...turn, isOver: true });
+  for (const [id, { turn }] of running) keep(id, { ...turn, isOver: true });
 });
