@@ -18,6 +18,7 @@ import typer
 from huggingface_hub import constants
 
 import tiny
+import vision
 from checks import wait_until
 from commands import warmline
 from encoders import save_model
@@ -28,7 +29,7 @@ from warmline.backends.distributed import ray_executor
 from warmline.chat.conversation import MAX_TOOLS
 from warmline.cli.flags import repeat_map_flags
 from warmline.cli.main import make_app
-from warmline.inputs import chat_template, grammar, model_json, schema
+from warmline.inputs import chat_template, grammar, images, media, model_json, schema
 from warmline.inputs.calibration_text import DOCUMENT
 from warmline.lora.peft_config import MAX_RANK
 from warmline.models import FAMILIES
@@ -60,6 +61,7 @@ ENCODERS = {  # and their labels
 }
 ADAPTERS = ["sql-adapter", "pirate-adapter", "someone/hub-adapter", "adapters/sql-v2"]
 # Commands with these words need a cluster, a GPU or minutes, so they are only parsed.
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TOO_LARGE = {"ray", "--replicas", "cuda", "fit-drafter", "bench"}
 
 
@@ -170,6 +172,8 @@ def test_examples_run(name, workplace):
     for model, labels in ENCODERS.items():
         if model in PAGES[name].read_text():
             save_model("bert", Path(model), labels)
+    if SMOLVLM in PAGES[name].read_text():
+        vision.save("idefics3", Path(SMOLVLM))
     with ExitStack() as stack:
         reader = Reader(stack)
         for kind, code in blocks(PAGES[name]):
@@ -247,6 +251,12 @@ def test_limits_are_the_codes(llama, adapter, family_folder, tmp_path):
         "`stop`": [sampling_params.MAX_STOP_STRINGS, sampling_params.MAX_STOP_LENGTH],
         "Tokens past the context": [loaded_model.MAX_SURPLUS_TOKENS],
         "`stop_token_ids`": [sampling_params.MAX_STOP_TOKENS],
+        "Images in a prompt": [media.MAX_IMAGES],
+        "An image's file": [media.MAX_IMAGE_BYTES],
+        "An image's pixels": [images.MAX_PIXELS],
+        "A prompt's pixels": [images.MAX_PROMPT_PIXELS],
+        "An image's sides": [images.MAX_ASPECT_RATIO],
+        "Fetching an image": [media.FETCH_SECONDS],
         "Tools": [MAX_TOOLS],
         "A session's id": [transcripts.MAX_ID_LENGTH],
         "A body's size": [guard.MAX_BODY_BYTES],

@@ -56,8 +56,9 @@ def test_other_replies_go_on_while_an_image_is_encoded(model, monkeypatch):
         backend, calls = llm._loaded.engine.backend, []
         backend.load_tower()
         for name in ("encode", "submit"):
+            method = getattr(backend, name)
 
-            def spy(*given, name=name, method=getattr(backend, name)):
+            def spy(*given, name=name, method=method):
                 calls.append(name[0])
                 return method(*given)
 

@@ -98,7 +98,9 @@ def test_a_damaged_file_is_refused_or_has_the_size_that_was_planned_for(format):
 
 def test_data_urls_may_be_wrapped_or_unpadded():
     url = url_of(FILE)
-    assert MediaConfig().read(url.rstrip("=")) == MediaConfig().read(f"{url[:60]}\n{url[60:]}") == FILE
+    assert (
+        MediaConfig().read(url.rstrip("=")) == MediaConfig().read(f"{url[:60]}\n{url[60:]}") == FILE
+    )
     for bad in ("data:image/png,abc", "data:image/png;base64,a!b", "photo.png"):
         with pytest.raises(InputError, match="URL"):
             MediaConfig().read(bad)

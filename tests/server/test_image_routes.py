@@ -53,7 +53,10 @@ def test_each_api_shows_the_model_the_same_image(server):
 
 def test_a_tool_may_give_an_image(server):
     opening, function = {"role": "user", "content": QUESTION}, {"name": "look", "arguments": "{}"}
-    call = {"role": "assistant", "tool_calls": [{"id": "a", "type": "function", "function": function}]}
+    call = {
+        "role": "assistant",
+        "tool_calls": [{"id": "a", "type": "function", "function": function}],
+    }
     result = asked(picture(1)) | {"role": "tool", "tool_call_id": "a"}
     expected = by_chat(server, [opening, call, result])
     assert expected[0] > by_chat(server, [opening, call, result | {"content": "A cat."}])[0] + 80

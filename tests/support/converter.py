@@ -63,6 +63,15 @@ def convert(folder, file, *flags, **options):
     return file
 
 
+def convert_mmproj(folder, file):
+    conversion()
+    script = LLAMA_CPP / "convert_hf_to_gguf.py"
+    flags = (script, folder, "--mmproj", "--outtype", "f32", "--outfile", file)
+    with mock.patch.object(sys, "argv", [*map(str, flags)]):
+        runpy.run_path(str(script), run_name="__main__")
+    return file
+
+
 def convert_adapter(adapter, base, file):
     _run("convert_lora_to_gguf.py", base, adapter, "--base", base, "--outfile", file)
     return file

@@ -64,7 +64,9 @@ class _StoredSession:
         """JSON that `import_session` takes."""
         return self._loaded.sessions.export(self.id)
 
-    def _turn(self, text: Content, params: SamplingParams | None, truncate: bool, stream: bool) -> Turn:
+    def _turn(
+        self, text: Content, params: SamplingParams | None, truncate: bool, stream: bool
+    ) -> Turn:
         if not isinstance(text, str | list):
             raise InputError(f"a message must be text, or a list of parts, not {text!r:.80}")
         transcript = self._loaded.sessions.transcripts.get(self.id)
@@ -81,13 +83,21 @@ class Session(_StoredSession):
     """
 
     def send(
-        self, text: Content, sampling_params: SamplingParams | None = None, *, truncate: bool = False
+        self,
+        text: Content,
+        sampling_params: SamplingParams | None = None,
+        *,
+        truncate: bool = False,
     ) -> RequestOutput:
         (output,) = self._run(self._turn(text, sampling_params, truncate, stream=False))
         return output
 
     def stream(
-        self, text: Content, sampling_params: SamplingParams | None = None, *, truncate: bool = False
+        self,
+        text: Content,
+        sampling_params: SamplingParams | None = None,
+        *,
+        truncate: bool = False,
     ) -> Generator[RequestOutput, None, None]:
         """The turn is on disk before the last output is given."""
         return self._run(self._turn(text, sampling_params, truncate, stream=True))
@@ -105,13 +115,21 @@ class AsyncSession(_StoredSession):
     """As `Session`."""
 
     async def send(
-        self, text: Content, sampling_params: SamplingParams | None = None, *, truncate: bool = False
+        self,
+        text: Content,
+        sampling_params: SamplingParams | None = None,
+        *,
+        truncate: bool = False,
     ) -> RequestOutput:
         (output,) = [output async for output in self._run(text, sampling_params, truncate, False)]
         return output
 
     def stream(
-        self, text: Content, sampling_params: SamplingParams | None = None, *, truncate: bool = False
+        self,
+        text: Content,
+        sampling_params: SamplingParams | None = None,
+        *,
+        truncate: bool = False,
     ) -> AsyncGenerator[RequestOutput, None]:
         return self._run(text, sampling_params, truncate, True)
 

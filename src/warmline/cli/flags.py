@@ -31,7 +31,7 @@ _MAPS = ("precision", "lora_modules")
 _OPTION_TYPES = {
     **dict.fromkeys(("keep_in_fp32", "allowed_media_domains"), list[str]),
     **dict.fromkeys(
-        ("limit_mm_per_prompt", "mm_processor_kwargs", "allowed_local_media_path"), str
+        ("mmproj", "limit_mm_per_prompt", "mm_processor_kwargs", "allowed_local_media_path"), str
     ),
     **dict.fromkeys(("state_dir", "speculative_model", "tokenizer", *SIZES), str),
     **dict.fromkeys(("speculative_config", "override_generation_config"), str),

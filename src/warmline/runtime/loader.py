@@ -38,6 +38,8 @@ from warmline.weights.checkpoint import Checkpoint, RandomCheckpoint
 from warmline.weights.network import Network
 from warmline.weights.precision import plan_precision
 from warmline.weights.sources.folder import FolderSource
+from warmline.weights.sources.gguf.mmproj import MmprojSource
+from warmline.weights.sources.source import VisionSource
 
 # Chooses hidden states to store in the KV cache blocks, as draft heads read them, each by a name.
 HiddenStates = Callable[[Program], Mapping[str, Value]]
@@ -175,14 +177,12 @@ class ModelPlan:
 
     def _plan_vision(self) -> Vision | str:
         """Or why there is none. A tower that can't run does not keep the text model from it."""
-        options, source = self.options, self.source
+        options = self.options
         if self.pools or not self.config.media.max_images:
             return "it only embeds text" if self.pools else "limit_mm_per_prompt allows none"
-        if not isinstance(source, FolderSource):
-            return "a GGUF's vision tower is not read"
         try:
             vision = Vision(
-                source,
+                self._vision_source(),
                 self.hf_config,
                 self.tokenizer,
                 self.config.precision,
@@ -191,10 +191,19 @@ class ModelPlan:
             )
             self.program = vision.tower.adapt(self.program)
         except LoadError as error:
-            if options.mm_processor_kwargs:
+            if options.mm_processor_kwargs or options.mmproj:
                 raise
             return str(error)
         return vision
+
+    def _vision_source(self) -> VisionSource:
+        if named := self.options.mmproj:
+            return MmprojSource(Path(named), self.hf_config)
+        if isinstance(self.source, FolderSource):
+            return self.source
+        if found := self.files.model.find_mmproj():
+            return MmprojSource(found, self.hf_config)
+        raise LoadError("no mmproj file is beside it; if it has one, give that as mmproj")
 
     def _longest_chunk(self) -> int:
         """Of a prompt, that one step has the rows and the sliding-window blocks for."""

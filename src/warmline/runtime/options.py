@@ -78,6 +78,9 @@ class Options:
     override_generation_config: Mapping[str, Any] | None = _option(
         None, "Default sampling settings, as JSON."
     )
+    mmproj: str | Path | None = _option(
+        None, "A GGUF's vision file; by default, the one beside it."
+    )
     limit_mm_per_prompt: Mapping[str, int] | None = _option(None, 'Most images, as {"image": 4}.')
     mm_processor_kwargs: Mapping[str, Any] | None = _option(
         None, "Image processor settings, as JSON."
@@ -142,6 +145,7 @@ class Options:
             "revision",
             "tokenizer",
             "allowed_local_media_path",
+            "mmproj",
         ):
             if not isinstance(getattr(self, name), str | PathLike | None):
                 raise InputError(f"{name} must be text, not {getattr(self, name)!r:.80}")
@@ -155,6 +159,8 @@ class Options:
             raise InputError("max_cpu_loras must be at least max_loras")
 
     def _parse_media(self) -> None:
+        if isinstance(self.mmproj, str | PathLike):  # so that a rank finds it from any folder
+            object.__setattr__(self, "mmproj", Path(self.mmproj).expanduser().absolute())
         for name, parse in (
             ("limit_mm_per_prompt", parse_media_limits),
             ("mm_processor_kwargs", parse_processor_overrides),

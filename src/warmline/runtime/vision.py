@@ -43,6 +43,8 @@ class Vision:
         if (family := TOWERS.get(str(model.get("model_type")))) is None:
             raise model.refuse("model_type", f"the towers that run are {', '.join(TOWERS)}")
         self.tower = tower = family(model, text, {**source.processor_config(), **overrides})
+        if tower.spare_token and tokenizer.id_of(tower.token) is None:
+            tower.token = tower.spare_token
         if (token := tokenizer.id_of(tower.token)) is None:
             raise LoadError(f"its tokenizer has no {tower.token}")
         self._token, program = token, tower.trace()

@@ -19,7 +19,7 @@ from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
 from warmline.weights.sources import hub as hub_lookup
 from warmline.weights.sources import hub_client
-from warmline.weights.sources.gguf_names import choose_model, list_models
+from warmline.weights.sources.gguf_names import choose_mmproj, choose_model, list_models
 
 MODEL, WEIGHTS = "org/model", "model.safetensors"
 PROMPT = tiny.random_tokens(random.Random(0), 20)
@@ -265,3 +265,17 @@ def test_a_wrong_name_is_told_what_it_is(name, cause, hub, llama):
     hub.refused["org/gated"] = (403, "GatedRepo")
     with pytest.raises(LoadError, match=cause):
         plan(name)
+
+
+@pytest.mark.parametrize(
+    ("names", "chosen"),
+    [
+        ("mmproj-F32.gguf mmproj-F16.gguf ._mmproj-F16.gguf", 1),
+        ("mmproj-model-f16.gguf mmproj-gemma-3-4b-it-Q8_0.gguf", 1),
+        ("mmproj-gemma-3-12b-it-f16.gguf gemma-3-4b-it.mmproj-f16.gguf", 1),
+        ("mmproj-gemma-3-12b-it-f16.gguf", None),
+    ],
+)
+def test_a_models_own_mmproj_is_chosen(names, chosen):
+    found = choose_mmproj(names.split(), "gemma-3-4b-it-Q4_K_M.gguf")
+    assert found == (chosen and names.split()[chosen])

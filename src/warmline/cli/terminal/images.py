@@ -52,5 +52,6 @@ def _existing(name: str) -> Path | None:
         re.sub(r"\\(.)", r"\1", name),
         unquote(name.removeprefix("file://")),
     )
+    # os.path takes a name that is too long, or an unknown ~user, for a file that is absent.
     paths = map(os.path.expanduser, spellings)
-    return next((Path(path) for path in paths if os.path.isfile(path)), None)
+    return next((Path(path) for path in paths if os.path.isfile(path)), None)  # noqa: PTH113

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 class Gemma3Tower(siglip.SiglipTower):
     prefix = "vision_tower"
     placeholder, token = "<start_of_image>", "<image_soft_token>"
+    spare_token = "<pad>"  # many GGUFs end their vocabulary just before the image token
     defaults = siglip.DEFAULTS | {"hidden_size": 768, "num_attention_heads": 12, "patch_size": 16}
     processor_defaults = siglip.COLOURS | {"resample": BILINEAR}
     is_bidirectional = True

@@ -46,7 +46,8 @@ class Tower(ABC):
     """Tensors are named as in the checkpoint, less any leading `model.`."""
 
     placeholder: ClassVar[str]  # what the chat template writes for an image
-    token: ClassVar[str]  # whose embeddings the tower supplies
+    token: str  # whose embeddings the tower supplies
+    spare_token: ClassVar[str | None] = None  # serves as that, in a vocabulary that lacks it
     defaults: ClassVar[Mapping[str, Any]]  # of vision_config
     processor_defaults: ClassVar[Mapping[str, Any]]
     keep_in_fp32: ClassVar[tuple[str, ...]] = ()

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from warmline.chat.turn import Turn
 from warmline.errors import EngineError
-from warmline.sampling_params import SamplingParams
 from warmline.inputs.chat_template import content_summary
+from warmline.sampling_params import SamplingParams
 from warmline.server.openai.response_events import usage_body
 from warmline.server.openai.response_items import compaction_item
 from warmline.server.openai.responses_input import Context, ContextBody

@@ -15,6 +15,7 @@ _QUANTIZATION = re.compile(
 )
 # Published beside a model, but not one: its vision tower, its importance matrix, a draft head.
 _COMPANION = re.compile(r"mmproj|^(mtp|eagle3|dflash)-")
+_MMPROJ_TYPES = ("F16", "FP16", "BF16", "F32", "FP32", "", "Q8_0")
 
 
 def list_models(names: Iterable[str]) -> list[str]:
@@ -53,6 +54,23 @@ def tag_of(model: str, models: list[str]) -> str:
     """Its quantisation, unless another of `models` has that too."""
     label = quantization_of(model)
     return label if label and [*map(quantization_of, models)].count(label) == 1 else model
+
+
+def choose_mmproj(names: Iterable[str], model: str) -> str | None:
+    """The most precise that is named after this model, or else after none."""
+
+    def words(name: str) -> str:
+        stem = _QUANTIZATION.sub("", name.rpartition("/")[2].upper().removesuffix(".GGUF"))
+        return re.sub("MMPROJ|MODEL|[^A-Z0-9]", "", stem)
+
+    found = [
+        (-len(words(name)), _MMPROJ_TYPES.index(quantization_of(name)), name)
+        for name in names
+        if re.fullmatch(r"(?!\.)[^/]*mmproj[^/]*\.gguf", name, re.IGNORECASE)
+        and quantization_of(name) in _MMPROJ_TYPES
+        and words(name) in words(model)
+    ]
+    return min(found)[2] if found else None
 
 
 def _spellings(name: str) -> set[str]:

@@ -13,6 +13,7 @@ from warmline.weights.sources.files import Files
 from warmline.weights.sources.folder import FolderSource
 from warmline.weights.sources.gguf.header import is_gguf
 from warmline.weights.sources.gguf.source import GGUFSource
+from warmline.weights.sources.gguf_names import choose_mmproj, shards_of
 from warmline.weights.sources.hub import Download, find_on_hub
 from warmline.weights.sources.ollama.source import OllamaSource
 from warmline.weights.sources.ollama.store import SCHEME, OllamaModel, find_manifest, read_model
@@ -52,6 +53,16 @@ class Location:
         if self.ollama:
             return OllamaSource(self.ollama)
         return FolderSource(self.path) if self.path.is_dir() else GGUFSource(self.path)
+
+    def find_mmproj(self) -> Path | None:
+        """Beside a GGUF; or above it, where a split one has a folder of its own."""
+        if self.ollama:
+            return self.ollama.projector
+        is_split = len(shards_of(self.path.name)) > 1
+        for folder in self.path.parents[: 1 + is_split]:
+            if name := choose_mmproj((file.name for file in folder.glob("*")), self.path.name):
+                return folder / name
+        return None
 
     def downloaded(self) -> Self:
         if self.download:

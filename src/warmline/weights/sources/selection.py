@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from warmline.errors import LoadError
 from warmline.weights.sources.files import INDEX, Files, read_json
-from warmline.weights.sources.gguf_names import choose_model, list_models, shards_of
+from warmline.weights.sources.gguf_names import choose_mmproj, choose_model, list_models, shards_of
 from warmline.weights.sources.sentence_transformers import fetch_modules, module_weights
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -48,7 +48,8 @@ def select_model(files: Files, wanted: Wanted) -> Selection:
     files.fetch("config.json")
     weights = () if wanted.tag else safetensors_of(files)
     if not weights and (gguf := _gguf(files, wanted)):
-        return gguf
+        mmproj = choose_mmproj(files.names(), gguf.file)
+        return Selection((*gguf.weights, mmproj), gguf.file) if mmproj else gguf
     if not files.has("config.json") or (wanted.needs_weights and not weights):
         raise LoadError(_why_not_a_model(files, wanted.name))
     files.fetch(*_CONFIGS)

@@ -173,6 +173,8 @@ def expert_fields(m: Metadata) -> Fields:
 def rope_parameters(m: Metadata, head_size: int) -> Fields:
     rope = m.named(rope_theta="rope.freq_base")
     rope["partial_rotary_factor"] = m.size("rope.dimension_count", head_size) / head_size
+    if isinstance(sections := m.get("rope.dimension_sections"), list):  # for images
+        rope["mrope_section"] = sections[:3]
     kind = m.get("rope.scaling.type") or ("linear" if m.get("rope.scaling.factor") else "none")
     if kind not in ("none", "linear", "yarn", "longrope"):
         raise m.refuse("rope.scaling.type", "the supported ones are linear, yarn and longrope")

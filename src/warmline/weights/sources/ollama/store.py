@@ -37,6 +37,7 @@ class OllamaModel:
     parameters: Mapping[str, Any]
     system: str
     messages: tuple[Message, ...]  # a Modelfile's example turns
+    projector: Path | None = None  # an mmproj
 
     def with_defaults(self, messages: list[Any]) -> list[Any]:
         """The conversation with the Modelfile's turns, and its system message if it has none."""
@@ -83,6 +84,7 @@ def read_model(name: str) -> OllamaModel:
         parameters=parameters,
         system=_read_text(layers["system"]),
         messages=_read_messages(layers["messages"]),
+        projector=next(iter(layers["projector"]), None),
     )
 
 

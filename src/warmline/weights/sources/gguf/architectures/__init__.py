@@ -50,11 +50,13 @@ ARCHITECTURES = MappingProxyType(
         "phi3": phi3.PHI3,
         "qwen2": qwen.QWEN2,
         "qwen2moe": qwen.QWEN2_MOE,
+        "qwen2vl": qwen.QWEN2,
         "qwen3": qwen.QWEN3,
         "qwen35": qwen3_5.DENSE,
         "qwen35moe": qwen3_5.MOE,
         "qwen3moe": qwen.QWEN3_MOE,
         "qwen3next": qwen3_next.QWEN3_NEXT,
+        "qwen3vl": qwen.QWEN3_VL,
         "smollm3": llama.SMOLLM3,
     }
 )

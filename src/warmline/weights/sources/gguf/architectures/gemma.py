@@ -77,6 +77,8 @@ def _gemma4(m: Metadata) -> Fields:
 
     if per_layer_size := m.size("embedding_length_per_layer_input", 0, least=0):
         fields["vocab_size_per_layer_input"] = m.rows("per_layer_token_embd.weight")
+    else:  # no key says so, but in the published models that lack those, images are bidirectional
+        fields["use_bidirectional_attention"] = "vision"
     if m.get("expert_count"):
         fields |= expert_fields(m) | {"enable_moe_block": True}
         fields["top_k_experts"] = fields.pop("num_experts_per_tok")

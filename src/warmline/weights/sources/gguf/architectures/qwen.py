@@ -23,7 +23,13 @@ def _qwen3_moe(m: Metadata) -> Fields:
     return decoder_fields(m) | expert_fields(m) | fields
 
 
+def _qwen3_vl(m: Metadata) -> Fields:
+    m.get("n_deepstack_layers")  # which the mmproj says too
+    return decoder_fields(m) | {"model_type": "qwen3_vl_text"}
+
+
 QWEN2 = Architecture(lambda m: decoder_fields(m) | {"model_type": "qwen2"}, DECODER)
 QWEN2_MOE = Architecture(_qwen2_moe, {**DECODER, **EXPERTS, **SHARED_EXPERT})
 QWEN3 = Architecture(lambda m: decoder_fields(m) | {"model_type": "qwen3"}, DECODER)
+QWEN3_VL = Architecture(_qwen3_vl, DECODER)
 QWEN3_MOE = Architecture(_qwen3_moe, {**DECODER, **EXPERTS})
