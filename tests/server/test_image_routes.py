@@ -1,4 +1,4 @@
-"""Images on the three chat APIs, through their own SDKs."""
+"""Images on each chat API."""
 
 import anthropic
 import openai
@@ -49,6 +49,12 @@ def test_each_api_shows_the_model_the_same_image(server):
     assert by_responses(server, [{"role": "user", "content": parts}]) == expected
     blocks = [{"type": "image", "source": SOURCE}, {"type": "text", "text": QUESTION}]
     assert by_messages(server, [{"role": "user", "content": blocks}]) == expected
+    message = {"role": "user", "content": QUESTION, "images": [SOURCE["data"]]}
+    body = {"model": MODEL, "messages": [message], "stream": False}
+    reply = server.http.post(
+        "/api/chat", json=body | {"options": {"num_predict": 6, "temperature": 0}}
+    )
+    assert reply.json()["message"]["content"] == expected[1]
 
 
 def test_a_tool_may_give_an_image(server):

@@ -17,6 +17,7 @@ from warmline.errors import EngineError
 from warmline.inputs.prompt_image import PromptImage
 from warmline.program.vision import Tile
 from warmline.storage.disk_cache import DiskCache
+from warmline.system.fair_lock import FairLock
 from warmline.system.job_thread import JobThread
 
 SLICE_SECONDS = 0.1
@@ -26,9 +27,11 @@ Embeddings = NDArray[np.float32]
 
 
 class ImageEncoder:
-    def __init__(self, backend: Backend, disk: DiskCache, is_caching: bool, rows: int) -> None:
+    def __init__(
+        self, backend: Backend, cores: FairLock, disk: DiskCache, is_caching: bool, rows: int
+    ) -> None:
         """`rows` is the furthest that one step moves a cursor."""
-        self._backend, self._disk, self._rows = backend, disk, rows
+        self._backend, self._cores, self._disk, self._rows = backend, cores, disk, rows
         self._capacity = CACHE_BYTES if is_caching else 0
         self._cache: OrderedDict[bytes, Embeddings] = OrderedDict()  # least recently used first
         self._preparer: JobThread | None = None
@@ -108,11 +111,13 @@ class ImageEncoder:
             prepared.cancel()
         parts, deadline = [], time.monotonic() + SLICE_SECONDS
         for tile in prepared.result():
-            part = self._backend.encode(tile, deadline - time.monotonic())
+            with self._cores:
+                part = self._backend.encode(tile, deadline - time.monotonic())
             while part is None:
                 yield None
-                deadline = time.monotonic() + SLICE_SECONDS
-                part = self._backend.encode(None, SLICE_SECONDS)
+                with self._cores:
+                    deadline = time.monotonic() + SLICE_SECONDS
+                    part = self._backend.encode(None, SLICE_SECONDS)
             parts.append(part if tile.order is None else part[tile.order])
         if not np.isfinite(embeddings := np.concatenate(parts)).all():
             raise EngineError("an image's embeddings were not finite")

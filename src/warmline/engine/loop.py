@@ -33,7 +33,12 @@ class Engine:
     """Runs on a thread of its own. Other threads reach it through its public methods."""
 
     def __init__(
-        self, backend: Backend, scheduler: Scheduler, proposer: Proposer, cores: FairLock, encoder: ImageEncoder
+        self,
+        backend: Backend,
+        scheduler: Scheduler,
+        proposer: Proposer,
+        cores: FairLock,
+        encoder: ImageEncoder,
     ) -> None:
         """Engines that are given the same `cores` take turns, a step each."""
         self.backend = backend

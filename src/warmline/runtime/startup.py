@@ -68,7 +68,7 @@ def start_engine(plan: ModelPlan, backend: Backend, host: Host) -> Engine:
     # Ranks have threads of their own, and one that hangs must not stop other models.
     cores = host.cores if _is_in_process(plan) else FairLock()
     is_caching, rows = config.kv_cache.enable_prefix_caching, config.backend.max_num_batched_tokens
-    encoder = ImageEncoder(backend, disk, is_caching, rows)
+    encoder = ImageEncoder(backend, cores, host.disk, is_caching, rows)
     return Engine(backend, scheduler, speculator, cores, encoder)
 
 

@@ -83,7 +83,7 @@ def shown(choice: Choice, plan: ModelPlan, stored: list[StoredModel]) -> Json:
 def _capabilities(plan: ModelPlan) -> list[str]:
     if plan.pools:
         return ["embedding"]
-    found = ["completion"]
+    found = ["completion", "vision"] if plan.sees_images else ["completion"]
     if plan.template.sources:
         found.append("tools")  # given as text, if the template has no place for them
         if formats_of(plan.template, plan.config.parsers).thinking.closer:
