@@ -106,7 +106,7 @@ def real_model(url, _):
     model = ChatOpenAI(
         model=MODEL, base_url=f"{url}/v1", api_key=KEY, temperature=0, max_tokens=400
     )
-    agent = create_agent(model, [stock], system_prompt="Look up each answer with the tool.")
+    agent = create_agent(model, [stock])  # a system prompt would replace Granite's own, on calls
     messages = []
     for item, number in STOCK.items():
         question = ("user", f"How many {item}s are in the warehouse?")
