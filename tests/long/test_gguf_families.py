@@ -12,7 +12,7 @@ from converter import LLAMA_CPP, convert, convert_adapter, decoded_copy, needs_l
 from drafting import drafts_of
 from families import FAMILIES, FULL, RECURRENT, SLIDING, YARN, save_family
 from mtp import add_mtp_layer, donor_fields
-from tuning import save_adapter
+from tuning import save_adapter, save_per_expert_adapter
 from warmline import LLM
 
 pytestmark = needs_llama_cpp
@@ -142,6 +142,19 @@ def test_a_converted_adapter_gives_the_bits_of_its_peft_original(name, targets, 
     flags = ["--no-mtp"] * (name == "qwen3_5")
     quantized = quantize(convert(folder, tmp_path / "model.gguf", *flags))
     with LLM(quantized, lora_modules=adapters, threads=1) as llm:
+        base, *tuned = llm.generate([PROMPT] * 3, greedy(5, logprobs=5), [None, *adapters])
+    assert bits(tuned[0]) == bits(tuned[1]) != bits(base)
+
+
+@pytest.mark.parametrize(
+    ("name", "projections"),
+    [("mixtral", ["w1", "w2", "w3"]), ("qwen3_moe", ["gate_proj", "up_proj", "down_proj", "gate"])],
+)
+def test_a_converted_adapter_of_experts_does(name, projections, tmp_path):
+    folder = save_wide(name, tmp_path / "model")
+    peft = save_per_expert_adapter(folder, tmp_path / "peft", projections)
+    adapters = {"peft": peft, "gguf": convert_adapter(peft, folder, tmp_path / "adapter.gguf")}
+    with LLM(quantize(convert(folder, tmp_path / "model.gguf")), lora_modules=adapters) as llm:
         base, *tuned = llm.generate([PROMPT] * 3, greedy(5, logprobs=5), [None, *adapters])
     assert bits(tuned[0]) == bits(tuned[1]) != bits(base)
 
