@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 import tiny
 from checks import bits
-from vision import TEXT, asked, picture
+from vision import IMAGE_TOKEN, TEXT, asked, picture
 from warmline import LLM, InputError, SamplingParams
 from warmline.engine import encoder
 
@@ -107,6 +107,25 @@ def test_a_session_keeps_its_images(model, state, tmp_path):
     with LLM(model, threads=1, state_dir=state, disk_cache_bytes=0) as llm:
         copy = llm.import_session(json.loads(json.dumps(llm.session("a").export())), "b")
         assert bits(copy.send("And why?", GREEDY)) == bits(expected)
+
+
+def test_a_session_goes_on_after_a_reply_with_an_image_token(model, state):
+    with LLM(model, threads=1, state_dir=state) as llm:
+        session, stray = llm.session(), SamplingParams(max_tokens=1, logit_bias={IMAGE_TOKEN: 100})
+        first = session.send(asked(FIRST)["content"], stray)
+        assert first.outputs[0].token_ids == [IMAGE_TOKEN]
+        places = session.send("Why?", GREEDY).prompt_token_ids.count(IMAGE_TOKEN)
+    assert places == first.prompt_token_ids.count(IMAGE_TOKEN)
+
+
+def test_a_template_that_takes_only_parts_is_given_them(model):
+    template = (
+        "{% for m in messages %}{% for p in m.content %}{{ p.text }}{% if p.type == 'image' %}"
+        "[<|vision_start|><|image_pad|><|vision_end|>]{% endif %}{% endfor %};{% endfor %}"
+    )
+    with LLM(model, threads=1, chat_template=template) as llm:
+        (result,) = llm.chat([{"role": "system", "content": "a"}, asked("b", FIRST, "c")], GREEDY)
+    assert result.prompt.replace("<|image_pad|>", "") == "a;b[<|vision_start|><|vision_end|>]c;"
 
 
 def test_generate_takes_pillow_images_and_the_tower_has_its_own_precision(model):

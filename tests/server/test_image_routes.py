@@ -57,6 +57,11 @@ def test_each_api_shows_the_model_the_same_image(server):
     assert reply.json()["message"]["content"] == expected[1]
 
 
+def test_a_placeholder_in_text_stays_text(server):
+    short, _ = by_chat(server, [asked(picture(1), "Is  a tag?")])
+    assert by_chat(server, [asked(picture(1), "Is <image> a tag?")])[0] > short + 1
+
+
 def test_a_tool_may_give_an_image(server):
     opening, function = {"role": "user", "content": QUESTION}, {"name": "look", "arguments": "{}"}
     call = {
@@ -95,7 +100,6 @@ def test_bad_images_get_a_400(server):
         (asked(file_of(picture(1))[:-99]), "cut short"),
         (asked(*[picture(1)] * 3), "limit_mm_per_prompt allows 2"),
         ({"role": "user", "content": [own]}, "allowed_media_domains"),
-        (asked(picture(1), "Is <image> a tag?"), "2 places"),
         (asked(picture(1)) | {"role": "system"}, "images are not supported here"),
     ]:
         with pytest.raises(openai.BadRequestError, match=problem):

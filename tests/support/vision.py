@@ -77,7 +77,8 @@ MODELS = {
     "mistral3": (
         {
             "text_config": TEXT | {"model_type": "mistral", "sliding_window": None},
-            "vision_config": SIGLIP | {"model_type": "pixtral", "image_size": 48},
+            "vision_config": SIGLIP
+            | {"model_type": "pixtral", "image_size": 48, "num_hidden_layers": 3},
         },
         ("Pixtral", {"patch_size": {"height": 8, "width": 8}, "size": {"longest_edge": 48}}),
         ["[IMG]", "[IMG_BREAK]", "[IMG_END]"],

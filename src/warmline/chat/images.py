@@ -44,6 +44,8 @@ class ChatImages:
         if not self._plan.sees_images or not isinstance(content := message["content"], str):
             return message
         pieces = [piece for piece in _MARK.split(content) if piece]
+        if self._by_mark:
+            pieces = [*map(self._as_plain_text, pieces)]
         has_images = any(piece in self._by_mark for piece in pieces)
         takes_parts = bool(re.search("['\"]image['\"]", source))
         takes_only_parts = takes_parts and not re.search(r"is (not )?string", source)
@@ -56,6 +58,13 @@ class ChatImages:
         placeholder = self._plan.vision.tower.placeholder
         texts = (placeholder if piece in self._by_mark else piece for piece in pieces)
         return message | {"content": "".join(texts)}
+
+    def _as_plain_text(self, text: str) -> str:
+        """A zero-width space keeps a quoted `<image>` from being taken for an image's place."""
+        tower = self._plan.vision.tower
+        for markup in (tower.token, tower.placeholder):
+            text = text.replace(markup, f"{markup[0]}\u200b{markup[1:]}")
+        return text
 
     def expand(self, text: str, messages: Messages) -> str:
         """Gives the images of the messages that the text shows all their tokens."""

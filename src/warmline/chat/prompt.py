@@ -49,8 +49,11 @@ class PromptBuilder:
         shown = self._fit(everything, max_tokens) if self._chat.truncate else everything
         text = self._render(shown)
         tokens, marks = self._encode(text)
-        positions = self._snapshot_positions(shown, tokens)
         files = self._images.shown_in(shown)
+        if files and marks and not self._loaded.plan.vision.has_places(tokens, files):
+            self._history = TokenHistory()  # an earlier reply's ids have a stray image token
+            tokens, marks = self._encode(text)
+        positions = self._snapshot_positions(shown, tokens)
         images = self._loaded.plan.vision.locate(tokens, files) if files else ()
         return ChatPrompt(text, tokens, marks, len(everything) - len(shown), positions, images)
 

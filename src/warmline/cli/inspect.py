@@ -36,7 +36,7 @@ def inspect(model: Model, as_json: AsJson = False, *, options: Options) -> None:
     if as_json:
         summary["download_bytes"] = missing
         summary["passing_blocks"] = sum(memory.num_blocks[1:])  # scripts may read this older name
-        print(json.dumps(summary | {"memory": sizes, "precision": dict(plan.precision)}))
+        print(json.dumps(summary | {"memory": sizes, "precision": dict(plan.whole_precision)}))
     else:
         for name, value in summary.items():
             print(f"{name.replace('_', ' '):<17}{value}")
@@ -45,7 +45,7 @@ def inspect(model: Model, as_json: AsJson = False, *, options: Options) -> None:
             print(f"  {name:<9}{size_text(size):>10}")
         print("\nPrecision plan")
         kinds = Counter(
-            (re.sub(r"\.\d+\.", ".*.", name), dtype) for name, dtype in plan.precision.items()
+            (re.sub(r"\.\d+\.", ".*.", name), dtype) for name, dtype in plan.whole_precision.items()
         )
         for (pattern, dtype), count in kinds.items():
             print(f"  {dtype:<9}{count:>4}  {pattern}")

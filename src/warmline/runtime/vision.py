@@ -74,6 +74,10 @@ class Vision:
         texts = (self.tower.layout(*image.size).text for image in images)
         return first + "".join(own + after for own, after in zip(texts, rest, strict=True))
 
+    def has_places(self, tokens: list[int], images: Sequence[ImageFile]) -> bool:
+        wanted = sum(self.tower.layout(*image.size).tokens for image in images)
+        return tokens.count(self._token) == wanted
+
     def locate(self, tokens: list[int], images: Sequence[ImageFile]) -> tuple[PromptImage, ...]:
         """In the tokens of an expanded text."""
         tower, found = self.tower, np.flatnonzero(np.array(tokens) == self._token)

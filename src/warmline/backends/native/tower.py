@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 from pathlib import Path
 
 from warmline.backends.arena import Array
@@ -33,10 +32,13 @@ class NativeTower:
         # The calibration samples are text, so its linears are rotated but not smoothed.
         memory, _ = Packer(replay, folder, samples=list).weights(network, layout)
         self._weights = PackedWeights(layout, layout.arrays.views(memory))
-        self._lowered = lru_cache(1)(self._lower)  # tiles tend to come in one size
+        self._lowered: dict[int, tuple[Buffers, list[Piece]]] = {}  # for the last size of tile
 
     def __call__(self, tile: Tile) -> Iterator[Array | None]:
-        (buffers, pieces), rows = self._lowered(tile.patches), tile.patches
+        if (rows := tile.patches) not in self._lowered:
+            self._lowered.clear()
+            self._lowered[rows] = self._lower(rows)
+        buffers, pieces = self._lowered[rows]
         step, windows = _step([rows]), _step(tile.windows)
         for op, stage in pieces:
             if isinstance(op, TileInput):
