@@ -6,6 +6,7 @@ A line of texts comes in. The seconds that they took go out, and their vectors g
 import contextlib
 import ctypes
 import json
+import os
 import subprocess
 import sys
 import time
@@ -129,7 +130,7 @@ class Peer:
             HiddenStates().eval(),
             example,
             file,
-            input_names=INPUTS,
+            input_names=[*INPUTS],
             dynamic_axes=axes,
             dynamo=False,
         )
@@ -164,6 +165,7 @@ def _run(*command: object) -> None:
 
 
 def main() -> None:
+    os.environ |= {"CI": "true", "NNCF_CI": "1"}  # which turn OpenVINO's telemetry off
     engine, model, threads, folder, llama_cpp = sys.argv[1:]
     with contextlib.redirect_stdout(sys.stderr):
         encode = getattr(Peer(Path(model), int(threads), Path(folder), Path(llama_cpp)), engine)()
