@@ -46,8 +46,11 @@ class Peer:
             from onnxruntime.quantization import quantize_dynamic
             from onnxruntime.transformers.optimizer import optimize_model
 
-            fused = optimize_model(str(self._onnx()), "bert", opt_level=0)
-            print("fused:", fused.get_fused_operator_statistics())
+            config = json.loads((self.model / "config.json").read_text())
+            shape = (config["num_attention_heads"], config["hidden_size"])
+            fused = optimize_model(str(self._onnx()), "bert", *shape, opt_level=0)
+            if not fused.get_fused_operator_statistics()["Attention"]:
+                raise SystemExit("ONNX Runtime did not fuse attention, so it is no fair peer")
             fused.save_model_to_file(str(self.folder / "fused.onnx"))
             extra = {"DefaultTensorType": TensorProto.FLOAT}
             linears = ["MatMul", "Attention"]
@@ -113,7 +116,7 @@ class Peer:
         model = AutoModel.from_pretrained(self.model, attn_implementation="eager")
 
         class HiddenStates(torch.nn.Module):
-            """With the mask in the form that ONNX Runtime's attention fusion looks for."""
+            """With attention in the form that ONNX Runtime's fusion looks for."""
 
             def __init__(self) -> None:
                 super().__init__()
@@ -122,7 +125,19 @@ class Peer:
             def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
                 added = (1.0 - mask.unsqueeze(1).unsqueeze(2).float()) * -10000.0
                 x = model.embeddings(input_ids=ids, token_type_ids=torch.zeros_like(ids))
-                return model.encoder(x, attention_mask=added)[0]
+                for layer in model.encoder.layer:
+                    x = layer.attention.output(attend(layer.attention.self, x, added), x)
+                    x = layer.output(layer.intermediate(x), x)
+                return x
+
+        def attend(own: torch.nn.Module, x: torch.Tensor, added: torch.Tensor) -> torch.Tensor:
+            size = own.attention_head_size
+            parts = (own.query(x), own.key(x), own.value(x))
+            shape = (own.num_attention_heads, size)
+            q, k, v = (part.view(part.size()[:-1] + shape).permute(0, 2, 1, 3) for part in parts)
+            weights = (q @ k.transpose(-1, -2) / size**0.5 + added).softmax(-1)
+            y = (weights @ v).permute(0, 2, 1, 3).contiguous()
+            return y.view((*y.size()[:-2], own.all_head_size))
 
         example = tuple(map(torch.tensor, _pad([[5, 6, 7], [5]]).values()))
         axes = {name: {0: "texts", 1: "tokens"} for name in INPUTS}

@@ -178,8 +178,20 @@ def test_each_text_has_its_own_adapter(saved, tmp_path, backend):
     assert_close(vectors(outputs), expected)
 
 
+def test_short_texts_run_on_float_weights_by_default_with_their_adapters(saved, tmp_path):
+    config = peft.LoraConfig(target_modules=["value", "dense"], init_lora_weights=False)
+    peft.get_peft_model(load(saved("bert")), config).save_pretrained(tmp_path)
+    found = {}
+    for dtype in ("auto", "int8", "float32"):
+        with LLM(saved("bert"), dtype=dtype, threads=1, lora_modules={"a": tmp_path}) as llm:
+            found[dtype] = vectors(llm.embed([TEXTS[1], "tides", "the " * 50], adapter="a"))
+    assert np.array_equal(found["auto"][0], found["int8"][0])
+    errors = {name: np.abs(x - found["float32"])[1:].max(1) for name, x in found.items()}
+    assert (errors["auto"] < errors["int8"] / 4).all()
+
+
 @pytest.mark.parametrize("name", ["mpnet", "modernbert", "embeddinggemma"])
-@pytest.mark.parametrize("dtype", ["int8", "float32"])
+@pytest.mark.parametrize("dtype", ["auto", "float32"])
 def test_bits_depend_on_neither_batch_nor_threads_nor_processor(saved, name, dtype, monkeypatch):
     rng = random.Random(name)
     texts = [tiny.random_tokens(rng, n) for n in (1, 2, 15, 16, 17, 63, 65, 129, 257, 390)]

@@ -89,6 +89,7 @@ class RequestOptions:
     raw_scores_from: int | None = None
     hidden_states: tuple[str, ...] = ()
     pooling: PoolingPrompt | None = None  # asks for the program's result, as `vectors`
+    program: int = 0  # as in `Step`
 
 
 class Request:
@@ -149,6 +150,7 @@ class Request:
                     logit_bias=logit_bias,
                     is_streamed=options.is_streamed,
                     owner=options.owner,
+                    program=options.program,
                     adapter=options.adapter,
                     prediction=prediction,
                     snapshot_positions=options.snapshot_positions,

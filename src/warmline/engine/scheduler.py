@@ -53,6 +53,7 @@ class Scheduler:
         self._waiting_with_slots: dict[Sequence, None] = {}  # that have pinned a LoRA slot
         self.running: list[Sequence] = []  # oldest first
         self._seconds_per_row = math.inf
+        self._program = 0  # of the step being planned
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -140,7 +141,8 @@ class Scheduler:
             draft, samples = drafts.get(sequence, []), rows == sequence.pending
             limit = self._allocate_lookahead(sequence, rounds + len(draft)) if samples else 0
             entries.append(sequence.entry(rows, limit, draft))
-        return entries, Step.of(entries, rounds, math.inf if fixed else MULTI_STEP_SECONDS)
+        seconds = math.inf if fixed else MULTI_STEP_SECONDS
+        return entries, Step.of(entries, rounds, seconds, self._program)
 
     def commit(self, sequence: Sequence, rows: int, tokens: list[int]) -> None:
         """Appends sampled tokens, and moves the cursor over `rows` and all but the last of them.
@@ -197,10 +199,16 @@ class Scheduler:
         return end
 
     def _pack_whole(self, budget: int) -> dict[Sequence, int]:
-        """The oldest however long it is, then the shortest, which always get a quarter."""
-        packed = {oldest: oldest.pending for oldest in self.running[:1]}
+        """The oldest however long it is, then the shortest, which always get a quarter.
+
+        A step runs one program, so sequences that need different ones take turns.
+        """
+        others = (s.program for s in self.running if s.program != self._program)
+        self._program = next(others, self._program)
+        ready = [sequence for sequence in self.running if sequence.program == self._program]
+        packed = {oldest: oldest.pending for oldest in ready[:1]}
         room = max(budget - sum(packed.values()), budget // 4)
-        for sequence in sorted(self.running[1:], key=lambda sequence: sequence.pending):
+        for sequence in sorted(ready[1:], key=lambda sequence: sequence.pending):
             if (room := room - sequence.pending) < 0:
                 break
             packed[sequence] = sequence.pending

@@ -26,6 +26,7 @@ class Sequence:
     root_hash: bytes = b""  # of the weights, the adapter and the cache salt; starts the hash chain
     stop_tokens: tuple[int, ...] = ()
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    program: int = 0  # the backend's, which computes it; an encoder may have two
     is_streamed: bool = False  # someone is waiting on each token
     submission: int = 0  # numbers the call that it came in, for a fair share of the batch
     user: str = ""  # users have equal shares, however many calls each makes

@@ -52,8 +52,9 @@ CONVERSATION = (
 
 
 def calibration_samples(
-    tokenizer: Tokenizer, template: ChatTemplate, vocabulary: int, positions: int
+    tokenizer: Tokenizer, template: ChatTemplate, vocabulary: int, positions: int, by_line: bool
 ) -> list[list[int]]:
+    """`by_line` is for encoders, whose texts are short, and so are largely special tokens."""
     if not tokenizer.is_present:
         return []
     try:
@@ -62,6 +63,6 @@ def calibration_samples(
         chat = "\n\n".join(message["content"] for message in CONVERSATION)
     samples = [
         [token for token in tokenizer.encode(text) if token < vocabulary][:positions]
-        for text in (DOCUMENT, chat)
+        for text in (filter(None, DOCUMENT.splitlines()) if by_line else (DOCUMENT, chat))
     ]
     return [sample for sample in samples if len(sample) > 1]

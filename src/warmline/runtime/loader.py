@@ -29,6 +29,7 @@ from warmline.runtime.config import RuntimeConfig
 from warmline.runtime.generation_defaults import default_params, end_tokens, with_overrides
 from warmline.runtime.model_files import ModelFiles
 from warmline.runtime.options import Options
+from warmline.runtime.short_texts import float_network
 from warmline.runtime.vision import Vision
 from warmline.spec_decode.draft_state import DRAFT_STATE_BUFFERS, buffer_blocks
 from warmline.spec_decode.loading import read_drafter
@@ -97,6 +98,9 @@ class ModelPlan:
             path = (files.drafter or files.model).path
             self.drafter = read_drafter(config.speculative, path, target, self.tokenizer)
             kept = self.drafter.reads
+        is_default = options.dtype == "auto" and config.backend.kind == "native"
+        is_encoder = self.program.needs_whole_sequences
+        self.for_short_texts = float_network(target) if is_default and is_encoder else None
         self.rank_plans = self._plan_ranks(replace(target, programs=(self.program.keeping(kept),)))
 
         self.adapter_reader = AdapterReader(self.program, self.checkpoint, family, self.hf_config)
@@ -222,9 +226,9 @@ class ModelPlan:
             from warmline.backends.torch.plan import TorchPlan
 
             make = TorchPlan
-        drafter = self.drafter.network if self.drafter else None
+        second = self.drafter.network if self.drafter else self.for_short_texts
         return [
-            make(target.share(r, ranks), drafter and drafter.share(r, ranks), config)
+            make(target.share(r, ranks), second and second.share(r, ranks), config)
             for r in range(ranks)
         ]
 
@@ -248,6 +252,8 @@ class ModelPlan:
         )
         free = self.budget.size if self.budget else plans[0].free_memory()
         needs = replace(needs, free=free, drafter=needs.drafter + draft_state)
+        if self.for_short_texts:
+            needs = replace(needs, weights=needs.weights + needs.drafter, drafter=0)
         return self._with_adapters(needs, self.adapters)
 
     def memory_with(self, adapters: Iterable[Adapter]) -> MemoryPlan:

@@ -21,6 +21,7 @@ from warmline.outputs import (
 from warmline.pooling_params import PoolingParams
 from warmline.runtime.loaded_model import LoadedModel
 from warmline.runtime.prompt_lists import Names, as_batch, one_each, token_ids
+from warmline.runtime.short_texts import FLOAT_PROGRAM, is_short
 from warmline.sampling_params import SamplingParams
 
 T = TypeVar("T")
@@ -211,7 +212,9 @@ class Pooler:
         adapters = [*map(loaded.adapters.get, one_each(adapter, range(count), "adapters"))]
         try:
             for prompt, found in zip(prompts, adapters, strict=True):
-                options = RequestOptions(adapter=found, pooling=prompt)
+                is_float = loaded.plan.for_short_texts and is_short(prompt.tokens)
+                program = FLOAT_PROGRAM if is_float else 0
+                options = RequestOptions(adapter=found, pooling=prompt, program=program)
                 requests.append(
                     Request(model, None, prompt.tokens, self._no_reply, options, None, fingerprint)
                 )

@@ -103,13 +103,13 @@ def _speculator(plan: ModelPlan, backend: Backend) -> Speculator:
 
 def _load_shard(plan: ModelPlan, rank_info: RankInfo | None, pools: ThreadPools) -> LocalBackend:
     positions = min([1024, *(table.shape[0] for table in plan.program.position_tables)])
-    vocabulary = plan.model_config.vocabulary
+    vocabulary, by_line = plan.model_config.vocabulary, plan.program.needs_whole_sequences
     context = LoadContext(
         num_blocks=plan.memory.num_blocks,
         draft_state_blocks=DRAFT_STATE_BUFFERS * plan.draft_buffer_blocks,
         usable_memory=plan.memory.free - plan.memory.adapters,
         samples=partial(
-            calibration_samples, plan.tokenizer, plan.own_template, vocabulary, positions
+            calibration_samples, plan.tokenizer, plan.own_template, vocabulary, positions, by_line
         ),
         folder=plan.config.packed_weights_folder,
         adapter_reader=plan.adapter_reader,

@@ -32,7 +32,7 @@ class Lowering:
     def bind_vectors(self, scheduled: Sequence[ops.Op]) -> None:
         for op in scheduled:
             if isinstance(op, ops.Vector):
-                rows = np.broadcast_to(self.weights.weight(op), (ANY_ROWS, op.output.width))
+                rows = np.broadcast_to(self.weights.of(op).weight(op), (ANY_ROWS, op.output.width))
                 self.buffers.by_source[op.output.source] = rows
 
     def _stage(self, run: list[ops.Op]) -> Stage:
@@ -133,7 +133,11 @@ class Lowering:
         return self.buffers[op.inputs[-1]].view(np.uint8) if is_quantized else None
 
     def _index(self, module: ops.Module) -> int:
-        return self.weights.of(module).layout.index_of[module.name]
+        """That adapters know it by. A copy of the target's module, in another dtype, shares it."""
+        weights, target = self.weights.of(module), self.weights.fallback
+        if target and target.layout.checkpoint is weights.layout.checkpoint:
+            weights = target if module.name in target.layout.index_of else weights
+        return weights.layout.index_of[module.name]
 
     def _row_op(self, op: ops.Op) -> RowOp:
         x, y = [self.buffers[value] for value in op.inputs], self.buffers[op.output]
@@ -157,7 +161,7 @@ class Lowering:
             case ops.Add():
                 return RowOp.add(x[0], x[1], y)
             case ops.Norm():
-                weight, bias = self.weights.weight(op), self.weights.bias(op)
+                weight, bias = self.weights.of(op).weight(op), self.weights.of(op).bias(op)
                 return RowOp.norm(self._index(op), x[0], weight, bias, op.centre, op.epsilon, y)
             case ops.AttentionTemperature():
                 return RowOp.attention_temperature(op.beta, op.period, y)
