@@ -48,16 +48,15 @@ INLINE Floats times_sigmoid(Floats x, Floats of) {
   return x / (splat(1.f) + exp2(min(splat(126.f), of * splat(-kLog2E))));
 }
 
-// By Abramowitz and Stegun's formula 7.1.26 for erf, which is within 1.5e-7.
+// By Abramowitz and Stegun's formula 7.1.28 for erf, which is within 3e-7 and needs no exponential:
+// the normal distribution's tail beyond |x| is 1 / series(|x|)^16.
 INLINE Floats gelu(Floats x) {
-  const Floats z = abs(x) * splat(.70710678f);
-  const Floats t = splat(1.f) / fma(z, splat(.3275911f), splat(1.f));
-  Floats series = splat(1.061405429f);
-  UNROLL for (float c : {-1.453152027f, 1.421413741f, -.284496736f, .254829592f}) {
-    series = fma(series, t, splat(c));
-  }
-  const Floats tail = series * t * exp2(z * z * splat(-kLog2E)) * splat(.5f);
-  return x * if_less(x, splat(0.f), tail, splat(1.f) - tail);
+  const Floats z = abs(x);
+  Floats series = splat(5.62129966e-06f);
+  UNROLL for (float c : {5.1055209e-05f, 3.9686137e-05f, 0.00342273924f, 0.0220769985f,
+                         0.052075163f, 1.04427378f}) series = fma(series, z, splat(c));
+  UNROLL for (int i = 0; i < 4; i++) series = series * series;
+  return max(x, splat(0.f)) - z / series;
 }
 
 void activate(Activation kind, const float* x, float inner, float outer, const float* times, int n,

@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import tiny
-from converter import convert, needs_llama_cpp
+from converter import conversion, convert, needs_llama_cpp
 from encoders import save_model, save_modules, vectors
 from warmline import LLM, LoadError, PoolingParams
 from warmline.inputs.calibration_text import DOCUMENT
@@ -17,8 +18,12 @@ from warmline.inputs.calibration_text import DOCUMENT
 pytestmark = needs_llama_cpp
 
 EXACT = {"dtype": "float32", "threads": 1}
-IDS = [tiny.random_tokens(random.Random(n), n) for n in (1, 30, 130)]
-TEXTS = [*DOCUMENT.splitlines(), "  two  spaces\tand [MASK] Ünïcödé ﬁ 🙂", "a\n\n    b"]
+IDS = [random.Random(n).choices(range(2, 400), k=n) for n in (1, 30, 130)]
+TEXTS = [
+    *filter(None, DOCUMENT.splitlines()),
+    "  two  spaces\tand [MASK] Ünïcödé ﬁ 🙂",
+    "a\n\n    b",
+]
 # The converter knows Nomic BERT by its publisher's config.
 NOMIC = {"n_positions": 8192, "activation_function": "swiglu", "rotary_emb_fraction": 1.0}
 NOMIC |= {"rotary_emb_base": 1000, "rotary_emb_scale_base": None, "rotary_emb_interleaved": False}
@@ -57,7 +62,11 @@ def test_vectors_are_the_folders(name, mode, tmp_path):
         tiny.edit_json(
             folder / "config.json", architectures=["Qwen3ForCausalLM"], tie_word_embeddings=True
         )
-    file = convert(save_modules(folder, {"pooling_mode": mode}, dense), tmp_path / "a.gguf", *flags)
+    save_modules(folder, {"pooling_mode": mode}, dense)
+    # The converter's question of Nomic's tokenizer has no answer for a byte-level one.
+    nomic = conversion().get_model_class("NomicBertModel")
+    with mock.patch.object(nomic, "_is_tokenizer_xlmroberta", lambda self: False):
+        file = convert(folder, tmp_path / "a.gguf", *flags)
     with LLM(folder, **EXACT) as original, LLM(file, **EXACT) as converted:
         assert np.allclose(vectors(converted.embed(IDS)), vectors(original.embed(IDS)), atol=1e-6)
 

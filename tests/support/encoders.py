@@ -33,6 +33,7 @@ ENCODERS = {
         tiny.LLAMA
         | {
             "use_bidirectional_attention": True,
+            "query_pre_attn_scalar": 20,
             "sliding_window": 74,
             "layer_types": [SLIDING, FULL],
         },

@@ -75,6 +75,11 @@ void lookup(const Matrix& table, int row, float* y) {
       y[i] = (panel[i / 4 * 64 + row % kPanel * 4 + i % 4] - 128) * table.scales[row];
     return hadamard(y, padded_width(table.inputs), hadamard_width(padded_width(table.inputs)));
   }
+  if (table.format == Format::float32) {
+    for (int i = 0, n = table.inputs; i < n; i++)
+      y[i] = read<float>(panel + (i * kPanel + row % kPanel) * sizeof(float));
+    return;
+  }
   with_float_format(table.format, [&](auto format) {
     for (int i = 0; i < table.inputs; i++) {
       float lanes[kLanes];

@@ -41,19 +41,29 @@ INLINE void butterflies(float* x, int n, int distance, const First& first) {
     }
 }
 
-// A Walsh-Hadamard transform, not normalised, of each `width` of the n floats.
-inline void hadamard(float* x, int n, int width) {
-  const auto within = [](Floats v) {
+// A Walsh-Hadamard transform, not normalised, of each `width` of the n floats. `look` is shown
+// each vector of the input, in order.
+template <class Look>
+INLINE void hadamard(float* x, int n, int width, const Look& look) {
+  const auto within = [&](Floats v) {
+    look(v);
     return butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(v))));
   };
   const auto as_it_is = [](Floats v) { return v; };
-  int done = width >= 4 * kLanes ? 4 * kLanes : kLanes;
+  constexpr int kMost = kTileColumns >= 4 ? 8 : 4;  // vectors that fit in registers
+  int done = kLanes * (width >= kMost * kLanes ? kMost : width >= 4 * kLanes ? 4 : 1);
   if (done == kLanes)
     butterflies<1>(x, n, kLanes, within);
-  else
+  else if (done == 4 * kLanes)
     butterflies<4>(x, n, kLanes, within);
+  else
+    butterflies<kMost>(x, n, kLanes, within);
   for (; 4 * done <= width; done *= 4) butterflies<4>(x, n, done, as_it_is);
   if (done < width) butterflies<2>(x, n, done, as_it_is);
+}
+
+inline void hadamard(float* x, int n, int width) {
+  hadamard(x, n, width, [](Floats) {});
 }
 
 inline bool hadamard_rotate(const float* x, const float* factors, int n, float* y) {
@@ -66,11 +76,9 @@ inline bool hadamard_rotate(const float* x, const float* factors, int n, float* 
   }
   for (int i = round_up(n, kLanes); i < padded; i += kLanes) store(y + i, splat(0.f));
   const float share = sum_of(energy) / 32;
-  for (int i = 0; i < n; i += kLanes) {
-    const Floats square = load(y + i) * load(y + i);
-    ordinary = ordinary + if_less(square, splat(share), square, splat(0.f));
-  }
-  hadamard(y, padded, hadamard_width(padded));
+  hadamard(y, padded, hadamard_width(padded), [&](Floats v) {
+    ordinary = ordinary + if_less(v * v, splat(share), v * v, splat(0.f));
+  });
   return sum_of(ordinary) < 2 * share;
 }
 

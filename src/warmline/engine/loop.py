@@ -113,7 +113,7 @@ class Engine:
         try:
             self._recover()
             self.scheduler.admit()
-            has_failed = self._fail_unreadable()
+            has_failed = self.scheduler.lora_slots.is_wanted and self._fail_unreadable()
             if not self.scheduler.running:
                 return has_failed
             self._load_prefixes()

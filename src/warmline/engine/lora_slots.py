@@ -48,6 +48,11 @@ class LoRASlots:
     def resident(self) -> int:
         return len(self._slots)
 
+    @property
+    def is_wanted(self) -> bool:
+        """Whether any sequence has an adapter."""
+        return bool(self._wanted)
+
     def want(self, adapter: Adapter) -> None:
         """A sequence that names this adapter has joined the queue."""
         self._wanted[adapter] += 1

@@ -82,20 +82,24 @@ class Scheduler:
             self.preempt(sequence)
         self.kv_cache.reset_prefix_cache()
 
-    def next_in_line(self) -> list[Sequence]:
+    def next_in_line(self, count: int | None = None) -> list[Sequence]:
         """The waiting sequences that a step considers.
 
         One with a LoRA slot stays among them, since those that pass it may be waiting for its slot.
         """
-        first = self.waiting.first(2 * self._config.max_num_seqs, self.running)
+        count = 2 * self._config.max_num_seqs if count is None else count
+        first = self.waiting.first(count, self.running)
         return list(dict.fromkeys(first) | self._waiting_with_slots)
 
     def admit(self) -> None:
         """Decides who runs: in the queue's order, and only with blocks for the whole prompt."""
-        self._assign_lora_slots()
+        if self.lora_slots.is_wanted:
+            self._assign_lora_slots()
         if self._allocate_or_preempt() and self.running:
             return  # the pool is full
-        for sequence in self.next_in_line():
+        places = self._config.max_num_seqs - len(self.running)
+        # Only a sequence that waits for its adapter is ever passed over.
+        for sequence in self.next_in_line(None if self.lora_slots.is_wanted else places):
             if len(self.running) == self._config.max_num_seqs:
                 return
             if not sequence.is_adapter_ready:

@@ -14,8 +14,8 @@ def _encoder_fields(m: Metadata) -> Fields:
     m.accept("rope.scaling.type", "none")
     for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
         m.accept(key, hidden // heads)
-    epsilon = m.number("attention.layer_norm_epsilon")
-    m.accept("attention.layer_norm_rms_epsilon", epsilon)
+    # The converter files ModernBERT's under either key.
+    epsilon = m.number("attention.layer_norm_epsilon", m.get("attention.layer_norm_rms_epsilon"))
     types = m.tensors.get("token_types.weight")  # a single row may have lost its axis
     return {
         "vocab_size": m.rows("token_embd.weight"),
