@@ -30,11 +30,13 @@ NOMIC |= {"rotary_emb_base": 1000, "rotary_emb_scale_base": None, "rotary_emb_in
 NOMIC |= dict.fromkeys(
     ("causal", "prenorm", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias"), False
 )
+# A GGUF can say only that every sixth layer is global.
+FIELDS = {"nomic_bert": NOMIC, "embeddinggemma": {"num_hidden_layers": 6, "layer_types": None}}
 
 
 def saved(name, folder, labels=0):
     """With a byte-level tokenizer, which is the kind that `convert` writes for a tiny model."""
-    save_model(name, folder, labels, **NOMIC if name == "nomic_bert" else {})
+    save_model(name, folder, labels, **FIELDS.get(name, {}))
     shutil.copy(save_model("qwen3", folder.with_name("bpe")) / "tokenizer.json", folder)
     if labels:
         tiny.edit_json(folder / "config.json", id2label={i: f"class {i}" for i in range(labels)})

@@ -206,7 +206,7 @@ def test_a_query_shares_steps_with_another_clients_index(server, monkeypatch):
     with ThreadPoolExecutor() as pool:
         bulk = pool.submit(server.http.post, "/v1/embeddings", json={"input": [TEXTS[2]] * 100})
         wait_until(lambda: steps)
-        query = server.http.post("/v1/embeddings", json={"input": "a"})
+        query = server.http.post("/v1/embeddings", json={"input": TEXTS[1]})
     assert bulk.result().status_code == query.status_code == 200
     assert len(steps[1]) > 1
-    assert 3 in steps[1]
+    assert query.json()["usage"]["prompt_tokens"] in steps[1]
