@@ -43,4 +43,11 @@ class MPNet(Encoder):
         )
 
 
-FAMILY = Family(MPNet.trace, base_prefix="mpnet.", spare=SPARE, classifier=roberta.classifier)
+FAMILY = Family(
+    MPNet.trace,
+    base_prefix="mpnet.",
+    # Int8's error in these layers is amplified by later ones, to a cosine of 0.997 on some texts.
+    keep_in_fp32=("layer.[0-2]",),
+    spare=SPARE,
+    classifier=roberta.classifier,
+)
