@@ -66,6 +66,8 @@ class Peer:
         seconds = {}
         for self.size in BATCH_SIZES:
             seconds[self.size] = min(self.run(texts)[0] for _ in range(2))
+            if seconds[self.size] > min(seconds.values()):
+                break  # larger batches only add padding
         self.size = min(seconds, key=seconds.get)
 
     def run(self, texts: list[str], repeats: int = 1) -> tuple[float, np.ndarray]:
