@@ -68,7 +68,7 @@ inline void hadamard(float* x, int n, int width) {
 
 inline bool hadamard_rotate(const float* x, const float* factors, int n, float* y) {
   const int padded = padded_width(n);
-  Floats energy = splat(0.f), ordinary = splat(0.f);
+  Floats energy = splat(0.f), inlier_energy = splat(0.f);
   for (int i = 0; i < n; i += kLanes) {
     const Floats v = load(x + i, n - i) * load(factors + i, n - i);
     energy = fma(v, v, energy);
@@ -77,23 +77,23 @@ inline bool hadamard_rotate(const float* x, const float* factors, int n, float* 
   for (int i = round_up(n, kLanes); i < padded; i += kLanes) store(y + i, splat(0.f));
   const float share = sum_of(energy) / 32;
   hadamard(y, padded, hadamard_width(padded), [&](Floats v) {
-    ordinary = ordinary + if_less(v * v, splat(share), v * v, splat(0.f));
+    inlier_energy = inlier_energy + if_less(v * v, splat(share), v * v, splat(0.f));
   });
-  return sum_of(ordinary) < 2 * share;
+  return sum_of(inlier_energy) < 2 * share;
 }
 
 inline float round_to_int8(float* x, int padded, int8_t* y) {
-  Floats largest = splat(0.f), heaviest = splat(0.f), faults = splat(0.f);
+  Floats largest = splat(0.f), max_lane_energy = splat(0.f), faults = splat(0.f);
   for (int i = 0; i < padded; i += kLanes) {
     const Floats v = load(x + i), square = v * v;
     Floats lane = square + partner<8>(square);
     lane = lane + partner<4>(lane);
     largest = max(largest, square);
-    heaviest = max(heaviest, lane + partner<1>(lane));
+    max_lane_energy = max(max_lane_energy, lane + partner<1>(lane));
     faults = track_faults(faults, v);
   }
-  const float scale = std::max(
-      {std::sqrt(max_of(largest)) / 127, std::sqrt(max_of(heaviest)) / kInt16LaneNorm, 1e-18f});
+  const float scale = std::max({std::sqrt(max_of(largest)) / 127,
+                                std::sqrt(max_of(max_lane_energy)) / kInt16LaneNorm, 1e-18f});
   for (int i = 0; i < padded; i += kLanes) {
     const Ints integers = round_to_ints(load(x + i) * splat(1 / scale));
     store(y + i, integers);
