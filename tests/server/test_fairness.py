@@ -172,6 +172,17 @@ def test_a_stream_stays_alive_while_a_call_is_held_back(server, monkeypatch, pat
         assert '"name":"f"' in "".join(lines)
 
 
+def test_checking_a_reply_against_its_schema_holds_up_no_other(server, monkeypatch):
+    called, released = blocked(monkeypatch, Schema, "problem_with")
+    body = CHAT | {"json_schema": {"enum": [1], "not": {"const": 2}}, "max_tokens": 9}
+    with ThreadPoolExecutor(1) as pool:
+        checked = pool.submit(server.http.post, "/v1/chat/completions", json=body)
+        assert called.wait(30)
+        assert server.http.post("/v1/chat/completions", json=CHAT, timeout=20).is_success
+        released.set()
+    assert checked.result().json()["choices"][0]["message"]["content"] == "1"
+
+
 def unread_stream(server):
     server.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
     connection = HTTPConnection(server.url.removeprefix("http://"))

@@ -268,8 +268,6 @@ class Choice:
                 break
         if kept and not self.finish_reason:
             self._restrict_next_step(length - sequence.settings.prompt_length)
-        elif self.finish_reason and self._stop_reason is None:
-            self._check_answer()
         is_full = len(sequence.tokens) + len(kept) == sequence.max_length
         if is_full and rows == sequence.pending:
             self.finish_reason = self.finish_reason or "length"
@@ -292,7 +290,12 @@ class Choice:
             sequence.mask = (1 << forced).to_bytes(-(-self._vocabulary // 32) * 4, "little")
             sequence.max_step_tokens = 1
 
-    def _check_answer(self) -> None:
+    def needs_check(self, output: CompletionOutput) -> bool:
+        """A reply that the cap or the caller's own stop has cut is not expected to be valid."""
+        return bool(self._check) and output.finish_reason == "stop" and output.stop_reason is None
+
+    def check_answer(self) -> None:
+        """It waits for a child process, so the caller's thread runs it and not the engine's."""
         if self._check and (problem := self._check("".join(self._text.answer_pieces))):
             raise InputError(
                 f"the model's reply breaks a part of the schema that no grammar can hold: {problem}"

@@ -16,7 +16,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from warmline.engine.loop import Engine
-from warmline.engine.request import Listener, Request, RequestOptions
+from warmline.engine.request import Choice, Listener, Request, RequestOptions
 from warmline.errors import ContextLengthError, InputError
 from warmline.inputs.chat_template import ChatTemplate
 from warmline.inputs.grammar import Grammar
@@ -166,7 +166,9 @@ class LoadedModel:
         with _submitted(self.engine, requests, events.put) as tally:
             while tally.unfinished:
                 if output := tally.count(events.get()):
-                    yield output
+                    choices = tally.to_check(output)
+                    if not choices or tally.are_valid(choices):
+                        yield output
 
     async def run_async(self, requests: list[Request]) -> AsyncGenerator[RequestOutput, None]:
         import asyncio  # slow to import, and the commands that wait in a thread do without it
@@ -181,7 +183,9 @@ class LoadedModel:
         with _submitted(self.engine, requests, listen) as tally:
             while tally.unfinished:
                 if output := tally.count(await events.get()):
-                    yield output
+                    choices = tally.to_check(output)
+                    if not choices or await asyncio.to_thread(tally.are_valid, choices):
+                        yield output
 
     def _take_images(self, prompt: Any) -> tuple[Any, list[ImageFile]]:
         """Out of vLLM's `multi_modal_data`. In text, their tokens replace their placeholders."""
@@ -213,6 +217,7 @@ class LoadedModel:
 
 @dataclass
 class _Tally:
+    requests: dict[str, Request]  # by id
     unfinished: int
     failure: Exception | None = None  # the first
 
@@ -223,10 +228,26 @@ class _Tally:
         self.unfinished -= event.finished
         return event
 
+    def to_check(self, output: RequestOutput) -> list[Choice]:
+        choices = self.requests[output.request_id].choices
+        return [choices[o.index] for o in output.outputs if choices[o.index].needs_check(o)]
+
+    def are_valid(self, choices: list[Choice]) -> bool:
+        """A stream fails at once, since it can't go on with an output left out."""
+        try:
+            for choice in choices:
+                choice.check_answer()
+        except InputError as error:
+            if choice.request.options.is_streamed:
+                raise
+            self.failure = self.failure or error
+            return False
+        return True
+
 
 @contextmanager
 def _submitted(engine: Engine, requests: list[Request], listener: Listener) -> Iterator[_Tally]:
-    tally = _Tally(len(requests))
+    tally = _Tally({request.id: request for request in requests}, len(requests))
     try:
         engine.submit(requests, listener)
         yield tally
