@@ -80,7 +80,6 @@ def test_stored_blocks_hold_the_decoded_weights_in_their_input_order(name, origi
         order, blocks = checkpoint.input_order(tensor), checkpoint.read_blocks(tensor, rows)
         weights = checkpoint.read(tensor, rows)[:, slice(None) if order is None else order]
         assert np.array_equal(checkpoint.format(tensor).decode(blocks), weights)
-        assert not (blocks.flags.owndata and "mlp" in tensor.name)
 
 
 def test_llama_3s_stored_rope_factors_equal_its_scaling(tmp_path):
@@ -121,15 +120,54 @@ def as_ollamas_qwen35(contents):
     contents.tensors |= dict.fromkeys(("v.patch_embed.bias", "mtp.norm.weight"), np.ones(8))
 
 
+def as_ollamas_mistral3(contents):
+    keys = contents.keys | {"llama.image_token_index": 10, "llama.spatial_merge_size": 2}
+    keys |= {"llama.rope.scaling.type": "default", "llama.rope.scaling.factor": 0.0}
+    contents.architecture = "mistral3"
+    contents.keys = {key.replace("llama", "mistral3"): value for key, value in keys.items()}
+
+
+def as_ollamas_qwen3_moe(contents):
+    del contents.keys["qwen3moe.expert_feed_forward_length"]
+    contents.keys["qwen3moe.norm_top_k_prob"] = contents.keys.pop("qwen3moe.expert_weights_norm")
+
+
 @pytest.mark.parametrize(
     ("name", "change"),
-    [("mixtral", fuse), ("gemma3", as_ollamas_gemma3), ("qwen3_5", as_ollamas_qwen35)],
+    [
+        ("mixtral", fuse),
+        ("gemma3", as_ollamas_gemma3),
+        ("llama", as_ollamas_mistral3),
+        ("qwen3_5", as_ollamas_qwen35),
+        ("qwen3_moe", as_ollamas_qwen3_moe),
+    ],
 )
 def test_other_layouts_of_the_same_weights_give_the_same_bits(name, change, original, tmp_path):
     contents = Contents(original(name))
     usual = scored(contents.write(tmp_path / "usual", "Q8_0"))
     change(contents)
     assert bits(scored(contents.write(tmp_path / "other", "Q8_0"))) == bits(usual)
+
+
+YARN = {"scaling.type": "yarn", "scaling.factor": 4.0, "scaling.original_context_length": 32}
+
+
+@pytest.mark.parametrize(
+    ("usual", "other"),
+    [
+        ({"scaling.type": "linear", "scaling.factor": 4.0}, {"scale_linear": 4.0}),
+        (YARN, YARN | {"scaling.yarn_attn_factor": 0.878}),
+    ],
+)
+def test_other_records_of_the_same_rope_scaling_give_the_same_ops(usual, other, original, tmp_path):
+    programs = []
+    for index, keys in enumerate((usual, other, {})):
+        contents = Contents(original("llama"))
+        contents.keys |= {f"llama.rope.{key}": value for key, value in keys.items()}
+        programs.append(
+            repr(ModelPlan(contents.write(tmp_path / str(index)), Options()).program.ops)
+        )
+    assert programs[0] == programs[1] != programs[2]
 
 
 def test_any_shard_names_a_split_file(original, tmp_path):

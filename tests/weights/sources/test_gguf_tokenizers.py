@@ -28,8 +28,9 @@ def noisy_texts(count=200):
     ]
 
 
-def vocabulary(**keys):
-    return Vocabulary({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+def vocabulary(architecture=None, **keys):
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    return Vocabulary(metadata | {"general.architecture": architecture})
 
 
 @pytest.fixture(scope="module")
@@ -67,8 +68,12 @@ def test_byte_level_ids_are_the_original_tokenizers(rule, made_by, smollm_defini
         assert rebuilt.encode(text) == original.encode(text).ids, text
 
 
-@pytest.mark.parametrize("has_prefix", [True, False])
-def test_sentencepiece_ids_are_the_original_tokenizers(has_prefix):
+@pytest.mark.parametrize(
+    ("has_prefix", "keys"),
+    [(True, {}), (False, {"add_space_prefix": False}), (False, {"architecture": "gemma3"})],
+    ids=["llama", "as the file says", "Ollama's Gemma 3"],
+)
+def test_sentencepiece_ids_are_the_original_tokenizers(has_prefix, keys):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(DOCUMENT.splitlines()),
         model_writer=(saved := io.BytesIO()),
@@ -88,7 +93,7 @@ def test_sentencepiece_ids_are_the_original_tokenizers(has_prefix):
         scores=original.get_score([*range(900)]),
         token_type=[2, 3, 3] + [6] * 256 + [1] * 641,
         bos_token_id=1,
-        add_space_prefix=has_prefix,
+        **keys,
     ).tokenizer()
     for text in noisy_texts():
         text = text.replace("<|im_end|>", "")
@@ -99,7 +104,8 @@ def test_sentencepiece_ids_are_the_original_tokenizers(has_prefix):
 def test_gemma_4s_merges_span_words_and_its_markers_stay_whole():
     tokens = ["<bos>", "<turn|>", "<|channel>", "a", "\u2581", "\n", "a\u2581", "\n\n", "<0x62>"]
     types, merges = [CONTROL, CONTROL, USER_DEFINED, *[NORMAL] * 5, 6], ["a \u2581", "\n \n"]
-    for keys in ({"model": "gemma4"}, {"model": "llama", "pre": "gemma4"}):  # and as Ollama has it
+    first = {"model": "gemma4", "architecture": "gemma4", "add_bos_token": False}
+    for keys in ({"model": "gemma4"}, first, {"model": "llama", "pre": "gemma4"}):  # and Ollama's
         listed = vocabulary(tokens=tokens, token_type=types, merges=merges, bos_token_id=0, **keys)
         tokenizer = listed.tokenizer()
         assert tokenizer.encode("a a\n\nb<|channel><turn|>") == [0, 6, 3, 7, 8, 2, 1]
@@ -118,6 +124,8 @@ def test_gemma_4s_merges_span_words_and_its_markers_stay_whole():
             {"eot_token_id": 1, "eom_token_id": 2},
             [0, 1, 2],
         ),
+        (["a", "[gMASK]", "<|user|>", "<|observation|>", "<|assistant|>"], {}, [0, 2, 3]),
+        (["a", "<|user|>", "<|end|>"], {}, [0, 2]),
         (["a", "b", "c"], {"eos_token_ids": [0, 2]}, [0, 2]),
     ],
 )

@@ -17,19 +17,20 @@ from warmline.weights.sources.gguf.file import GGUFFile, GGUFTensor
 
 Fields = dict[str, Any]  # as config.json has them
 
-_OLLAMA_KEYS = {  # and llama.cpp's names for them
+_OTHER_SPELLINGS = {  # Ollama's and early converters', and llama.cpp's names for them
     "attention.head_dim": "attention.key_length",
     "norm_top_k_prob": "expert_weights_norm",
     "rope.global.freq_base": "rope.freq_base",
     "rope.local.freq_base": "rope.freq_base_swa",
+    "rope.scale_linear": "rope.scaling.factor",
     "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
     "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
     "rope.scaling.extrapolation_factor": "rope.scaling.yarn_ext_factor",
 }
 # Keys that have no bearing on text. For text, all of M-RoPE's sections are at one position.
 _WITHOUT_EFFECT = re.compile(
-    r"(vision|audio|mm)\..*|.*_token_id|vocab_size.*|rope\.scaling\.finetuned"
-    r"|rope\.dimension_sections|(rope\.)?mrope_.*"
+    r"(vision|audio|mm)\..*|spatial_merge_size|.*_token_(id|index)|vocab_size.*"
+    r"|rope\.scaling\.finetuned|rope\.dimension_sections|(rope\.)?mrope_.*"
 )
 # The value at which a key does nothing. For all others, that is zero or false.
 _NEUTRAL: Mapping[str, object] = {
@@ -58,7 +59,7 @@ class Metadata(Config):
     def of(cls, file: GGUFFile, architecture: str) -> "Metadata":
         prefix = f"{architecture}."
         own = {k.removeprefix(prefix): v for k, v in file.metadata.items() if k.startswith(prefix)}
-        fields = {_OLLAMA_KEYS.get(key, key): value for key, value in own.items()}
+        fields = {_OTHER_SPELLINGS.get(key, key): value for key, value in own.items()}
         metadata = cls(fields, architecture=architecture, tensors=file.tensors)
         metadata._check_expert_count()
         return metadata
@@ -112,6 +113,11 @@ class Metadata(Config):
             raise LoadError(f"the GGUF lacks the tensor {name}, so it is not a whole model")
         return self.tensors[name].shape[0]
 
+    def inputs(self, name: str) -> int | None:
+        """The length of a matrix's rows, in the first layer that has it."""
+        found = (self.tensors.get(f"blk.{index}.{name}") for index in range(self.layers))
+        return next((tensor.shape[-1] for tensor in found if tensor), None)
+
     def rope_factors(self, name: str) -> list[float] | None:
         """A tensor of divisors, one for each RoPE frequency."""
         if (tensor := self.tensors.get(name)) is None:
@@ -163,10 +169,11 @@ def decoder_fields(m: Metadata) -> Fields:
 
 
 def expert_fields(m: Metadata) -> Fields:
+    width = m.uniform("expert_feed_forward_length")  # which Ollama's files and early ones lack
     return {
         "num_experts": m.size("expert_count"),
         "num_experts_per_tok": m.size("expert_used_count"),
-        "moe_intermediate_size": m.uniform("expert_feed_forward_length"),
+        "moe_intermediate_size": width or m.inputs("ffn_down_exps.weight"),
     }
 
 
@@ -176,13 +183,13 @@ def rope_parameters(m: Metadata, head_size: int) -> Fields:
     if isinstance(sections := m.get("rope.dimension_sections"), list):  # for images
         rope["mrope_section"] = sections[:3]
     kind = m.get("rope.scaling.type") or ("linear" if m.get("rope.scaling.factor") else "none")
-    if kind not in ("none", "linear", "yarn", "longrope"):
+    if kind not in ("none", "default", "linear", "yarn", "longrope"):
         raise m.refuse("rope.scaling.type", "the supported ones are linear, yarn and longrope")
     if long := m.rope_factors("rope_factors_long.weight"):
         short = m.rope_factors("rope_factors_short.weight")
         rope |= {"rope_type": "longrope", "long_factor": long, "short_factor": short}
         return rope | {"attention_factor": m.number("rope.scaling.attn_factor", 1)}
-    if kind == "none":
+    if kind in ("none", "default"):
         m.get("rope.scaling.factor")  # which the type turns off
         if factors := m.rope_factors("rope_freqs.weight"):
             # Llama 3's scaling, already worked out. Only longrope takes a list of divisors.
@@ -190,9 +197,13 @@ def rope_parameters(m: Metadata, head_size: int) -> Fields:
             return rope | {"attention_factor": 1.0}
         return rope | {"rope_type": "default"}
     rope |= {"rope_type": kind, "factor": m.number("rope.scaling.factor")}
+    # Below 1, it holds a config's `attn_factor`, such as DeepSeek-R1-0528-Qwen3's, which neither
+    # transformers nor llama.cpp applies.
+    key = "rope.scaling.yarn_attn_factor"
+    if m.get(key) and m.number(key) >= 1:
+        rope["attention_factor"] = m.number(key)
     return rope | m.named(
         original_max_position_embeddings="rope.scaling.original_context_length",
-        attention_factor="rope.scaling.yarn_attn_factor",
         beta_fast="rope.scaling.yarn_beta_fast",
         beta_slow="rope.scaling.yarn_beta_slow",
         truncate="rope.scaling.yarn_truncate",

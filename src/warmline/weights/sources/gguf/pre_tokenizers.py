@@ -55,7 +55,7 @@ _DEEPSEEK_V3 = (
 )
 
 _RULES = {
-    "gpt-2 phi-2 roberta-bpe": PreTokenizer((_GPT2,)),
+    "gpt-2 phi-2 roberta-bpe granite-docling": PreTokenizer((_GPT2,)),
     "olmo mpt modern-bert": PreTokenizer((_GPT2,), is_nfc=True),
     "smollm starcoder refact": PreTokenizer((_DIGIT, _GPT2)),
     "dbrx chatglm-bpe": _GPT4,

@@ -35,6 +35,7 @@ _ENDS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
     *("<end_of_turn>", "<turn|>", "<|tool_response>", "<eos>", "<|return|>", "<|call|>"),
 )
+_GLM_ENDS = ("<|user|>", "<|observation|>")
 # Each changes the text before it is split, and is supported in one kind of tokenizer.
 _NORMALIZERS = {
     **dict.fromkeys(("normalizer.lowercase", "normalizer.strip_accents"), "bert"),
@@ -49,6 +50,8 @@ class Vocabulary:
         """Tokens past `size` have no embedding; Ollama lists some, for images."""
         self._keys = {k.removeprefix(_PREFIX): v for k, v in metadata.items() if _PREFIX in k}
         self._architecture, self._default_rule = metadata.get("general.architecture"), default_rule
+        if self._architecture == "gemma4":  # it needs one, though the first files say otherwise
+            self._keys["add_bos_token"] = True
         self._tokens: list[str] = self._list("tokens", str)[:size]
         self._types: list[int] = self._list("token_type", int) or [NORMAL] * len(self._tokens)
         if len(self._types) < len(self._tokens):
@@ -59,6 +62,8 @@ class Vocabulary:
         known = {text: self._ids[text] for text in _ENDS if text in self._ids}
         if "<|return|>" in known:  # in the harmony format, a reply is several messages
             known.pop("<|end|>", None)
+        if "[gMASK]" in self._ids:  # GLM ends its turn by starting the next one
+            known |= {text: self._ids[text] for text in _GLM_ENDS if text in self._ids}
         listed = self._list("eos_token_ids", int)  # Ollama's
         return sorted({id for id in (*named, *listed, *known.values()) if id is not None})
 
@@ -73,7 +78,8 @@ class Vocabulary:
         if "gemma4" in (model, self._keys.get("pre")):
             inner = self._sentencepiece(_pairs(merges), has_space_prefix=False)
         elif model == "llama":
-            inner = self._sentencepiece(self._merges_by_score(), has_space_prefix=True)
+            is_gemma = str(self._architecture).startswith("gemma")  # Ollama's files don't say
+            inner = self._sentencepiece(self._merges_by_score(), has_space_prefix=not is_gemma)
         elif model == "gpt2":
             inner, adds_bos = self._byte_level(_pairs(merges))
         elif model == "bert":

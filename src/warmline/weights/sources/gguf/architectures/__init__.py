@@ -31,6 +31,7 @@ ARCHITECTURES = MappingProxyType(
         "gemma4": gemma.GEMMA4,
         "glm4": glm.GLM4,
         "glm4moe": glm.GLM4_MOE,
+        "glm4moelite": deepseek.DEEPSEEK2,
         "gpt-oss": gpt_oss.GPT_OSS,
         "gpt2": gpt2.GPT2,
         "gptoss": gpt_oss.OLLAMA_GPT_OSS,

@@ -1,4 +1,4 @@
-"""DeepSeek-V2 and V3, and GLM-4.7-Flash, which GGUF all calls `deepseek2`."""
+"""DeepSeek-V2 and V3, and GLM-4.7-Flash, which llama.cpp all calls `deepseek2`."""
 
 from warmline.weights.sources.gguf.architecture import DECODER, EXPERTS, Architecture, Table
 from warmline.weights.sources.gguf.architectures import qwen3_5
@@ -28,14 +28,20 @@ def deepseek_moe_fields(m: Metadata) -> Fields:
     }
 
 
+def _head_size(m: Metadata, key: str) -> int:
+    """The plain key has it in files from before kv_b_proj was split, and in Ollama's of GLM."""
+    plain = m.size(key)
+    of_mla = m.size(f"{key}_mla", plain)
+    return plain if m.architecture == "glm4moelite" else of_mla
+
+
 def _deepseek2(m: Metadata) -> Fields:
-    """Files from before kv_b_proj was split have the heads' sizes under the plain keys."""
     rope_size = m.size("rope.dimension_count", most=4096)
     rope = rope_parameters(m, rope_size)
     if m.get("rope.scaling.yarn_log_multiplier"):
         mscale = m.number("rope.scaling.yarn_log_multiplier") / 0.1
         rope |= {"mscale": mscale, "mscale_all_dim": mscale}
-    key_size = m.size("attention.key_length_mla", m.size("attention.key_length"))
+    key_size, value_size = (_head_size(m, f"attention.{part}_length") for part in ("key", "value"))
     attention = {
         "attention_bias": m.has_tensor("attn_kv_a_mqa.bias"),
         "kv_lora_rank": m.size("attention.kv_lora_rank"),
@@ -43,7 +49,7 @@ def _deepseek2(m: Metadata) -> Fields:
         "qk_nope_head_dim": key_size - rope_size,
         "qk_rope_head_dim": rope_size,
         "rope_parameters": rope,
-        "v_head_dim": m.size("attention.value_length_mla", m.size("attention.value_length")),
+        "v_head_dim": value_size,
     }
     return decoder_fields(m) | deepseek_moe_fields(m) | attention | {"model_type": "deepseek_v3"}
 

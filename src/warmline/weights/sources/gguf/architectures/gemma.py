@@ -43,10 +43,10 @@ def _shared_fields(m: Metadata) -> Fields:
 def _gemma3(m: Metadata) -> Fields:
     fields = _shared_fields(m)
     layers, hidden = fields["num_hidden_layers"], fields["hidden_size"]
-    # Ollama's first files lack the RoPE scaling of the models that see, and soft-cap the 1B.
+    # Ollama's first files lack the RoPE scaling of the models that see, and soft-cap the others.
     if m.get("vision.block_count") and not m.get("rope.scaling.type"):
         fields["rope_parameters"][FULL] |= {"rope_type": "linear", "factor": 8.0}
-    if (layers, hidden) == (26, 1152):
+    if (layers, hidden) in ((18, 640), (26, 1152)):
         fields["final_logit_softcapping"] = None
     # No key holds the attention's scale. Only the 27B's is not by its head size.
     scalar = hidden / m.size("attention.head_count") if layers == 62 else fields["head_dim"]

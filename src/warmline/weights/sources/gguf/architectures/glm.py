@@ -12,7 +12,10 @@ from warmline.weights.sources.gguf.metadata import Fields, Metadata, decoder_fie
 def _glm4(m: Metadata) -> Fields:
     if m.get("rope.dimension_sections"):  # for which the converter permutes q and k
         raise m.refuse("rope.dimension_sections", "GLM-4's vision models are not supported")
-    return decoder_fields(m) | {"model_type": "glm4"}
+    fields = decoder_fields(m)
+    if not m.get("rope.dimension_count"):  # the first files of GLM-4-0414
+        fields["rope_parameters"]["partial_rotary_factor"] = 0.5
+    return fields | {"model_type": "glm4"}
 
 
 def _glm4_moe(m: Metadata) -> Fields:

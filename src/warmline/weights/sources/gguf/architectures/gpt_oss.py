@@ -18,7 +18,7 @@ def _gpt_oss(m: Metadata) -> Fields:
     rope.setdefault("truncate", False)
     return fields | {
         "model_type": "gpt_oss",
-        "intermediate_size": fields.pop("moe_intermediate_size") or fields["intermediate_size"],
+        "intermediate_size": fields.pop("moe_intermediate_size"),
         "layer_types": layer_types(m, 2),
         "sliding_window": m.get("attention.sliding_window"),
     }

@@ -11,7 +11,9 @@ def _dense(m: Metadata) -> Fields:
     kv_heads = m.per_layer("attention.head_count_kv")
     return decoder_fields(m) | {
         "model_type": "lfm2",
-        "block_auto_adjust_ff_dim": False,  # the converter has done so
+        # Ollama's files may record the width from before it was adjusted.
+        "intermediate_size": m.inputs("ffn_down.weight"),
+        "block_auto_adjust_ff_dim": False,
         "conv_bias": m.has_tensor("shortconv.in_proj.bias"),
         "conv_L_cache": m.size("shortconv.l_cache"),
         "layer_types": [FULL if heads else CONV for heads in kv_heads],

@@ -46,7 +46,7 @@ def _nemotron(m: Metadata) -> Fields:
         "layer_norm_epsilon": m.get("attention.layer_norm_rms_epsilon", epsilon),
         "mamba_head_dim": m.size("ssm.inner_size") // heads,
         "mamba_num_heads": heads,
-        "moe_latent_size": m.get("moe_latent_size"),
+        "moe_latent_size": m.get("moe_latent_size") or m.inputs("ffn_latent_out.weight"),
         "moe_shared_expert_intermediate_size": m.get("expert_shared_feed_forward_length"),
         "n_groups": m.size("ssm.group_count"),
         "rope_parameters": {},  # the converter records some, but no layer has RoPE
@@ -91,7 +91,9 @@ NEMOTRON_H = Architecture(
         "model.norm_f": "output_norm",
         "lm_head": "output",
         "norm": "attn_norm",
-        "mixer.fc1_latent_proj": "ffn_latent_down",
-        "mixer.fc2_latent_proj": "ffn_latent_up",
+        # The second name of each is Ollama's.
+        "mixer.fc1_latent_proj": "ffn_latent_down|ffn_latent_in",
+        "mixer.fc2_latent_proj": "ffn_latent_up|ffn_latent_out",
     },
+    pre_tokenizer="tekken",
 )

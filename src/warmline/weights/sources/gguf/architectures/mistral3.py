@@ -9,7 +9,8 @@ def _mistral3(m: Metadata) -> Fields:
     rope = fields["rope_parameters"]
     # The second key of each is Ollama's.
     beta = m.get("attention.temperature_scale") or m.get("rope.scaling_beta")
-    if all_dim := m.get("rope.scaling.yarn_log_multiplier") or m.get("rope.scaling.mscale_all_dim"):
+    all_dim = m.get("rope.scaling.yarn_log_multiplier") or m.get("rope.scaling.mscale_all_dim")
+    if all_dim:
         rope |= {"mscale": m.number("rope.scaling.mscale", 1), "mscale_all_dim": all_dim}
     if not beta:
         return fields | {"model_type": "mistral"}

@@ -11,6 +11,8 @@ def _olmo(m: Metadata) -> Fields:
     if not (window := m.get("attention.sliding_window")):
         return fields | {"model_type": "olmo2"}
     rope = fields["rope_parameters"]
+    if rope["rope_type"] == "yarn" and m.get("rope.scaling.attn_factor"):  # as Ollama records it
+        rope["attention_factor"] = m.number("rope.scaling.attn_factor")
     local = {"rope_theta": m.number("rope.freq_base_swa", rope.get("rope_theta", 1e4))}
     return fields | {
         "model_type": "olmo3",
@@ -20,4 +22,4 @@ def _olmo(m: Metadata) -> Fields:
     }
 
 
-OLMO = Architecture(_olmo, {**DECODER, **SANDWICH_NORMS})
+OLMO = Architecture(_olmo, {**DECODER, **SANDWICH_NORMS}, pre_tokenizer="dbrx")

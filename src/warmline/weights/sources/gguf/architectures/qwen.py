@@ -10,8 +10,6 @@ def _qwen2_moe(m: Metadata) -> Fields:
     dense = fields["intermediate_size"]  # early files have no other width
     return fields | {
         "model_type": "qwen2_moe",
-        "moe_intermediate_size": fields["moe_intermediate_size"]
-        or (dense and dense // fields["num_experts_per_tok"]),
         "norm_topk_prob": m.flag("expert_weights_norm", False),
         "qkv_bias": fields["attention_bias"],
         "shared_expert_intermediate_size": m.size("expert_shared_feed_forward_length", dense),
