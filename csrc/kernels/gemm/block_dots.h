@@ -1,4 +1,5 @@
 // The integer inner loops of block_tiles.h, one `Dot` for each kind of instruction. All are exact.
+// The layout and the tile are that file's.
 //
 // `sum` sets sums[r][c] to start(r) plus the dot product of codes(c, quad) and the bytes at
 // inputs(r, quad), over one group's Count quads (four inputs each). Codes are unsigned and below
@@ -39,8 +40,8 @@ struct QuadDot : Quads {
   }
 };
 
-// For instruction sets whose add_quad_products takes unsigned weights, as vpdpbusd does.
-template <auto AddQuadProducts>
+// For instruction sets whose dot4_accumulate takes unsigned weights, as vpdpbusd does.
+template <auto Dot4Accumulate>
 struct UnsignedQuads {
   // The Bits to compile for, so that widths that need the same code share it.
   static constexpr int width_for(int, int) { return 8; }
@@ -48,15 +49,15 @@ struct UnsignedQuads {
   static constexpr int implied_zero(int) { return 0; }
   template <int>
   static INLINE Ints add(Ints sum, Ints codes, Ints inputs) {
-    return AddQuadProducts(sum, codes, inputs);
+    return Dot4Accumulate(sum, codes, inputs);
   }
 };
 
 #ifdef __AVX2__
 // For vpdpbusd. Two groups are summed in the halves of one lane, so that one vpdpwssd scales both.
 // Each half starts 32,768 too high, and so ends without a borrow from the other.
-template <auto AddQuadProducts>
-struct VnniDot : QuadDot<UnsignedQuads<AddQuadProducts>> {
+template <auto Dot4Accumulate>
+struct VnniDot : QuadDot<UnsignedQuads<Dot4Accumulate>> {
   static constexpr int kGroupsPerStart = 2;
 
   static INLINE Ints find_starts(const ActivationBlock& x, int step, int zero) {

@@ -13,8 +13,6 @@
 namespace warmline {
 namespace {
 
-constexpr int kPrefetchBytes = 4096;  // how far ahead a tile of one panel looks
-
 using TileKernel = void (*)(BlockTile&);
 
 // Each function gives the kernels for 1 to MostRows rows.

@@ -61,7 +61,7 @@ INLINE Floats small_fp8(Ints v) {
 }
 
 INLINE void store_pairs(int16_t (&y)[kPanel][2], Ints low, Ints high) {
-  store(reinterpret_cast<uint8_t*>(y), low | shift_left(high, 16));
+  store(reinterpret_cast<uint8_t*>(y), pair_up(low, high));
 }
 
 template <int Width, int Groups>
@@ -72,7 +72,7 @@ void unpack_two_levels(const BlockFormat& f, const uint8_t* block, UnpackedBlock
   const Ints zero = splat(f.subscale_zero);
   UNROLL for (int g = 0; g < Groups; g++) {
     const Ints subscale = bit_field(fields, g, Width) - zero;
-    store_pairs(out.subscales[g], subscale & splat(0xFFFF), subscale);
+    store_pairs(out.subscales[g], subscale, subscale);
   }
   if (!has_offsets) return;
   store(out.offsets[0], splat(0.f) - load_float16(block + 32));

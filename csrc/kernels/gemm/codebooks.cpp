@@ -1,3 +1,6 @@
+// Vector quantisation, as in QuIP#: each index picks 4 or 8 weights from a codebook, and sign bits
+// or an offset may follow. These functions expand a superblock to bytes, for block_gemm.h.
+//
 // Layout: the file's blocks of 256 weights, one for each of a panel's 16 outputs.
 // Tile: 8 weights in a 64-bit integer (SWAR), as table lookups don't vectorise.
 #include "kernels/gemm/codebooks.h"

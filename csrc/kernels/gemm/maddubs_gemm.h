@@ -9,8 +9,7 @@
 //    is halved, and the other half is spilled to a list that is added afterwards. About one quad in
 //    50 spills.
 //  - A 16-bit lane sums 8 of a chunk's products (see kInt16LaneNorm). It starts at the
-//    correction for the weights' zero point, and may wrap on the way, but ends on a value that
-//    fits.
+//    correction for the weights' zero point, and may wrap on the way to a value that fits.
 #pragma once
 
 #include "kernels/gemm/quantize.h"

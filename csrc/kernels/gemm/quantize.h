@@ -1,7 +1,7 @@
 // What the int8 GEMMs share: the Hadamard rotation (as in QuaRot) that spreads outliers over a row,
 // rounding to int8 or int4 with one scale per row, the loop over tiles, and the epilogue that turns
 // int32 sums into floats. Weights are rotated and rounded once; activations, per token.
-// The layouts are those of Matrix and QuantizedHeader in kernels.h.
+// Layout: Matrix and QuantizedHeader, in kernels.h. Tiles: in vnni_gemm.h and maddubs_gemm.h.
 #pragma once
 
 #include "kernels/vector_math.h"
@@ -15,6 +15,10 @@ namespace {
 // bits, where AVX2 sums twice as fast as in 32. Rotated rows are near normal, so the bound costs
 // them almost no precision.
 constexpr float kInt16LaneNorm = 179;
+
+// How far ahead of its reads a kernel prefetches one run of weights. On a server, 2 or 4 KB is too
+// little to cover the memory's latency.
+constexpr int kPrefetchBytes = 8192;
 
 template <int Distance>
 INLINE Floats butterfly(Floats v) {
@@ -151,13 +155,14 @@ inline void unpack(const Matrix& matrix, uint8_t* y) {
 }
 
 // Where a tile starts to prefetch. Tiles share the fetching of the next panels, so that memory is
-// busy all the time and not only during the first. A lone one of one panel looks a little ahead.
+// busy all the time and not only during the first. If one tile has all the rows and only one panel,
+// it prefetches the weights kPrefetchBytes after those that it reads.
 template <int Rows, int Panels>
 INLINE const uint8_t* prefetch_start(const Gemm& p, const uint8_t* w, int row) {
   const size_t bytes = p.matrix.panel_bytes();
   if (p.origin)
     return p.origin + p.panels() * bytes / 2 + (w - p.matrix.panels) + row * bytes / p.rows;
-  if (Panels == 1 && Rows == p.rows) return w + 2048;
+  if (Panels == 1 && Rows == p.rows) return w + kPrefetchBytes;
   return w + Panels * bytes + row * bytes / p.rows;
 }
 
@@ -188,8 +193,8 @@ INLINE Floats scaled(const QuantizedHeader& header, Ints sums, Floats scales) {
   return to_floats(sums - splat(header.correction)) * splat(header.scale) * scales;
 }
 
-__attribute__((noinline)) inline void store_unusual_sums(const Gemm& p, int row, int panel,
-                                                         int rows, int panels, const Ints* sums) {
+__attribute__((noinline)) inline void store_sums_slow_path(const Gemm& p, int row, int panel,
+                                                           int rows, int panels, const Ints* sums) {
   for (int r = row; r < row + rows; r++)
     for (int c = panel, first = c * kPanel; c < panel + panels; c++, first += kPanel) {
       Floats v = scaled(read<QuantizedHeader>(p.x + r * p.x_stride), *sums++,
@@ -204,7 +209,7 @@ INLINE void store_sums(const Gemm& p, int row, int panel, const Ints (&sums)[Row
   if (p.adds_to_y || (panel + Panels) * kPanel > p.matrix.outputs) {
     Ints copies[Rows * Panels];  // so that `sums` can stay in registers
     UNROLL for (int i = 0; i < Rows * Panels; i++) copies[i] = sums[i / Panels][i % Panels];
-    return store_unusual_sums(p, row, panel, Rows, Panels, copies);
+    return store_sums_slow_path(p, row, panel, Rows, Panels, copies);
   }
   const Gemm own = p;                   // which no store can alias
   static constexpr auto kNoBias = [] {  // adding -0 changes no bits

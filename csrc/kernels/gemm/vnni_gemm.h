@@ -35,7 +35,7 @@ void vnni_tile(const Gemm& p, int row, int panel) {
       UNROLL for (int r = 0; r < Rows; r++) {
         const Ints inputs = splat(read<int32_t>(x + r * x_stride + 4 * quad));
         UNROLL for (int c = 0; c < Panels; c++) sums[r][c] =
-            add_quad_products(sums[r][c], weights[c], inputs);
+            dot4_accumulate(sums[r][c], weights[c], inputs);
       }
     }
   }

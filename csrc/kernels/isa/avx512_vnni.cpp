@@ -4,7 +4,7 @@
 namespace warmline {
 namespace {
 
-INLINE Ints add_quad_products(Ints sum, Ints weights, Ints inputs) {
+INLINE Ints dot4_accumulate(Ints sum, Ints weights, Ints inputs) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum.all) : "v"(weights.all), "v"(inputs.all));
   return sum;
 }
@@ -29,7 +29,7 @@ Kernels avx512_vnni_kernels() {
   kernels.latent_attention[int(CacheFormat::int16)] = latent_attention_kernels<Int16Cache>();
   kernels.rows_worth_unpacking = INT32_MAX;  // idle ports expand them for free
   return with_gemm(kernels, "avx512_vnni", arrange_in_order<128>, vnni_gemm<6, 4>,
-                   block_gemm<VnniDot<add_quad_products>, 8, 6, 2>);
+                   block_gemm<VnniDot<dot4_accumulate>, 8, 6, 2>);
 }
 
 }  // namespace warmline

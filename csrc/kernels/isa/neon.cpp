@@ -5,7 +5,7 @@ namespace warmline {
 namespace {
 
 // The instruction takes signed bytes on both sides, so the weights lose their offset here.
-INLINE Ints add_quad_products(Ints sum, Ints weights, Ints inputs) {
+INLINE Ints dot4_accumulate(Ints sum, Ints weights, Ints inputs) {
   UNROLL for (int i = 0; i < 4; i++) {
     const int8x16_t centred = veorq_s8(vreinterpretq_s8_s32(weights.part[i]), vdupq_n_s8(-128));
     sum.part[i] = vdotq_s32(sum.part[i], centred, vreinterpretq_s8_s32(inputs.part[i]));
@@ -19,7 +19,7 @@ struct SignedQuads {
   static constexpr int implied_zero(int bits) { return bits < 8 ? 0 : 128; }
   template <int Bits>
   static INLINE Ints add(Ints sum, Ints codes, Ints inputs) {
-    if (Bits == 8) return add_quad_products(sum, codes, inputs);
+    if (Bits == 8) return dot4_accumulate(sum, codes, inputs);
     UNROLL for (int i = 0; i < 4; i++) sum.part[i] = vdotq_s32(
         sum.part[i], vreinterpretq_s8_s32(codes.part[i]), vreinterpretq_s8_s32(inputs.part[i]));
     return sum;

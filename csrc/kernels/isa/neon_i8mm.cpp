@@ -29,14 +29,14 @@ struct PairSums {
   }
 };
 
-INLINE Ints add_quad_products(Ints sum, Ints weights, Ints inputs) {
+INLINE Ints dot4_accumulate(Ints sum, Ints weights, Ints inputs) {
   UNROLL for (int i = 0; i < 4; i++) sum.part[i] = vusdotq_s32(
       sum.part[i], vreinterpretq_u8_s32(weights.part[i]), vreinterpretq_s8_s32(inputs.part[i]));
   return sum;
 }
 
 // For block-quantised weights; see gemm/block_dots.h. A lone row is quicker with usdot.
-struct MatrixDot : QuadDot<UnsignedQuads<add_quad_products>> {
+struct MatrixDot : QuadDot<UnsignedQuads<dot4_accumulate>> {
   template <int Bits, int Count, int Rows>
   static INLINE void sum(Ints (&sums)[Rows][1], auto start, auto codes, auto inputs) {
     if constexpr (Rows == 1) return QuadDot::sum<Bits, Count>(sums, start, codes, inputs);

@@ -92,7 +92,7 @@ inline Ints lookup_bytes(const uint8_t* table, Ints indices) {
 }
 
 // Adds to each lane the products of its four unsigned weights and four signed inputs.
-inline Ints add_quad_products(Ints sum, Ints weights, Ints inputs) {
+inline Ints dot4_accumulate(Ints sum, Ints weights, Ints inputs) {
   for (int shift = 0; shift < 32; shift += 8)
     for (int i = 0; i < kLanes; i++)
       sum.lane[i] += uint32_t(uint8_t(weights.lane[i] >> shift) * int8_t(inputs.lane[i] >> shift));
@@ -133,7 +133,7 @@ void reference_gemm(const Gemm& p) {
 
 Kernels portable_kernels() {
   return kernels_with("portable", 2, arrange_in_order<128>, reference_gemm,
-                      block_gemm<QuadDot<UnsignedQuads<add_quad_products>>, 0, 1, 1>);
+                      block_gemm<QuadDot<UnsignedQuads<dot4_accumulate>>, 0, 1, 1>);
 }
 
 }  // namespace warmline
