@@ -77,6 +77,8 @@ def test_ollamas_routes(server, llm):
     assert "prompt is too long" in refusal(server, "/api/embed", model=MODEL, input=TEXTS[3])
     cut = server.http.post("/api/embed", json={"input": TEXTS[3], "truncate": True}).json()
     assert cut["prompt_eval_count"] == LIMIT
+    cut = server.http.post("/v1/embeddings", json={"input": TEXTS[3], "truncation": "auto"}).json()
+    assert cut["usage"]["prompt_tokens"] == LIMIT
 
 
 @pytest.mark.parametrize("ids", [[[9906, 1917]], [[15, 19, 200]]])

@@ -45,11 +45,6 @@ class EmbeddingsBody(Embedded):
 class OllamaEmbedBody(Embedded):
     input: Texts
     normalize: bool | None = True
-    truncate: bool = False
-
-    def params(self) -> PoolingParams:
-        params = super().params()
-        return replace(params, truncate_prompt_tokens=-1) if self.truncate else params
 
 
 class OllamaEmbeddingsBody(Embedded):

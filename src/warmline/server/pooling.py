@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import Callable, Iterable
 from contextlib import aclosing
-from typing import Annotated, ClassVar, TypeVar
+from typing import Annotated, ClassVar, Literal, TypeVar
 
 from fastapi import Request, Response
 from pydantic import BeforeValidator
@@ -35,13 +35,19 @@ class Pooled(Body):
 
     model: str | None = None
     truncate_prompt_tokens: int | None = None
+    # Other APIs' ways to ask for -1 of that. `serve --truncate` sets one of them.
+    truncate: bool = False
+    truncation: Literal["auto", "disabled"] | bool = False
     use_activation: bool | None = None
     prompt_name: str | None = None
     instruction: str | None = None  # `prompt` in PoolingParams
 
     def params(self) -> PoolingParams:
+        kept = self.truncate_prompt_tokens
+        if kept is None and (self.truncate or self.truncation in (True, "auto")):
+            kept = -1
         return PoolingParams(
-            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            truncate_prompt_tokens=kept,
             use_activation=self.use_activation,
             prompt_name=self.prompt_name,
             prompt=self.instruction,
