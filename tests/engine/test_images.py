@@ -11,6 +11,8 @@ import tiny
 from checks import bits
 from vision import IMAGE_TOKEN, TEXT, asked, picture
 from warmline import LLM, InputError, SamplingParams
+from warmline.chat.conversation import Chat
+from warmline.chat.turn import Turn
 from warmline.engine import encoder
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=1)
@@ -48,6 +50,15 @@ def test_an_image_is_encoded_once_even_across_a_restart(model, state):
     with LLM(model, threads=1, enable_prefix_caching=False) as llm:
         fresh = llm.chat([[asked("Look: ", FIRST)], [asked("And now? ", FIRST)]], GREEDY)
     assert [*map(bits, fresh)] == [bits(moved), bits(elsewhere)]
+
+
+def test_users_and_salts_share_no_embeddings(model):
+    with LLM(model, threads=1) as llm:
+        for user, salt in [("a", None), ("a", None), ("b", None), ("b", "s")]:
+            turn = Turn(llm._loaded, Chat(messages=[asked(FIRST)], cache_salt=salt), GREEDY)
+            turn.request.assign_to(user)
+            list(llm._loaded.run([turn.request]))
+        assert encoded(llm) == 3
 
 
 def test_other_replies_go_on_while_an_image_is_encoded(model, monkeypatch):

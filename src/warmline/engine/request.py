@@ -125,10 +125,7 @@ class Request:
         weights = fingerprint + (options.adapter.digest if options.adapter else bytes(32))
         root_hash = sha256(weights + ascii(options.cache_salt).encode()).digest()
         # Adapters leave the vision tower alone, so they share an image's embeddings.
-        salted = fingerprint + ascii(options.cache_salt).encode()
-        images = tuple(
-            replace(i, digest=sha256(salted + i.digest).digest()) for i in options.images
-        )
+        images = _salted(options.images, fingerprint + ascii(options.cache_salt).encode())
         constraint = model.grammars.compile(grammar) if grammar else None
         skipped = model.tokenizer.special_ids if params.skip_special_tokens else frozenset()
         skipped -= {*map(model.tokenizer.id_of, options.markers)}
@@ -170,6 +167,7 @@ class Request:
         for sequence in (choice.sequence for choice in self.choices):
             sequence.user = user
             sequence.root_hash = sha256(b"user" + sequence.root_hash + user.encode()).digest()
+            sequence.images = _salted(sequence.images, b"user" + user.encode())
 
     @property
     def finished(self) -> bool:
@@ -314,6 +312,10 @@ class Choice:
         )
         self._tokens, self._scores, self.has_news = [], [], False
         return output
+
+
+def _salted(images: tuple[PromptImage, ...], salt: bytes) -> tuple[PromptImage, ...]:
+    return tuple(replace(image, digest=sha256(salt + image.digest).digest()) for image in images)
 
 
 def _with_pooling(settings: Settings, prompt: PoolingPrompt | None) -> Settings:
