@@ -26,7 +26,7 @@ def read_gguf_adapter(
     file = GGUFFile(path)
     _, architecture = read_architecture(file, "adapter")
     alpha, config = _alpha(file), _with_head_size(config)
-    stored = {name: tensor.read() for name, tensor in file.tensors.items()}
+    stored = {name: file.read(tensor) for name, tensor in file.tensors.items()}
     tensors: dict[str, Array] = {}
     ranks: dict[str, int] = {}
     used: set[str] = set()

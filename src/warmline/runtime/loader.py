@@ -63,7 +63,7 @@ class ModelPlan:
         self.config = config = RuntimeConfig.resolve(options)
         self.budget = budget
         self.source = files.model.open()
-        outer = Config(self.source.config(), options.max_model_len)
+        outer = Config(self.source.config(), options.max_model_len, self.source.config_name)
         family, self.hf_config = read_family(outer)
         traced, pooling = family.trace(self.hf_config), self.source.pooling_config()
         self.program, self.pooling = with_pooling(

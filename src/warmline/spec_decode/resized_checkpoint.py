@@ -17,7 +17,7 @@ class ResizedCheckpoint(Checkpoint):
 
     def __init__(self, checkpoint: Checkpoint, program: Program) -> None:
         self._inner, self._stored = checkpoint, {t.name: t for t in program.tensors}
-        self.files = checkpoint.files
+        self.files, self.stamp = checkpoint.files, checkpoint.stamp
 
     def digest(self) -> bytes:
         return self._inner.digest()
@@ -33,9 +33,6 @@ class ResizedCheckpoint(Checkpoint):
 
     def input_order(self, tensor: Tensor) -> NDArray[np.int32] | None:
         return self._inner.input_order(tensor)
-
-    def release_pages(self) -> None:
-        self._inner.release_pages()
 
     def read_stored(self, whole: Tensor, start: int, stop: int) -> NDArray[np.float32]:
         return self._padded(self._inner.read_stored, whole, start, stop)

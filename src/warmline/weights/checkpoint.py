@@ -4,7 +4,7 @@ import math
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from os import stat_result
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +16,15 @@ from warmline.program.ops import Tensor
 from warmline.weights.formats.format import WeightFormat
 
 
-def stamp_of(files: Iterable[Path]) -> str:
+def stamp_of(files: Iterable[Path | stat_result]) -> str:
     """Changes whenever the files' contents may have, without reading them."""
-    return repr(
-        [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, files)]
-    )
+    statuses = (file.stat() if isinstance(file, Path) else file for file in files)
+    return repr([(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in statuses])
 
 
 class Checkpoint(ABC):
     files: Sequence[Path] = ()  # that hold the weights
-
-    @cached_property
-    def stamp(self) -> str | None:
-        return stamp_of(self.files) if self.files else None
+    stamp: str | None = None  # of those files when they were opened, by which caches are found
 
     @abstractmethod
     def digest(self) -> bytes:
@@ -58,9 +54,6 @@ class Checkpoint(ABC):
         Columns can't be moved between blocks, so the input is permuted instead. `read` undoes this.
         """
         return None
-
-    def release_pages(self) -> None:  # noqa: B027
-        """Lets what `read_blocks` has shown of a file stop counting as resident memory."""
 
     def read(self, tensor: Tensor, rows: slice = slice(None)) -> NDArray[np.float32]:
         """Decoded, and laid out as transformers has it."""

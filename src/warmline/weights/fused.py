@@ -29,6 +29,7 @@ class Unfuser:
 class _Unfused(Checkpoint):
     def __init__(self, inner: Checkpoint, rows: dict[str, Tensor]) -> None:
         self._inner, self._rows, self.files = inner, rows, inner.files
+        self.stamp = inner.stamp
 
     def digest(self) -> bytes:
         return self._inner.digest()

@@ -59,6 +59,8 @@ def assert_refused(file, message):
         ("llama.block_count", 3, r"lacks the tensor blk\.2\."),
         ("llama.block_count", 1, r"no use for.* blk\.1\."),
         ("llama.feed_forward_length", 149, r"ffn_gate\.weight has the shape \[150, 72\]"),
+        ("llama.attention.head_count_kv", 5, "^the GGUF's metadata.* num_key_value_heads = 5"),
+        ("llama.rope.freq_base", -1.0, "^the GGUF's metadata.* rope_theta = -1"),
         ("llama.attention.head_count", 4, r"attn_(q|output)\.weight"),
     ],
 )

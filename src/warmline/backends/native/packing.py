@@ -59,7 +59,6 @@ def _repack(module: Module, packed: PackedWeights, replay: _native.Replay) -> No
                 raise LoadError(
                     f"{tensor.name} in {checkpoint.files[0]} has values that are not finite"
                 )
-            checkpoint.release_pages()
 
 
 def _pack_floats(module: Module, packed: PackedWeights) -> None:

@@ -76,7 +76,6 @@ def _quantized(
             for whole, part in zip(fields, split_fields(format, rows), strict=True):
                 if whole is not None and part is not None:
                     whole[index, run] = part
-    checkpoint.release_pages()
     orders, order = [*map(checkpoint.input_order, module.weights)], None
     if any(own is not None for own in orders):
         listed = [np.arange(inputs) if own is None else own for own in orders]

@@ -98,7 +98,8 @@ def rope_fields(config: Config) -> Config:
     return Config(
         top_level("rope_theta", "partial_rotary_factor")
         | nested
-        | top_level("original_max_position_embeddings")
+        | top_level("original_max_position_embeddings"),
+        file=config.file,
     )
 
 

@@ -45,6 +45,8 @@ _LEGACY_ROLES = {"gamma": "weight", "beta": "bias"}  # as in the first BERT chec
 
 
 class FolderSource:
+    config_name = "config.json"
+
     def __init__(self, path: Path, tensors: Mapping[str, StoredTensor] | None = None) -> None:
         """`tensors` stand in for those of the folder's own safetensors."""
         self.path, self._tensors = path, tensors

@@ -30,6 +30,7 @@ class ModelSource(Protocol):
     """Everything is given in transformers' terms: its config fields, tensor names and layouts."""
 
     path: Path  # a folder or a file, from which another process can open the same model
+    config_name: str  # what messages call its config
 
     def config(self) -> Mapping[str, Any]:
         """As config.json would have it."""

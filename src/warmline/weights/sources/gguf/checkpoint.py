@@ -16,6 +16,7 @@ from warmline.weights.sources.gguf.placement import Placement, Run
 class GGUFCheckpoint(Checkpoint):
     def __init__(self, file: GGUFFile, placements: Mapping[str, Placement]) -> None:
         self.files, self._file, self._placements = file.paths, file, placements
+        self.stamp = file.stamp
 
     def digest(self) -> bytes:
         return self._file.digest()
@@ -38,14 +39,11 @@ class GGUFCheckpoint(Checkpoint):
     def read_stored_blocks(self, whole: Tensor, start: int, stop: int) -> NDArray[np.uint8]:
         placement = self._placements[whole.name]
         if placement.rows is None and len(placement.runs) == 1:
-            return placement.runs[0].data[start:stop]
+            return self._file.copy(placement.runs[0].data[start:stop])
         blocks = np.empty((stop - start, placement.runs[0].data.shape[1]), np.uint8)
         for run, chosen, rows in _gather(placement, start, stop):
-            blocks[chosen] = run.data[rows]
+            blocks[chosen] = self._rows(run, rows)
         return blocks
-
-    def release_pages(self) -> None:
-        self._file.release_pages()
 
     def read_stored(self, whole: Tensor, start: int, stop: int) -> NDArray[np.float32]:
         placement = self._placements[whole.name]
@@ -58,10 +56,9 @@ class GGUFCheckpoint(Checkpoint):
             else:  # whose formats may differ
                 values = np.empty((stop - start, *whole.shape[1:]), np.float32)
                 for run, chosen, rows in _gather(placement, start, stop):
-                    values[chosen] = run.format.decode(run.data[rows]).reshape(-1, *whole.shape[1:])
+                    decoded = run.format.decode(self._rows(run, rows))
+                    values[chosen] = decoded.reshape(-1, *whole.shape[1:])
             values = placement.entry.values(values) if placement.entry.values else values
-        if len(whole.shape) > 1:
-            self._file.release_pages()
         if not np.isfinite(values).all():
             raise LoadError(
                 f"{placement.runs[0].name} in {self.files[0]} has values that are not finite"
@@ -70,6 +67,10 @@ class GGUFCheckpoint(Checkpoint):
             values = values.take(placement.columns, axis=-1)
         # The converter has already added what the model adds to a norm's weight.
         return values - np.float32(whole.plus) if whole.plus else values
+
+    def _rows(self, run: Run, rows: NDArray[np.intp]) -> NDArray[np.uint8]:
+        first = rows.min()
+        return self._file.copy(run.data[first : rows.max() + 1])[rows - first]
 
     def _unaltered_format(self, tensor: Tensor) -> WeightFormat | None:
         """The one format in which the file has its very values, if any."""

@@ -1,11 +1,10 @@
-"""A GGUF file, or all the shards of a split one, mapped into memory."""
+"""A GGUF file, or all the shards of a split one."""
 
 import math
-import mmap
 import re
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,11 +16,14 @@ from xxhash import xxh3_128, xxh3_128_digest
 
 from warmline.errors import LoadError
 from warmline.system.machine import usable_cores
+from warmline.weights.checkpoint import stamp_of
 from warmline.weights.formats.format import WeightFormat
 from warmline.weights.formats.ggml import GGML_FORMATS
-from warmline.weights.sources.gguf.header import Header, TensorInfo, parse_header
+from warmline.weights.sources.gguf.header import TensorInfo
+from warmline.weights.sources.gguf.shard import Shard
 
 _HASHED_CHUNK_BYTES = 2**24
+_HASHED_PIECE_BYTES = 2**18  # read at a time, so that it is hashed while still in the CPU's cache
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}(\.gguf)", re.IGNORECASE)
 
 
@@ -56,20 +58,20 @@ class GGUFTensor:
 class GGUFFile:
     def __init__(self, path: Path) -> None:
         """`path` is any shard. The first has the metadata."""
-        opened = {path: _open(path)}
-        self.paths = _shard_paths(path, opened[path][1].metadata)
+        given = Shard(path)
+        self.paths = _shard_paths(path, given.header.metadata)
+        self._shards = [given if other == path else Shard(other) for other in self.paths]
+        self.metadata: Mapping[str, Any] = self._shards[0].header.metadata
         self.tensors: dict[str, GGUFTensor] = {}
-        self._maps: list[mmap.mmap] = []
-        for index, shard in enumerate(self.paths):
-            mapped, header = opened.get(shard) or _open(shard)
-            if index == 0:
-                self.metadata: Mapping[str, Any] = header.metadata
-            if len(self.paths) > 1 and header.metadata.get("split.no") != index:
-                raise LoadError(f"{shard} is not the shard that its name says; download it again")
-            self._maps.append(mapped)
-            for tensor in _tensors(shard, mapped, header):
+        for index, shard in enumerate(self._shards):
+            if len(self.paths) > 1 and shard.header.metadata.get("split.no") != index:
+                raise LoadError(
+                    f"{shard.path} is not the shard that its name says; download it again"
+                )
+            for tensor in _tensors(shard):
                 if self.tensors.setdefault(tensor.name, tensor) is not tensor:
-                    raise LoadError(f"{shard} has the tensor {tensor.name:.80} a second time")
+                    raise LoadError(f"{shard.path} has the tensor {tensor.name:.80} a second time")
+        self.stamp = stamp_of(shard.status for shard in self._shards)
         listed = self.metadata.get("split.tensors.count")
         if len(self.paths) > 1 and listed != len(self.tensors):
             raise LoadError(
@@ -77,32 +79,32 @@ class GGUFFile:
                 "check that all are from one download"
             )
 
+    def copy(self, view: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """The bytes that a view of a tensor's blocks shows. Refused if the file has changed."""
+        for shard in self._shards:
+            if (offset := shard.offset_of(view)) is not None:
+                shard.read_into(copied := np.empty_like(view), offset)
+                return copied
+        return view
+
+    def read(self, tensor: GGUFTensor) -> NDArray[np.float32]:
+        return replace(tensor, blocks=self.copy(tensor.blocks)).read()
+
     def digest(self) -> bytes:
         """A hash of the hashes of all its chunks, so that threads can share the work."""
-        maps = self._maps
-        chunks = [(m, start) for m in maps for start in range(0, len(m), _HASHED_CHUNK_BYTES)]
+        step = _HASHED_CHUNK_BYTES
+        chunks = [(s, start) for s in self._shards for start in range(0, len(s.mapped), step)]
         with ThreadPoolExecutor(usable_cores()) as pool:
             return xxh3_128_digest(b"".join(pool.map(_hash_chunk, *zip(*chunks, strict=True))))
 
-    def release_pages(self) -> None:
-        """What has been read no longer counts as resident memory. It stays in the page cache."""
-        for mapped in self._maps:
-            mapped.madvise(mmap.MADV_DONTNEED)
 
-
-def _hash_chunk(mapped: mmap.mmap, start: int) -> bytes:
-    digest = xxh3_128(memoryview(mapped)[start : start + _HASHED_CHUNK_BYTES]).digest()
-    mapped.madvise(mmap.MADV_DONTNEED, start, _HASHED_CHUNK_BYTES)
-    return digest
-
-
-def _open(path: Path) -> tuple[mmap.mmap, Header]:
-    try:
-        with path.open("rb") as opened:
-            mapped = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
-        return mapped, parse_header(mapped)
-    except (OSError, ValueError, LoadError) as error:
-        raise LoadError(f"{path} can't be read as GGUF: {error}") from error
+def _hash_chunk(shard: Shard, start: int) -> bytes:
+    digest, buffer = xxh3_128(), np.empty(_HASHED_PIECE_BYTES, np.uint8)
+    end = min(start + _HASHED_CHUNK_BYTES, len(shard.mapped))
+    for offset in range(start, end, len(buffer)):
+        shard.read_into(piece := buffer[: end - offset], offset)
+        digest.update(piece.data)
+    return digest.digest()
 
 
 def _shard_paths(path: Path, metadata: Mapping[str, Any]) -> tuple[Path, ...]:
@@ -126,7 +128,8 @@ def _shard_paths(path: Path, metadata: Mapping[str, Any]) -> tuple[Path, ...]:
     return paths
 
 
-def _tensors(path: Path, mapped: mmap.mmap, header: Header) -> Iterator[GGUFTensor]:
+def _tensors(shard: Shard) -> Iterator[GGUFTensor]:
+    path, mapped, header = shard.path, shard.mapped, shard.header
     end = 0  # of the tensor before
     for info in sorted(header.tensors, key=lambda info: info.offset):
         format, about = _format(path, info), f"the tensor {info.name:.80}"

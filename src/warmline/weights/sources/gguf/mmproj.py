@@ -54,6 +54,7 @@ class _MmprojCheckpoint(Checkpoint):
 
     def __init__(self, file: GGUFFile, config: Fields, tensors: Sequence[Tensor]) -> None:
         self.files, self._file, self._config = file.paths, file, config
+        self.stamp = file.stamp
         self._parts = {t.name: self._find(t) for t in tensors if t.fill is None}
         self._whole = lru_cache(1)(self._decode)
 
@@ -114,8 +115,7 @@ class _MmprojCheckpoint(Checkpoint):
     def _decode(self, tensor: Tensor) -> NDArray[np.float32]:
         kind, name = self._config["model_type"], tensor.name
         with np.errstate(all="ignore"):  # of damaged scales, which are refused below
-            parts = [part.read() for part in self._parts[name]]
-        self._file.release_pages()
+            parts = [*map(self._file.read, self._parts[name])]
         values = np.stack(parts, 2) if parts[0].ndim == 4 else np.concatenate(parts)
         if not np.isfinite(values).all():
             raise LoadError(f"{name} in {self.files[0]} has values that are not finite")

@@ -38,6 +38,8 @@ _OTHER_NETWORKS = ("v.", "a.", "mm.", "mtp.", "model.vision_tower.")
 
 
 class GGUFSource:
+    config_name = "the GGUF's metadata, read as a config,"
+
     def __init__(self, path: Path) -> None:
         """`path` is any shard."""
         self._file = GGUFFile(path)
@@ -45,7 +47,8 @@ class GGUFSource:
         name, self._architecture = read_architecture(self._file, "model")
         self._metadata = Metadata.of(self._file, name)
         fields = self._architecture.config(self._metadata) | classifier_fields(self._metadata)
-        self._config, self._pooling = Config(fields), pooling_config(self._metadata, fields)
+        self._config = Config(fields, file=self.config_name)
+        self._pooling = pooling_config(self._metadata, fields)
         self._metadata.refuse_unread()
 
     def config(self) -> Mapping[str, Any]:

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from xxhash import xxh3_128
 
 from warmline.errors import LoadError
 from warmline.program.ops import Tensor
-from warmline.weights.checkpoint import Checkpoint
+from warmline.weights.checkpoint import Checkpoint, stamp_of
 from warmline.weights.formats.format import WeightFormat
 from warmline.weights.sources.files import INDEX, Files
 from warmline.weights.sources.safetensors.files import FLOAT_TYPES, FileTensor, list_tensors
@@ -49,6 +50,7 @@ class SafetensorsCheckpoint(Checkpoint):
         base_prefix: str,
     ) -> None:
         self.files = sorted({file for entry in stored.values() for file in entry.files})
+        self.stamp = stamp_of(self.files)
         self._stored: dict[str, FileTensor | QuantizedMatrix] = {}
         for tensor in (tensor for tensor in tensors if tensor.fill is None):
             names = [name for name in (tensor.name, tensor.tied_to) if name]
@@ -73,10 +75,13 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def digest(self) -> bytes:
         digest = xxh3_128()
-        for file in self.files:
-            with file.open("rb") as opened:
-                hashlib.file_digest(opened, lambda: digest)
-        return digest.digest()
+        with suppress(FileNotFoundError):
+            for file in self.files:
+                with file.open("rb") as opened:
+                    hashlib.file_digest(opened, lambda: digest)
+            if stamp_of(self.files) == self.stamp:
+                return digest.digest()
+        raise LoadError(f"{self.files[0].parent} has changed since it was opened; load it again")
 
     def stored_name(self, tensor: Tensor) -> str:
         return self._stored[tensor.name].name if tensor.fill is None else tensor.name
