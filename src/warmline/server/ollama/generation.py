@@ -18,6 +18,7 @@ from warmline.inputs.fim import FimFormat
 from warmline.outputs import CompletionOutput
 from warmline.runtime.option_values import parse_duration
 from warmline.server.ollama.fields import ChatBody, GenerateBody, GenerationBody
+from warmline.server.openai.fields import token_logprobs
 from warmline.server.served import Caller, Calling, Served, Usage, prepare
 from warmline.server.wire import Json, JsonLines, json_response
 
@@ -145,15 +146,8 @@ class _Generation:
     def _logprobs(self, output: CompletionOutput) -> Json:
         if not output.logprobs:
             return {}
-        token_bytes, rows = self._served.loaded.tokenizer.token_bytes, []
-        for token, row in zip(output.token_ids, output.logprobs, strict=True):
-            entries = {
-                id: {"token": e.decoded_token, "logprob": e.logprob, "bytes": list(token_bytes(id))}
-                for id, e in row.items()
-            }
-            likeliest = sorted(row, key=lambda id: row[id].rank)[: self._body.top_logprobs]
-            rows.append(entries[token] | {"top_logprobs": [entries[id] for id in likeliest]})
-        return {"logprobs": rows}
+        tokenizer = self._served.loaded.tokenizer
+        return {"logprobs": token_logprobs(output, tokenizer, self._body.top_logprobs)}
 
     def _ending(self, output: CompletionOutput) -> Json:
         request, record, now = self._request, self._served.record, time.monotonic()

@@ -25,6 +25,7 @@ from warmline.server.openai.fields import (
     function_call,
     read_tool_choice,
     spoken_text,
+    token_logprobs,
     usage_body,
 )
 from warmline.server.served import MAX_LOGPROBS, Served, Server, Usage, prepare
@@ -205,16 +206,8 @@ class _Completion:
     def _logprobs(self, output: CompletionOutput) -> Json | None:
         if output.logprobs is None:
             return None
-        token_bytes = self._served.loaded.tokenizer.token_bytes
-        content = []
-        for token, row in zip(output.token_ids, output.logprobs, strict=True):
-            entries = {
-                id: {"token": e.decoded_token, "logprob": e.logprob, "bytes": list(token_bytes(id))}
-                for id, e in row.items()
-            }
-            likeliest = sorted(row, key=lambda id: row[id].rank)[: self._body.top_logprobs]
-            content.append(entries[token] | {"top_logprobs": [entries[id] for id in likeliest]})
-        return {"content": content}
+        tokenizer = self._served.loaded.tokenizer
+        return {"content": token_logprobs(output, tokenizer, self._body.top_logprobs)}
 
 
 def _delta(reply: Reply, deltas: list[Delta]) -> Json:

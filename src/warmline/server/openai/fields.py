@@ -6,6 +6,8 @@ from pydantic import Field
 
 from warmline.errors import InputError
 from warmline.inputs.chat_template import content_text
+from warmline.inputs.tokenizer import Tokenizer
+from warmline.outputs import CompletionOutput
 from warmline.sampling_params import SamplingParams
 from warmline.server.conventions import OutputFormat, SamplingFields
 from warmline.server.served import MAX_SEQUENCES, Usage
@@ -64,6 +66,19 @@ def usage_body(usage: Usage) -> Json:
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
     }
+
+
+def token_logprobs(output: CompletionOutput, tokenizer: Tokenizer, top: int) -> list[Json]:
+    """Each token's, with the `top` likeliest in its place."""
+    rows, token_bytes = [], tokenizer.token_bytes
+    for token, row in zip(output.token_ids, output.logprobs or (), strict=True):
+        entries = {
+            id: {"token": e.decoded_token, "logprob": e.logprob, "bytes": list(token_bytes(id))}
+            for id, e in row.items()
+        }
+        likeliest = sorted(row, key=lambda id: row[id].rank)[:top]
+        rows.append(entries[token] | {"top_logprobs": [entries[id] for id in likeliest]})
+    return rows
 
 
 def read_tool_choice(choice: str | Json) -> Json:
