@@ -11,7 +11,7 @@ find_package(Threads REQUIRED)
 # so those built for newer processors come last.
 nanobind_add_module(_native NOMINSIZE NOSTRIP
   csrc/runtime/bindings.cpp csrc/runtime/communicator.cpp csrc/runtime/pool.cpp
-  csrc/runtime/replay.cpp csrc/runtime/sampler.cpp
+  csrc/runtime/numa.cpp csrc/runtime/replay.cpp csrc/runtime/sampler.cpp csrc/formats/float_rows.cpp
   csrc/stages/attention.cpp csrc/stages/experts.cpp csrc/stages/gather.cpp csrc/stages/linears.cpp
   csrc/stages/lora.cpp csrc/stages/recurrence.cpp csrc/stages/row_ops.cpp csrc/stages/rows.cpp
   csrc/stages/encoder.cpp csrc/stages/router.cpp csrc/stages/weights.cpp

@@ -5,7 +5,9 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "formats/float_rows.h"
 #include "runtime/communicator.h"
+#include "runtime/numa.h"
 #include "runtime/replay.h"
 #include "runtime/view_caster.h"
 
@@ -147,6 +149,22 @@ nb::list run(Replay& replay, const Graph& graph, nb::handle step, nb::tuple adap
   return outcomes;
 }
 
+using AnyMatrix = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
+
+// NumPy can't export bfloat16, so that comes as uint16.
+FloatRows float_rows(const AnyMatrix& rows) {
+  const auto type = rows.dtype();
+  const bool is_bfloat16 = type == nb::dtype<uint16_t>();
+  const bool is_float = type.code == nb::dtype<float>().code && type.bits <= 32;
+  require((is_bfloat16 || is_float) && rows.size() &&
+              std::max(rows.shape(0), rows.shape(1)) < kMaxOutputs &&
+              (rows.stride(1) == 1 || rows.shape(1) == 1),
+          "these are not rows of floats");
+  const Format half = is_bfloat16 ? Format::bfloat16 : Format::float16;
+  return {type.bits == 32 ? Format::float32 : half, static_cast<const uint8_t*>(rows.data()),
+          int(rows.shape(0)), int(rows.shape(1)), rows.stride(0) * type.bits / 8};
+}
+
 Kernels kernels_named(const std::string& name) {
   for (const Kernels& kernels : usable_kernels())
     if (name == kernels.name) return kernels;
@@ -166,6 +184,10 @@ NB_MODULE(_native, m) {
   m.def("head_cache_bytes", head_cache_bytes);
   m.def("latent_cache_bytes", latent_cache_bytes);
   m.def("delta_block_floats", delta_block_floats);
+  m.def("move_to_nodes", [](View<const uint8_t> rows, const std::vector<int>& nodes) {
+    nb::gil_scoped_release unlocked;
+    return move_to_nodes(rows.data, (rows.rows - 1) * rows.stride + rows.width, nodes);
+  });
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const Kernels& kernels : usable_kernels()) names.push_back(kernels.name);
@@ -295,6 +317,7 @@ NB_MODULE(_native, m) {
            [](Replay* self, const std::string& instruction_set, int threads) {
              new (self) Replay(kernels_named(instruction_set), threads);
            })
+      .def_prop_ro("threads", [](const Replay& replay) { return replay.context.pool.size(); })
       .def("run", run)
       .def("apply",
            [](Replay& replay, Stage stage, nb::handle step) {  // a copy, for its working lists
@@ -302,10 +325,31 @@ NB_MODULE(_native, m) {
              alone_in(replay, [&] { replay.apply(stage, sequences); });
            })
       .def("pack",
-           [](Replay& replay, Format format, Input rows, Input factors, View<uint8_t> panels,
+           [](Replay& replay, Format format, AnyMatrix rows, Input factors, View<uint8_t> panels,
               Output scales) {
-             alone_in(replay, [&] { pack(replay.context, format, rows, factors, panels, scales); });
+             bool is_finite;
+             alone_in(replay, [&] {
+               is_finite = pack(replay.context, format, float_rows(rows), factors, panels, scales);
+             });
+             return is_finite;
            })
+      .def("column_squares",
+           [](Replay& replay, AnyMatrix rows, Output sums) {
+             bool is_finite;
+             alone_in(replay,
+                      [&] { is_finite = column_squares(replay.context, float_rows(rows), sums); });
+             return is_finite;
+           })
+      .def("pin",
+           [](Replay& replay, int thread, const std::vector<int>& processors) {
+             return replay.context.pool.pin(thread, processors);
+           })
+      .def(
+          "observe",
+          [](Replay& replay, std::optional<decltype(Pool::observer)> observer) {
+            alone_in(replay, [&] { replay.context.pool.observer = observer.value_or(nullptr); });
+          },
+          "observer"_a.none())
       .def("repack",
            [](Replay& replay, const StoredFormat& format, int inputs,
               nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig> blocks, View<uint8_t> panels) {

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <functional>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -13,6 +14,9 @@ namespace warmline {
 // Each thread starts on a contiguous share of the tasks, which keeps its reads sequential, and then
 // takes from the ends of the others' shares. A job ends when its tasks do, not when every thread
 // has arrived, so a thread that is asleep or has lost its core holds nobody up.
+//
+// If all n threads looked at all shares, each job would end in n * n cache misses. So a worker
+// looks at log n of them, and at the rest only if the job goes on. The caller looks at them all.
 class Pool {
  public:
   explicit Pool(int threads);
@@ -24,7 +28,7 @@ class Pool {
   // One job at a time; tasks must not throw.
   template <class Task>
   void run(int count, const Task& task) {
-    if (count == 1) return task(0, 0);
+    if (count == 1 && !observer) return task(0, 0);
     job_ = &task;
     call_ = [](const void* job, int index, int thread) {
       (*static_cast<const Task*>(job))(index, thread);
@@ -32,13 +36,21 @@ class Pool {
     run_job(count);
   }
 
+  // Keeps a worker (a thread from 1 on) to these processors. False if the system declines.
+  bool pin(int thread, const std::vector<int>& processors);
+
+  // While it is set, the caller runs each job alone and reports it here. That shows how the work
+  // would be cut for more threads than the machine has.
+  std::function<void(int tasks, double seconds)> observer;
+
  private:
   struct alignas(128) Share {
     std::atomic<uint64_t> range{0};  // the next task in the low half, the end in the high half
   };
 
   void run_job(int count);
-  void work(int thread);
+  void run_observed(int count);
+  void work(int thread, bool on_all_shares);
   void serve(int thread);
   void stop();
 

@@ -8,6 +8,8 @@
 namespace warmline {
 namespace {
 
+constexpr int kThreadsToShareSampling = 8;  // for each row
+
 Limits limits_of(const std::vector<Stage>& stages) {
   Limits limits;
   for (const Stage& stage : stages) limits = combine(limits, stage.limits);
@@ -128,7 +130,9 @@ void Replay::run_stages(const std::vector<Stage>& stages, const Batch& batch, do
 
 double Replay::lap() {
   const auto now = std::chrono::steady_clock::now();
-  return std::chrono::duration<double>(now - std::exchange(lap_started_, now)).count();
+  const std::chrono::duration<double> taken = now - std::exchange(lap_started_, now);
+  if (context.pool.observer) context.pool.observer(0, taken.count());
+  return taken.count();
 }
 
 void Replay::apply(const Stage& stage, std::vector<Sequence>& sequences) {
@@ -199,11 +203,11 @@ void Replay::read_logits(const Graph& graph, std::span<LogitRow> rows) {
   }
   if (returned == rows.size()) return;
 
-  context.pool.run(int(rows.size()), [&](int i, int thread) {
+  const auto sample = [&](int i, int thread, Pool* helpers) {
     LogitRow& row = rows[i];
     if (row.is_returned) return;
     Sequence& s = *row.sequence;
-    Sampler sampler(context.kernels, result[i], result.width, context.scratch(thread));
+    Sampler sampler(context.kernels, result[i], result.width, context.scratch(thread), helpers);
     if (!sampler.is_finite()) return;
     const int next = selected_.rows[i].position + 1;
     if (row.samples) {
@@ -215,7 +219,13 @@ void Replay::read_logits(const Graph& graph, std::span<LogitRow> rows) {
     }
     if (row.score >= 0)
       sampler.score(row.token, (row.samples ? s.scores : s.prompt_scores)[row.score]);
-  });
+  };
+  // A row takes a few barriers if threads share it, which pays only where most would be idle.
+  const int count = rows.size();
+  if (count == 1 || kThreadsToShareSampling * count <= context.pool.size())
+    for (int i = 0; i < count; i++) sample(i, 0, &context.pool);
+  else
+    context.pool.run(count, [&](int i, int thread) { sample(i, thread, nullptr); });
   graph.seconds.back() += lap();
 }
 

@@ -88,7 +88,7 @@ class Replay {
   };
 
   void run_stages(const std::vector<Stage>&, const Batch&, double* seconds);
-  double lap();
+  double lap();  // which the pool's observer sees as a job of no tasks
   void gather_rows(std::vector<Sequence>&);
   void find_logit_rows(std::vector<Sequence>&, const Graph&);
   void read_logits(const Graph&, std::span<LogitRow>);

@@ -47,24 +47,87 @@ int32_t race(std::span<const int32_t> tokens, const float* weights, Noise noise)
 
 }  // namespace
 
-Sampler::Sampler(const Kernels& kernels, const float* logits, int vocabulary, float* scratch)
+Sampler::Sampler(const Kernels& kernels, const float* logits, int vocabulary, float* scratch,
+                 Pool* pool)
     : kernels_(kernels),
       logits_(logits),
+      pool_(pool),
       vocabulary_(vocabulary),
-      peak_(kernels.peak(logits, vocabulary)),
+      slice_(std::max(kLeastSlice, round_up(ceil_div(vocabulary, kMostSlices), kLanes))),
+      slices_(ceil_div(vocabulary, slice_)),
       adjusted_(scratch),
       weights_(scratch + vocabulary),
-      tokens_(reinterpret_cast<int32_t*>(scratch + 2 * vocabulary)) {}
+      tokens_(reinterpret_cast<int32_t*>(scratch + 2 * vocabulary)) {
+  peak_ = find_peak(logits);
+}
 
-int32_t Sampler::sample(const Sampling& sampling, std::span<const int32_t> history,
-                        const uint8_t* mask) {
-  const float* logits = adjust(sampling, history, mask);
-  const float peak = logits == logits_ ? peak_ : kernels_.peak(logits, vocabulary_);
-  if (sampling.temperature == 0) return std::find(logits, logits + vocabulary_ - 1, peak) - logits;
-  const float total =
-      kernels_.exponentiate(logits, peak, 1 / sampling.temperature, vocabulary_, weights_);
-  return race(filter_tokens(sampling, logits, total), weights_,
-              Noise(sampling.seed, history.size()));
+// Calls task(i, first token, end) for `count` runs of slices.
+template <class Task>
+void Sampler::for_slices(int count, const Task& task) {
+  const auto start = [&](int i) { return std::min(slices_ * i / count * slice_, vocabulary_); };
+  const auto run = [&](int i, int) { task(i, start(i), start(i + 1)); };
+  if (pool_) return pool_->run(count, run);
+  for (int i = 0; i < count; i++) run(i, 0);
+}
+
+float Sampler::find_peak(const float* logits) {
+  for_slices(slices_, [&](int slice, int first, int end) {
+    slice_peaks_[slice] = kernels_.peak(logits + first, end - first);
+  });
+  return kernels_.peak(slice_peaks_, slices_);
+}
+
+// Of the logits that `find_peak` saw last.
+int32_t Sampler::first_at(float peak, const float* logits) const {
+  const int slice = std::find(slice_peaks_, slice_peaks_ + slices_ - 1, peak) - slice_peaks_;
+  return std::find(logits + slice * slice_, logits + vocabulary_ - 1, peak) - logits;
+}
+
+// Filters by min_p, then top_k, then top_p. The likeliest token has weight 1.
+int32_t Sampler::sample(const Sampling& s, std::span<const int32_t> history, const uint8_t* mask) {
+  const float* logits = adjust(s, history, mask);
+  const float peak = logits == logits_ ? peak_ : find_peak(logits);
+  if (s.temperature == 0) return first_at(peak, logits);
+
+  const auto weigh = [&](int first, int end) {
+    return kernels_.exponentiate(logits + first, peak, 1 / s.temperature, end - first,
+                                 weights_ + first);
+  };
+  const int top_k = s.top_k > 0 && s.top_k < vocabulary_ ? s.top_k : 0;
+  const bool only_top_p = s.top_p < 1 && !top_k && s.min_p == 0, is_ranked = top_k || s.top_p < 1;
+  const float total = only_top_p ? weigh(0, vocabulary_) : 0;  // a sum, so not sliced
+  // Tokens below this floor weigh less together than top_p leaves out, so need not be sorted.
+  const float floor = only_top_p ? (1 - s.top_p) * total / vocabulary_ / 2 : s.min_p;
+  const Noise noise(s.seed, history.size());
+
+  std::span<int32_t> finalists[kMostSlices];
+  // Each slice fills a heap of its own for top_k, so more slices than threads only add work.
+  const int lists = top_k ? std::min(slices_, pool_ ? pool_->size() : 1) : slices_;
+  for_slices(lists, [&](int slice, int first, int end) {
+    if (!only_top_p) weigh(first, end);
+    std::span<int32_t> tokens = shortlist(first, end, floor, top_k, logits);
+    if (!is_ranked && !tokens.empty()) {
+      tokens[0] = race(tokens, weights_, noise);
+      tokens = tokens.first(1);
+    }
+    finalists[slice] = tokens;
+  });
+  size_t count = 0;
+  for (const auto tokens : std::span(finalists, lists))
+    for (const int32_t token : tokens) tokens_[count++] = token;
+  if (!count) return vocabulary_ - 1;
+
+  std::span tokens(tokens_, count);
+  if (top_k) count = std::min<size_t>(count, top_k);
+  if (is_ranked) sort_first(tokens, count, logits);
+  tokens = tokens.first(count);
+  if (s.top_p < 1) {
+    double mass = total;
+    if (!only_top_p)
+      for (const int32_t token : tokens) mass += weights_[token];
+    tokens = nucleus(tokens, s.top_p * mass);
+  }
+  return race(tokens, weights_, noise);
 }
 
 // The logits after biases, penalties and bans.
@@ -102,30 +165,27 @@ const float* Sampler::adjust(const Sampling& s, std::span<const int32_t> history
   return adjusted_;
 }
 
-// The tokens that pass min_p, then top_k, then top_p. The likeliest has weight 1.
-std::span<int32_t> Sampler::filter_tokens(const Sampling& s, const float* logits, float total) {
-  const bool has_top_k = s.top_k > 0 && s.top_k < vocabulary_;
-  const bool only_top_p = s.top_p < 1 && !has_top_k && s.min_p == 0;
-  // Tokens below this floor weigh less together than top_p leaves out, so need not be sorted.
-  const float floor = only_top_p ? (1 - s.top_p) * total / vocabulary_ / 2 : s.min_p;
-  size_t count = 0;
-  for (int32_t token = 0; token < vocabulary_; token++) {
-    tokens_[count] = token;
+// The tokens of a slice that weigh at least `floor`, and of those the `top_k` unless that is 0.
+std::span<int32_t> Sampler::shortlist(int first, int end, float floor, int top_k,
+                                      const float* logits) {
+  int32_t* kept = tokens_ + first;
+  int count = 0;
+  for (int32_t token = first; token < end; token++) {
+    kept[count] = token;
     count += weights_[token] >= floor;
   }
-  std::span tokens(tokens_, std::max<size_t>(count, 1));
-  if (!has_top_k && s.top_p >= 1) return tokens;
+  const std::span tokens(kept, count);
+  if (!top_k || count <= top_k) return tokens;
+  sort_first(tokens, top_k, logits);
+  return tokens.first(top_k);
+}
 
-  count = has_top_k ? std::min<size_t>(tokens.size(), s.top_k) : tokens.size();
-  sort_first(tokens, count, logits);
-  if (s.top_p >= 1) return tokens.first(count);
-  double mass = only_top_p ? total : 0;
-  if (!only_top_p)
-    for (const int32_t token : tokens.first(count)) mass += weights_[token];
+// The fewest leading tokens that weigh `top_mass` together.
+std::span<int32_t> Sampler::nucleus(std::span<int32_t> sorted, double top_mass) const {
   size_t kept = 1;
-  for (double sum = weights_[tokens[0]]; kept < count && sum < s.top_p * mass; kept++)
-    sum += weights_[tokens[kept]];
-  return tokens.first(kept);
+  for (double sum = weights_[sorted[0]]; kept < sorted.size() && sum < top_mass; kept++)
+    sum += weights_[sorted[kept]];
+  return sorted.first(kept);
 }
 
 // Brings the `count` likeliest tokens to the front, in order. Ties go to the lower id.

@@ -1,4 +1,5 @@
-// From one row of logits to a token and its log probabilities.
+// From one row of logits to a token and its log probabilities. Passes over the vocabulary go slice
+// by slice, so that threads can share a row. The token does not depend on whether they do.
 #pragma once
 
 #include <cstdint>
@@ -6,6 +7,7 @@
 #include <vector>
 
 #include "kernels/kernels.h"
+#include "runtime/pool.h"
 
 namespace warmline {
 
@@ -31,7 +33,8 @@ class Sampler {
  public:
   static constexpr int scratch_floats(int vocabulary) { return 3 * vocabulary; }
 
-  Sampler(const Kernels& kernels, const float* logits, int vocabulary, float* scratch);
+  // Without a pool, the calling thread does all the work.
+  Sampler(const Kernels&, const float* logits, int vocabulary, float* scratch, Pool*);
 
   // The other methods need this to hold.
   bool is_finite() const { return peak_ == peak_; }
@@ -41,14 +44,22 @@ class Sampler {
   void score(int32_t token, Score& score);
 
  private:
+  static constexpr int kMostSlices = 64, kLeastSlice = 4096;
+
+  template <class Task>
+  void for_slices(int count, const Task& task);
+  float find_peak(const float* logits);
+  int32_t first_at(float peak, const float* logits) const;
   const float* adjust(const Sampling&, std::span<const int32_t> history, const uint8_t* mask);
-  std::span<int32_t> filter_tokens(const Sampling&, const float* logits, float total);
+  std::span<int32_t> shortlist(int first, int end, float floor, int top_k, const float* logits);
+  std::span<int32_t> nucleus(std::span<int32_t> sorted, double top_mass) const;
   void sort_first(std::span<int32_t> tokens, size_t count, const float* logits) const;
 
   const Kernels& kernels_;
   const float* logits_;
-  int vocabulary_;
-  float peak_;
+  Pool* pool_;
+  int vocabulary_, slice_, slices_;
+  float peak_, slice_peaks_[kMostSlices];
   float *adjusted_, *weights_;
   int32_t* tokens_;
 };

@@ -9,19 +9,26 @@ namespace warmline {
 // Long enough to span Python's work between two steps.
 constexpr auto kSpinTime = std::chrono::milliseconds(1);
 
+// Returns whether `ready` came true within so many pause instructions.
+template <class Ready>
+bool spin(int pauses, const Ready& ready) {
+  for (int i = 0; i < pauses; i++) {
+    if (ready()) return true;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+  return false;
+}
+
 // Waits without sleeping, and returns false if `ready` did not come true in kSpinTime.
 template <class Ready>
 bool spin_until(const Ready& ready) {
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   do {
-    for (int i = 0; i < 1024; i++) {
-      if (ready()) return true;
-#if defined(__x86_64__)
-      __builtin_ia32_pause();
-#elif defined(__aarch64__)
-      asm volatile("yield");
-#endif
-    }
+    if (spin(1024, ready)) return true;
     std::this_thread::yield();  // the thread that we wait for may need this core
   } while (std::chrono::steady_clock::now() < deadline);
   return false;

@@ -5,7 +5,7 @@
 namespace warmline::stages {
 namespace {
 
-constexpr int kSplitSegments = 2;               // per task, with split-KV
+constexpr int kStoreRows = 4 * kBlockTokens;    // per task that only stores
 constexpr size_t kMostPartialFloats = 8 << 20;  // floats
 
 struct Attention {
@@ -17,7 +17,7 @@ struct Attention {
   };
   struct Split {
     const Tile* tile;
-    int first_segment;
+    int first_segment, end_segment;
   };
 
   Input queries, keys, values;
@@ -34,6 +34,7 @@ struct Attention {
   // Kept, so that a round allocates nothing.
   std::vector<Tile> tiles = {};
   std::vector<Split> splits = {};
+  std::vector<Batch::Span> runs = {};
 
   int group() const { return queries.width / head_size / heads; }
 
@@ -47,9 +48,8 @@ struct Attention {
             cache.table(row), head_size, rope_queries.data ? keys.width : 0};
   }
 
-  void store(Context& context, const Batch& batch, int task, int thread) const {
-    const Batch::Span& span = batch.spans[task / heads];
-    const int head = task % heads, column = head * head_size, end = span.first_row + span.rows;
+  void store(Context& context, const Batch& batch, Batch::Span span, int head, int thread) const {
+    const int column = head * head_size, end = span.first_row + span.rows;
     for (int row = span.first_row; keys.data && row < end; row++) {
       const int ahead = std::min(row + 4, end - 1);
       prefetch_floats(keys[ahead] + column, head_size);
@@ -92,17 +92,34 @@ struct Attention {
                           .rope_stride = rope_queries.stride}});
   }
 
+  // Runs end where blocks do, so that no two threads write to one.
+  void store_all(Context& context, const Batch& batch) {
+    runs.clear();
+    for (auto [row, left] : batch.spans)
+      while (keys.data && left) {
+        const int rows = std::min(left, kStoreRows - (batch.rows[row].position - lag) % kStoreRows);
+        runs.push_back({row, rows});
+        row += rows, left -= rows;
+      }
+    context.pool.run(int(runs.size()) * heads, [&](int task, int thread) {
+      store(context, batch, runs[task % runs.size()], task / runs.size(), thread);
+    });
+  }
+
   // Plans split-KV if few tiles over many positions would leave threads idle; else returns false.
   bool plan_splits(Context& context) {
     const size_t threads = context.pool.size();
     if (threads == 1 || tiles.size() >= 4 * threads) return false;
     splits.clear();
-    size_t floats = 0;
+    size_t floats = 0, segments = 0;
+    for (const Tile& tile : tiles) segments += tile.queries.segments();
+    // Pairs of segments share the encoding of the queries, if there are enough to go round.
+    const int step = segments >= 2 * threads || threads <= 2 * tiles.size() ? 2 : 1;
     for (Tile& tile : tiles) {
       tile.partials = floats;
       floats += size_t(tile.queries.segments()) * tile.queries.rows() * partial_floats(head_size);
-      for (int first = 0; first < tile.queries.segments(); first += kSplitSegments)
-        splits.push_back({&tile, first});
+      for (int first = 0; first < tile.queries.segments(); first += step)
+        splits.push_back({&tile, first, std::min(first + step, tile.queries.segments())});
     }
     if (splits.size() < 2 * tiles.size() || floats > kMostPartialFloats) return false;
     if (floats > context.shared_scratch.size()) context.shared_scratch.resize(2 * floats);
@@ -112,10 +129,9 @@ struct Attention {
   void attend_split_kv(Context& context, const AttentionKernels& kernels) const {
     float* partials = context.shared_scratch.data();
     context.pool.run(int(splits.size()), [&](int task, int thread) {
-      const auto& [tile, first] = splits[task];
-      kernels.attend_split(tile->cache, tile->queries, first,
-                           std::min(first + kSplitSegments, tile->queries.segments()),
-                           partials + tile->partials, context.scratch(thread));
+      const auto& [tile, first, end] = splits[task];
+      kernels.attend_split(tile->cache, tile->queries, first, end, partials + tile->partials,
+                           context.scratch(thread));
     });
     context.pool.run(int(tiles.size()), [&](int task, int thread) {
       kernels.merge_splits(head_size, tiles[task].queries, partials + tiles[task].partials,
@@ -131,12 +147,10 @@ struct Attention {
     // A task that has all of a KV head's queries stores its keys too, which saves decoding a
     // barrier and a trip through another core's cache.
     const bool is_fused = tiles.size() == stores && !is_split;
-    if (!is_fused)
-      context.pool.run(int(stores),
-                       [&](int task, int thread) { store(context, batch, task, thread); });
+    if (!is_fused) store_all(context, batch);
     if (is_split) return attend_split_kv(context, kernels);
     context.pool.run(int(tiles.size()), [&](int task, int thread) {
-      if (is_fused) store(context, batch, task, thread);
+      if (is_fused) store(context, batch, batch.spans[task / heads], task % heads, thread);
       kernels.attend(tiles[task].cache, tiles[task].queries, context.scratch(thread));
     });
   }

@@ -33,6 +33,13 @@ bool holds_float32(int store_width, int64_t width) {
   return store_width == 4 * kBlockTokens * width;
 }
 
+template <class Run>
+RowOp by_columns(Limits limits, int width, Run run) {
+  return {limits,
+          [=](const Kernels& kernels, const Row&, int i, float*) { run(kernels, i, 0, width); },
+          width, run};
+}
+
 RowOp quantize_slots(Input x, Quantizer quantizer, Input route, View<uint8_t> y) {
   const int slots = std::max(1, route.width / 2), apart = x.width == quantizer.n ? 0 : quantizer.n;
   Limits limits = rows_of(x, route, y);
@@ -169,10 +176,11 @@ RowOp norm(int module, Input x, Input weight, Input bias, bool centre, float eps
 RowOp activate(Activation kind, Input x, Input times, float limit, Output y) {
   const bool is_scalar = times.width == 1;
   require_width(x.width, times.data && !is_scalar ? times : x, y);
-  return {rows_of(x, times, y), [=](const Kernels& kernels, const Row&, int i, float*) {
-            kernels.activate(kind, x[i], 1 / limit, is_scalar ? limit * *times[i] : limit,
-                             is_scalar ? nullptr : times[i], y.width, y[i]);
-          }};
+  const auto run = [=](const Kernels& kernels, int i, int first, int count) {
+    kernels.activate(kind, x[i] + first, 1 / limit, is_scalar ? limit * *times[i] : limit,
+                     is_scalar || !times.data ? nullptr : times[i] + first, count, y[i] + first);
+  };
+  return by_columns(rows_of(x, times, y), y.width, run);
 }
 
 RowOp clamped_swiglu(Input gate, Input up, float limit, float bound, Output y) {
@@ -203,7 +211,11 @@ RowOp quantize_blocks(Input x, int n, int group, View<const int32_t> orders, Inp
   if (x.width != n) require_width(int64_t(n) * slots, x);
   if (orders.data) require_width(n, orders);
   require_width(int64_t(activation_blocks_bytes(n)) * slots, y);
-  return quantize_slots(x, {n, group, {}, orders}, route, y);
+  if (route.data || orders.data) return quantize_slots(x, {n, group, {}, orders}, route, y);
+  return by_columns(rows_of(x, y), n, [=](const Kernels& kernels, int i, int first, int count) {
+    auto* blocks = reinterpret_cast<ActivationBlock*>(y[i]);
+    kernels.quantize_blocks(x[i] + first, count, group, blocks + first / kSuperblock);
+  });
 }
 
 RowOp pick(Input x, int period, int offset, Output y) {

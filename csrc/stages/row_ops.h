@@ -11,6 +11,9 @@ namespace warmline {
 struct RowOp {
   Limits limits;
   std::function<void(const Kernels&, const Batch::Row&, int index, float* scratch)> run;
+  // Of an op whose superblocks of 256 columns are independent too: its width, and a run of some.
+  int columns = 0;
+  std::function<void(const Kernels&, int index, int first, int count)> run_columns = {};
 };
 
 using Input = View<const float>;

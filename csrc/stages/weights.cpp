@@ -1,7 +1,5 @@
 #include "stages/weights.h"
 
-#include <cstring>
-
 namespace warmline {
 namespace {
 
@@ -63,38 +61,6 @@ void gemm(const Kernels& kernels, Gemm p, float* scratch) {
     if (reinterpret_cast<const QuantizedHeader*>(p.x)->has_remainder)
       kernels.int8_gemm(
           {p.matrix, 1, p.x + layout_bytes(p.matrix.inputs), 0, p.y, 0, /*adds_to_y=*/true});
-}
-
-void pack(Context& context, Format format, View<const float> rows, View<const float> factors,
-          View<uint8_t> panels, View<float> scales) {
-  require(rows.width <= kMaxQuantizedWidth, "a row is too wide to quantise");
-  const Matrix matrix{format, rows.width};
-  const int padded = padded_width(rows.width);
-  require(matrix.is_quantized() && factors.width == rows.width &&
-              rows.rows == int64_t(panels.rows) * kPanel &&
-              size_t(panels.width) == matrix.panel_bytes() && scales.width == rows.rows,
-          "the arrays to pack don't match");
-  context.reserve_scratch(padded + padded / 4);
-  context.pool.run(panels.rows, [&](int panel, int thread) {
-    const Kernels& kernels = context.kernels;
-    float* rotated = context.scratch(thread);
-    auto* integers = reinterpret_cast<int8_t*>(rotated + padded);
-    const auto* quads = reinterpret_cast<const uint32_t*>(integers);
-    const bool is_int4 = format == Format::int4;
-    for (int lane = 0; lane < kPanel; lane++) {
-      const int row = panel * kPanel + lane;
-      kernels.hadamard_rotate(rows[row], factors.data, rows.width, rotated);
-      const float scale = is_int4 ? kernels.round_to_int4(rotated, padded, integers)
-                                  : kernels.round_to_int8(rotated, padded, integers);
-      // The two rotations, of weights and of activations, together multiply by their width.
-      scales.data[row] = scale / hadamard_width(padded);
-      for (int line = 0; line < panels.width / 64; line++) {
-        const uint32_t bytes =
-            is_int4 ? quads[2 * line] | quads[2 * line + 1] << 4 : quads[line] ^ 0x80808080;
-        std::memcpy(panels[panel] + 64 * line + 4 * lane, &bytes, 4);
-      }
-    }
-  });
 }
 
 }  // namespace warmline

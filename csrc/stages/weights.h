@@ -1,5 +1,4 @@
-// A packed matrix with the memory that it points to, GEMM dispatch by format, and the quantising of
-// float weights to int8 and int4.
+// A packed matrix with the memory that it points to, and GEMM dispatch by format.
 #pragma once
 
 #include "formats/stored_format.h"
@@ -35,9 +34,5 @@ void gemm(const Kernels&, Gemm, float* scratch);
 constexpr int gemm_scratch_floats(const Matrix& matrix) {
   return matrix.format == Format::int4 ? kMostTaskPanels * matrix.panel_bytes() / 2 : 0;
 }
-
-// Quantises rows * factors into panels and scales. The rows fill whole panels.
-void pack(Context&, Format, View<const float> rows, View<const float> factors, View<uint8_t> panels,
-          View<float> scales);
 
 }  // namespace warmline

@@ -42,11 +42,8 @@ def all_cores(root: Path = Path("/")) -> int:
 
 def divide_processors(ranks: int, root: Path = Path("/")) -> list[list[int]]:
     """For each rank, its part of one NUMA node, or with more nodes than ranks, a run of nodes."""
-    if not hasattr(os, "sched_getaffinity"):
+    if not (nodes := cores_by_node(root)):
         return [[] for _ in range(ranks)]
-    nodes: defaultdict[str, list[list[int]]] = defaultdict(list)
-    for core in _chosen(_cores(root)):
-        nodes[core.node].append(core.processors)
     pools = list(nodes.values()) if len(nodes) <= ranks else [[*chain(*nodes.values())]]
     shares = []
     for rank in range(ranks):
@@ -56,6 +53,14 @@ def divide_processors(ranks: int, root: Path = Path("/")) -> list[list[int]]:
             cores = cores[len(cores) * nth // sharing : len(cores) * (nth + 1) // sharing]
         shares.append([*chain(*cores)])
     return shares
+
+
+def cores_by_node(root: Path = Path("/")) -> dict[int, list[list[int]]]:
+    """For each NUMA node, the processors of each core that would get a thread."""
+    nodes: defaultdict[int, list[list[int]]] = defaultdict(list)
+    for core in _chosen(_cores(root)) if hasattr(os, "sched_getaffinity") else ():
+        nodes[int(core.node.removeprefix("node") or 0)].append(core.processors)
+    return nodes
 
 
 def processor_name(root: Path = Path("/")) -> str:

@@ -40,6 +40,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def read_stored(self, whole: Tensor, start: int, stop: int) -> NDArray[np.float32]: ...
 
+    def read_stored_floats(self, whole: Tensor, start: int, stop: int) -> NDArray[Any]:
+        """`read_stored`, or a view of the file in its own dtype, which may not be finite."""
+        return self.read_stored(whole, start, stop)
+
     def format(self, tensor: Tensor) -> WeightFormat | None:
         """The format of a matrix that is stored quantised; None for floats."""
         return None
@@ -61,6 +65,12 @@ class Checkpoint(ABC):
             return np.full(tensor.shape, tensor.fill, np.float32)[rows]
         values = _read_rows(self.read_stored, tensor, rows)
         return values + np.float32(tensor.plus) if tensor.plus else values
+
+    def read_floats(self, tensor: Tensor, rows: slice) -> NDArray[Any]:
+        """`read`, with no copy where none is needed; see `read_stored_floats`."""
+        if tensor.fill is not None or tensor.plus:
+            return self.read(tensor, rows)
+        return _read_rows(self.read_stored_floats, tensor, rows)
 
     def read_blocks(self, tensor: Tensor, rows: slice = slice(None)) -> NDArray[np.uint8]:
         return _read_rows(self.read_stored_blocks, tensor, rows)

@@ -1,6 +1,7 @@
 """Matrices that a checkpoint holds only as rows of a larger one, as MLA's in kv_b_proj."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,6 +56,11 @@ class _Unfused(Checkpoint):
         if self._is_transposed(whole):
             return np.ascontiguousarray(self._inner.read(self._source(whole)).T[start:stop])
         return self._inner.read(self._source(whole), slice(start, stop))
+
+    def read_stored_floats(self, whole: Tensor, start: int, stop: int) -> NDArray[Any]:
+        if whole.name in self._rows:
+            return self.read_stored(whole, start, stop)
+        return self._inner.read_stored_floats(whole, start, stop)
 
     def read_stored_blocks(self, whole: Tensor, start: int, stop: int) -> NDArray[np.uint8]:
         return self._inner.read_blocks(self._source(whole), slice(start, stop))

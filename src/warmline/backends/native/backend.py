@@ -12,6 +12,7 @@ from warmline.backends.native.communicator import exchange_bytes, join
 from warmline.backends.native.loaded import LoadedNetwork, NetworkPlan
 from warmline.backends.native.lowering import fused
 from warmline.backends.native.packer import Packer
+from warmline.backends.native.placement import place
 from warmline.backends.native.tower import NativeTower
 from warmline.backends.packed_file import Store
 from warmline.backends.plan import LoadContext
@@ -20,6 +21,7 @@ from warmline.engine.step import BLOCK_TOKENS, NO_ADAPTER, Backend, Outcome, Sco
 from warmline.lora.adapter import Adapter
 from warmline.program.ops import CacheGroup, Op
 from warmline.program.vision import Tile
+from warmline.system.machine import cores_by_node
 
 
 class NativeBackend(Backend):
@@ -32,6 +34,7 @@ class NativeBackend(Backend):
         self._exchanges = join(replay, rank, exchange_bytes(networks)) if rank else np.zeros(1)
         packer = Packer(replay, context.folder, context.samples)
         self._target = LoadedNetwork(self._plan, context.num_blocks, packer)
+        place(replay, cores_by_node(), self._target.weights, self._stages())
         self._graphs = list(self._target.graphs)
         for drafter in networks[1:]:
             blocks = context.num_draft_blocks
@@ -84,9 +87,11 @@ class NativeBackend(Backend):
 
     def stage_seconds(self) -> list[tuple[list[Op], float]]:
         """Spent so far in each of the target's stages, and last, with no ops, in the sampler."""
-        (schedule,) = self._plan.schedules
-        stages = [*fused(schedule.body.ops), *fused(schedule.tail.ops), []]
-        return list(zip(stages, self._graphs[0].seconds, strict=True))
+        return list(zip([*self._stages(), []], self._graphs[0].seconds, strict=True))
+
+    def _stages(self) -> list[list[Op]]:
+        schedule = self._plan.schedules[0]
+        return [*fused(schedule.body.ops), *fused(schedule.tail.ops)]
 
     def load_tower(self) -> None:
         self._tower.load()

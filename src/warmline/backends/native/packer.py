@@ -4,25 +4,27 @@ Weights that run as stored are only rearranged, which is as quick as reading the
 """
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
+from threading import Thread
 
 from warmline.backends.arena import Array, Layout, allocate
 from warmline.backends.native import _native
 from warmline.backends.native.calibration import calibrate
 from warmline.backends.native.formats import WeightLayout, smoothing_shape
 from warmline.backends.native.packing import pack
-from warmline.backends.native.smoothing import find_smoothing
 from warmline.backends.packed_file import Store
 from warmline.program.ops import Keep
+from warmline.system.job_thread import settle
 from warmline.system.progress import track
 from warmline.weights.network import Network
 
 # Raise this with any change to a kernel's bits, to calibration, or to a layout of weights or cache:
 # it makes what was stored before a miss.
-ARITHMETIC_VERSION = 4
+ARITHMETIC_VERSION = 5
 
 _DIGEST = ""  # beside the smoothing factors, which go by their modules' names
 
@@ -41,7 +43,7 @@ class Packer:
         smoothings, digest = self._calibrated(whole, unshared)
 
         def build() -> Array:
-            memory = allocate(layout.arrays.size, huge_pages=bool(layout.stored))
+            memory = allocate(layout.arrays.size, huge_pages=True)
             pack(layout, memory, smoothings, self._replay, partial(track, description="Packing"))
             return memory
 
@@ -66,11 +68,13 @@ class Packer:
             arrays.add(module.name, smoothing_shape(module))
 
         def build() -> Array:
-            energies = calibrate(program, checkpoint, samples, self._replay) if samples else {}
             views = arrays.views(memory := allocate(arrays.size))
-            views[_DIGEST][:] = list(checkpoint.digest())
-            for name, smoothing in find_smoothing(layout, energies).items():
+            # Hashing runs ahead of calibration, and so reads the files from disk for it.
+            digest = Future[bytes]()
+            Thread(target=settle, args=(digest, checkpoint.digest), daemon=True).start()
+            for name, smoothing in calibrate(program, layout, samples, self._replay).items():
                 views[name][:] = smoothing
+            views[_DIGEST][:] = list(digest.result())
             return memory
 
         variant = (ops, _shapes(layout))

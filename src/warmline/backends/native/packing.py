@@ -1,6 +1,7 @@
 """Reads a checkpoint into the arrays that the kernels use."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -12,8 +13,9 @@ from warmline.errors import LoadError
 from warmline.program.ops import Module, Norm, Tensor, Vector
 from warmline.weights.checkpoint import Checkpoint
 
-CHUNK_VALUES = 2**21  # read at a time, which bounds the memory that packing needs
+CHUNK_VALUES = 2**22  # read at a time, which bounds the memory that packing needs
 CHUNK_BYTES = 2**24  # the same, for stored formats
+SUMMED_ROWS = 64  # by one task, in float32
 
 
 def pack(
@@ -23,7 +25,7 @@ def pack(
     replay: _native.Replay,
     watch: Callable[[list[Module]], Iterable[Module]] = iter,
 ) -> PackedWeights:
-    """Fills `memory`, which must be zeros. Quantised modules need their smoothing factors."""
+    """Fills `memory`. Quantised modules need their smoothing factors."""
     packed, checkpoint = PackedWeights(layout, layout.arrays.views(memory)), layout.checkpoint
     repacked: set[str] = set()  # tied modules share an array
     for module in watch(layout.modules):
@@ -37,7 +39,7 @@ def pack(
                 _repack(module, packed, replay)
             repacked.add(key)
         elif scales is None:
-            _pack_floats(module, packed)
+            _pack_floats(module, packed, replay)
         else:
             packed.smoothing(module)[:] = smoothings[module.name]
             _pack_quantized(module, packed, scales, replay)
@@ -61,15 +63,19 @@ def _repack(module: Module, packed: PackedWeights, replay: _native.Replay) -> No
                 )
 
 
-def _pack_floats(module: Module, packed: PackedWeights) -> None:
-    dtype = packed.layout.plan[module.name]
+def _pack_floats(module: Module, packed: PackedWeights, replay: _native.Replay) -> None:
+    dtype, checkpoint = packed.layout.plan[module.name], packed.layout.checkpoint
     for tensor, panels in zip(module.weights, packed.weight(module).view(dtype), strict=True):
-        for start, rows in chunks(tensor, packed.layout.checkpoint):
-            if dtype == "float16" and np.abs(rows).max() > np.finfo(np.float16).max:
+        for run in _chunks(tensor):
+            rows = checkpoint.read_floats(tensor, run)
+            if not replay.column_squares(_exported(rows), np.empty(tensor.shape[1], np.float32)):
+                raise _not_finite(tensor, checkpoint)
+            narrows = dtype == "float16" and rows.dtype != dtype
+            if narrows and float(np.abs(rows).max()) > float(np.finfo(np.float16).max):
                 raise LoadError(
                     f"{module.name} has weights too large for float16; add it to keep_in_fp32"
                 )
-            fill_panels(panels[start // PANEL :], rows)
+            fill_panels(panels[run.start // PANEL :], rows)
 
 
 def fill_panels(panels: Array, rows: Array) -> None:
@@ -87,19 +93,43 @@ def _pack_quantized(
     module: Module, packed: PackedWeights, scales: Array, replay: _native.Replay
 ) -> None:
     format, factors = _native.Format[packed.layout.plan[module.name]], 1 / packed.smoothing(module)
+    checkpoint, weight = packed.layout.checkpoint, packed.weight(module)
     for index, tensor in enumerate(module.weights):
-        for start, rows in chunks(tensor, packed.layout.checkpoint):
-            end = start + len(rows)
-            panels = packed.weight(module)[index, start // PANEL : end // PANEL]
-            replay.pack(
-                format, rows, factors[index % len(factors)], panels, scales[index, start:end]
-            )
+        for run in _chunks(tensor):
+            rows = _exported(checkpoint.read_floats(tensor, run))
+            panels = weight[index, run.start // PANEL : run.stop // PANEL]
+            if not replay.pack(
+                format, rows, factors[index % len(factors)], panels, scales[index, run]
+            ):
+                raise _not_finite(tensor, checkpoint)
 
 
-def chunks(tensor: Tensor, checkpoint: Checkpoint) -> Iterator[tuple[int, Array]]:
-    """A matrix's rows in whole panels, the last filled up with zeros, and where each run starts."""
+def column_squares(tensor: Tensor, checkpoint: Checkpoint, replay: _native.Replay) -> Array:
+    """The sum of squares of each column, in an order that does not depend on the threads."""
+    total = np.zeros(tensor.shape[1])
+    for run in _chunks(tensor):
+        rows = _exported(checkpoint.read_floats(tensor, run))
+        sums = np.empty((math.ceil(len(rows) / SUMMED_ROWS), len(total)), np.float32)
+        if not replay.column_squares(rows, sums):
+            raise _not_finite(tensor, checkpoint)
+        total += sums.sum(axis=0, dtype=np.float64)
+    return total
+
+
+def _chunks(tensor: Tensor) -> list[slice]:
+    """Runs of a matrix's rows, in whole panels."""
     outputs, inputs = tensor.shape
     height = max(1, CHUNK_VALUES // inputs // PANEL) * PANEL
-    for start in range(0, outputs, height):
-        rows = checkpoint.read(tensor, slice(start, start + height))
-        yield start, np.pad(rows, ((0, -len(rows) % PANEL), (0, 0))) if len(rows) % PANEL else rows
+    return [slice(start, start + height) for start in range(0, outputs, height)]
+
+
+def _exported(rows: Array) -> Array:
+    """As native code takes them."""
+    rows = np.ascontiguousarray(rows)
+    return rows.view(np.uint16) if rows.dtype.name == "bfloat16" else rows
+
+
+def _not_finite(tensor: Tensor, checkpoint: Checkpoint) -> LoadError:
+    for run in _chunks(tensor):
+        checkpoint.read(tensor, run)  # whose own refusal names the file
+    return LoadError(f"{tensor.name} has values that are not finite")

@@ -101,7 +101,7 @@ def make_schedule(
     sources = count(len(program.ops))
 
     def lowered(ops: Iterable[Op]) -> list[Op]:
-        return [*fuse_experts([*_quantize_inputs(ops, formats, sources)])]
+        return [*fuse_experts([*quantize_inputs(ops, formats, sources)])]
 
     return Schedule(
         Section(lowered(body), rows, kept=carried),
@@ -116,7 +116,7 @@ def _needs_every_row(op: Op) -> bool:
     return op.every_row if isinstance(op, Keep) else isinstance(op, Stateful) and not only_reads
 
 
-def _quantize_inputs(
+def quantize_inputs(
     ops: Iterable[Op], formats: Mapping[str, InputFormat], sources: Iterator[int]
 ) -> Iterator[Op]:
     """Neighbours with one input stay one stage, even if they want it in different formats.

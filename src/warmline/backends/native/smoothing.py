@@ -6,38 +6,39 @@ squares, over that of its column of W.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
 
 import numpy as np
 
 from warmline.backends.arena import Array
+from warmline.backends.native import _native
 from warmline.backends.native.formats import WeightLayout, smoothing_shape
-from warmline.backends.native.packing import chunks
-from warmline.program.ops import Module, Value
-from warmline.weights.checkpoint import Checkpoint
+from warmline.backends.native.packing import column_squares
+from warmline.program.ops import Module
 
 
-def find_smoothing(layout: WeightLayout, energies: Mapping[Value, Array]) -> dict[str, Array]:
-    """1 / s, by module. Those that share an input share one, which is 1 if it has no energy."""
-    sharing: defaultdict[str, list[Module]] = defaultdict(list)
-    for module in layout.quantized:
-        sharing[layout.smoothing_key(module)].append(module)
-    smoothings: dict[str, Array] = {}
-    for modules in sharing.values():
-        readers = [module for module in modules if module.inputs]
-        smoothing = np.ones(smoothing_shape(modules[0]))
-        if readers and (energy := energies.get(readers[0].inputs[0])) is not None:
-            smoothing = _smoothing(readers, energy, layout.checkpoint)
-        smoothings |= dict.fromkeys([module.name for module in modules], smoothing)
-    return smoothings
+class Smoothing:
+    """`factors` has 1 / s, by module. Those that share an input share one, which is 1 until fit."""
+
+    def __init__(self, layout: WeightLayout, replay: _native.Replay) -> None:
+        self._layout, self._replay = layout, replay
+        self.factors = {m.name: np.ones(smoothing_shape(m), np.float32) for m in layout.quantized}
+        self._unfit: defaultdict[str, list[Module]] = defaultdict(list)
+        for module in layout.quantized:
+            self._unfit[layout.smoothing_key(module)].append(module)
+
+    def fit(self, reader: Module, energy: Array) -> None:
+        """To the energy of a quantised module's input."""
+        modules = self._unfit.pop(self._layout.smoothing_key(reader), [])
+        columns = np.zeros(energy.shape)
+        for module in (module for module in modules if module.inputs):
+            for index, tensor in enumerate(module.weights):
+                squares = column_squares(tensor, self._layout.checkpoint, self._replay)
+                columns[index % len(columns)] += squares
+        factors = _factors(columns, energy).astype(np.float32)
+        self.factors |= dict.fromkeys([module.name for module in modules], factors)
 
 
-def _smoothing(readers: list[Module], energy: Array, checkpoint: Checkpoint) -> Array:
-    columns = np.zeros(energy.shape)
-    for module in readers:
-        for index, tensor in enumerate(module.weights):
-            for _, rows in chunks(tensor, checkpoint):
-                columns[index % len(columns)] += np.square(rows).sum(axis=0)
+def _factors(columns: Array, energy: Array) -> Array:
     # A channel that is small on the sample may be large on other text, so each gains the median.
     ratios = [_relative(c) / (_relative(e) + 1) for c, e in zip(columns, energy, strict=True)]
     # Square roots, unlike powers, are rounded the same way by every library.

@@ -81,7 +81,7 @@ def profile(
     spent, least = defaultdict[str, float](float), defaultdict[str, float](float)
     stages = [ops for ops, _ in backend.stage_seconds()]
     for ops, taken in zip(stages, measured, strict=False):
-        kind = _kind(ops, plan.program.head.name)
+        kind = stage_kind(ops, plan.program.head.name)
         spent[kind] += taken
         least[kind] += _least_seconds(plan, ops, load, ceilings)
     spent["Python"] = max(0, measured[-1])
@@ -116,7 +116,7 @@ def _least_seconds(plan: ModelPlan, ops: Iterable[Op], load: Load, ceilings: Cei
     return seconds * max(1, load.new_tokens)
 
 
-def _kind(ops: list[Op], head: str) -> str:
+def stage_kind(ops: list[Op], head: str) -> str:
     match ops:
         case []:
             return "sampler"

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -95,6 +96,12 @@ class SafetensorsCheckpoint(Checkpoint):
         if isinstance(stored, QuantizedMatrix):
             return stored.decode(start, stop)
         return stored.finite((stored.array().T if whole.transposed else stored.array())[start:stop])
+
+    def read_stored_floats(self, whole: Tensor, start: int, stop: int) -> NDArray[Any]:
+        stored = self._stored[whole.name]
+        if isinstance(stored, QuantizedMatrix) or stored.dtype == "F64":
+            return self.read_stored(whole, start, stop)
+        return (stored.array().T if whole.transposed else stored.array())[start:stop]
 
     def format(self, tensor: Tensor) -> WeightFormat | None:
         stored = self._stored.get(tensor.name)
