@@ -16,7 +16,7 @@ nanobind_add_module(_native NOMINSIZE NOSTRIP
   csrc/stages/lora.cpp csrc/stages/recurrence.cpp csrc/stages/row_ops.cpp csrc/stages/rows.cpp
   csrc/stages/encoder.cpp csrc/stages/router.cpp csrc/stages/weights.cpp
   csrc/formats/readers.cpp csrc/formats/stored_format.cpp csrc/kernels/gemm/codebooks.cpp
-  csrc/kernels/isa/usable.cpp csrc/kernels/isa/portable.cpp)
+  csrc/kernels/amx/self_check.cpp csrc/kernels/isa/usable.cpp csrc/kernels/isa/portable.cpp)
 target_include_directories(_native PRIVATE csrc)
 
 function(add_kernels name)
@@ -38,6 +38,13 @@ if(processor MATCHES "^(x86_64|AMD64)$")
   add_kernels(avx_vnni -mavx2 -mfma -mf16c -mavxvnni)
   add_kernels(avx512 ${avx512})
   add_kernels(avx512_vnni ${avx512} -mavx512vnni)
+  include(CheckCXXSourceCompiles)
+  check_cxx_source_compiles([[int main() { asm("tdpbsud %tmm2, %tmm1, %tmm0"); }]] knows_amx)
+  if(knows_amx AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    set_source_files_properties(csrc/kernels/isa/usable.cpp
+      PROPERTIES COMPILE_DEFINITIONS WARMLINE_AMX)
+    add_kernels(amx ${avx512} -mavx512vnni -O2 -Wno-unused-function)
+  endif()
 elseif(processor MATCHES "^(aarch64|arm64)$")
   target_compile_definitions(_native PRIVATE WARMLINE_ARM)
   add_kernels(neon -march=armv8.2-a+dotprod)

@@ -9,7 +9,31 @@
 #include <sys/auxv.h>
 #endif
 
+#ifdef WARMLINE_AMX
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <optional>
+
+#include "kernels/amx/self_check.h"
+#endif
+
 namespace warmline {
+
+#ifdef WARMLINE_AMX
+// If the processor has AMX, Linux lets this process use it, and it gives the right bits.
+static std::optional<Kernels> checked_amx_kernels() {
+  constexpr unsigned kTilesAndInt8 = 3 << 24;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;  // ARCH_REQ_XCOMP_PERM, XTILEDATA
+  unsigned features = 0, unused;
+  __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+  if ((features & kTilesAndInt8) != kTilesAndInt8) return {};
+  if (syscall(SYS_arch_prctl, kRequestPermission, kTileData) != 0) return {};
+  const Kernels vectors = avx512_vnni_kernels(), tiles = amx_kernels();
+  if (!Comparison(vectors, tiles).self_check()) return {};
+  return tiles;
+}
+#endif
 
 std::vector<Kernels> usable_kernels() {
   std::vector<Kernels> usable;
@@ -19,7 +43,13 @@ std::vector<Kernels> usable_kernels() {
   unsigned features = 0, unused;  // which older compilers have no name for
   const bool avx_vnni =
       __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features & 16;
-  if (avx512 && __builtin_cpu_supports("avx512vnni")) usable.push_back(avx512_vnni_kernels());
+  if (avx512 && __builtin_cpu_supports("avx512vnni")) {
+#ifdef WARMLINE_AMX
+    static const std::optional<Kernels> amx = checked_amx_kernels();
+    if (amx) usable.push_back(*amx);
+#endif
+    usable.push_back(avx512_vnni_kernels());
+  }
   if (avx512) usable.push_back(avx512_kernels());
   if (avx2 && avx_vnni) usable.push_back(avx_vnni_kernels());
   if (avx2) usable.push_back(avx2_kernels());
