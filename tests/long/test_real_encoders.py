@@ -11,7 +11,8 @@ import pytest
 import torch
 import transformers
 
-from encoders import unit, vectors
+import tiny
+from encoders import save_model, unit, vectors
 from warmline import LLM, PoolingParams
 
 library = pytest.importorskip("sentence_transformers")
@@ -99,3 +100,29 @@ def test_modernbert_past_its_window():
     expected = reference(torch.tensor([output.prompt_token_ids])).last_hidden_state[0].mean(0)
     assert len(output.prompt_token_ids) > 128
     assert np.abs(output.outputs.embedding - expected.numpy()).max() < 1e-4
+
+
+def test_a_pipeline_as_the_library_saves_it(tmp_path):
+    modules = library.sentence_transformer.modules
+    transformer = modules.Transformer(str(save_model("embeddinggemma", tmp_path / "base")))
+    pooling = modules.Pooling(72, ("cls", "mean"), include_prompt=False)
+    layers = [modules.Dense(144, 40), modules.LayerNorm(40), modules.Normalize()]
+    prompts = {"prompts": {"query": "search: "}, "default_prompt_name": "query"}
+    theirs = library.SentenceTransformer(modules=[transformer, pooling, *layers], **prompts)
+    theirs.save(str(tmp_path / "saved"), create_model_card=False)
+    with LLM(tmp_path / "saved", dtype="float32", threads=1) as llm:
+        assert np.abs(vectors(llm.embed(QUERIES[:5])) - theirs.encode(QUERIES[:5])).max() < 1e-4
+
+
+def test_a_chat_reranker_as_the_library_saves_it(tmp_path):
+    config = transformers.Qwen3Config(**tiny.TOKENS | tiny.LLAMA)
+    base = tiny.save(tmp_path / "base", transformers.AutoModelForCausalLM.from_config, config)
+    tiny.add_tokens(base, ["yes", "no"])
+    settings = {"pad_token": "<|end|>", "tokenizer_class": "PreTrainedTokenizerFast"}
+    tiny.edit_json(base / "tokenizer_config.json", **settings)
+    theirs = library.CrossEncoder(str(base), prompts={"a": "Judge."}, default_prompt_name="a")
+    theirs.save(str(tmp_path / "saved"), create_model_card=False)
+    expected = theirs.predict([("tides", text) for text in QUERIES[:5]], batch_size=1)
+    with LLM(tmp_path / "saved", dtype="float32", threads=1) as llm:
+        found = [output.outputs.score for output in llm.score("tides", QUERIES[:5])]
+    assert np.abs(found - expected).max() < 1e-4
