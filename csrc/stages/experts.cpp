@@ -63,10 +63,10 @@ struct Projection {
       if (!patch) continue;
       const Group own = group.part(first, end - first);
       if (x.offset != input.offset) gather(own, x);
-      if (patch->down)
-        kernels.float_gemm(float_gemm_of(patch->down->matrix, own.rows(), x.floats(own),
+      if (patch->lora_a)
+        kernels.float_gemm(float_gemm_of(patch->lora_a->matrix, own.rows(), x.floats(own),
                                          x.stride(own) / sizeof(float), low, patch->rank()));
-      patch->finish(kernels, low, own.rows(), y.floats(own), y.stride(own) / sizeof(float));
+      patch->expand(kernels, low, own.rows(), y.floats(own), y.stride(own) / sizeof(float));
     }
   }
 

@@ -100,10 +100,10 @@ struct Linears {
       const auto& [linear, patch, first_row, end_row] = segments[task];
       const int rows = end_row - first_row;
       float* low = context.scratch(thread);
-      if (patch->down)
-        kernels.float_gemm(float_gemm_of(patch->down->matrix, rows, linear->x[first_row],
+      if (patch->lora_a)
+        kernels.float_gemm(float_gemm_of(patch->lora_a->matrix, rows, linear->x[first_row],
                                          linear->x.stride, low, patch->rank()));
-      patch->finish(kernels, low, rows, linear->y[first_row], linear->y.stride);
+      patch->expand(kernels, low, rows, linear->y[first_row], linear->y.stride);
     });
   }
 

@@ -2,9 +2,14 @@
 
 namespace warmline {
 
-Patch::Patch(ModuleId target, std::optional<Weights> replaced, std::optional<Weights> down,
-             std::optional<Weights> up, View<const float> scale, View<const float> shift)
-    : target(target), replaced(replaced), down(down), up(up), scale(scale), shift(shift) {
+Patch::Patch(ModuleId target, std::optional<Weights> replaced, std::optional<Weights> lora_a,
+             std::optional<Weights> lora_b, View<const float> scale, View<const float> shift)
+    : target(target),
+      replaced(replaced),
+      lora_a(lora_a),
+      lora_b(lora_b),
+      scale(scale),
+      shift(shift) {
   const auto maps = [](const std::optional<Weights>& weights, int from, int to, bool is_table) {
     if (is_table) std::swap(from, to);
     return !weights || (!weights->matrix.is_quantized() && weights->matrix.inputs == from &&
@@ -12,20 +17,20 @@ Patch::Patch(ModuleId target, std::optional<Weights> replaced, std::optional<Wei
   };
   const bool is_table = target.kind == ModuleId::Kind::embed;
   require(target.index >= 0 && target.index < kMaxModules && target.expert >= 0 &&
-              target.expert < kMaxExperts && bool(down) == bool(up) && rank() <= kMaxRank &&
+              target.expert < kMaxExperts && bool(lora_a) == bool(lora_b) && rank() <= kMaxRank &&
               maps(replaced, target.inputs, target.outputs, is_table) &&
-              maps(down, target.inputs, rank(), is_table) &&
-              maps(up, rank(), target.outputs, false) &&
+              maps(lora_a, target.inputs, rank(), is_table) &&
+              maps(lora_b, rank(), target.outputs, false) &&
               (!scale.data || scale.width == target.outputs) &&
               (!shift.data || shift.width == target.outputs),
           "a patch doesn't match its module");
 }
 
-void Patch::finish(const Kernels& kernels, const float* low, int rows, float* y,
+void Patch::expand(const Kernels& kernels, const float* low, int rows, float* y,
                    size_t y_stride) const {
-  if (up)
+  if (lora_b)
     kernels.float_gemm(
-        float_gemm_of(up->matrix, rows, low, rank(), y, y_stride, /*adds_to_y=*/true));
+        float_gemm_of(lora_b->matrix, rows, low, rank(), y, y_stride, /*adds_to_y=*/true));
   for (; rows; rows--, y += y_stride) {
     if (scale.data) std::transform(y, y + target.outputs, scale.data, y, std::multiplies());
     if (shift.data) kernels.add(y, shift.data, target.outputs, y);

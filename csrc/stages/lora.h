@@ -24,19 +24,19 @@ struct ModuleId {
 };
 
 // The module's output y, computed with `replaced` for its weights if there are any, becomes
-// (y + up(down(x))) * scale + shift. `down` and `up` are LoRA's A and B, and `scale` serves DoRA.
-// Any part may be absent. For an embedding, `replaced` and `down` are tables. For a norm, `scale`
+// (y + lora_b(lora_a(x))) * scale + shift. `scale` serves DoRA.
+// Any part may be absent. For an embedding, `replaced` and `lora_a` are tables. For a norm, `scale`
 // and `shift` stand in for its weight and bias.
 struct Patch {
-  Patch(ModuleId target, std::optional<Weights> replaced, std::optional<Weights> down,
-        std::optional<Weights> up, View<const float> scale, View<const float> shift);
+  Patch(ModuleId target, std::optional<Weights> replaced, std::optional<Weights> lora_a,
+        std::optional<Weights> lora_b, View<const float> scale, View<const float> shift);
 
-  int rank() const { return up ? up->matrix.inputs : 0; }
-  // The expand GEMM, scale and shift. `low` is down(x): rank() floats for each row of y.
-  void finish(const Kernels&, const float* low, int rows, float* y, size_t y_stride) const;
+  int rank() const { return lora_b ? lora_b->matrix.inputs : 0; }
+  // The expand GEMM, scale and shift. `low` is lora_a(x): rank() floats for each row of y.
+  void expand(const Kernels&, const float* low, int rows, float* y, size_t y_stride) const;
 
   ModuleId target;
-  std::optional<Weights> replaced, down, up;
+  std::optional<Weights> replaced, lora_a, lora_b;
   View<const float> scale, shift;
 };
 

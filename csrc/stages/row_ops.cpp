@@ -78,8 +78,8 @@ RowOp embed(int module, Weights table, Input smoothing, EmbedBy by, Output y) {
               kernels.lookup(matrix, id, matrix.is_quantized() ? low : y[i]);
             if (matrix.is_quantized())
               std::transform(low, low + y.width, smoothing.data, y[i], std::multiplies());
-            if (patch && patch->down) kernels.lookup(patch->down->matrix, id, low);
-            if (patch) patch->finish(kernels, low, 1, y[i], y.stride);
+            if (patch && patch->lora_a) kernels.lookup(patch->lora_a->matrix, id, low);
+            if (patch) patch->expand(kernels, low, 1, y[i], y.stride);
           }};
 }
 

@@ -1,4 +1,4 @@
-// A stage is one step of a forward pass: a parallel loop on the thread pool, ended by a barrier.
+// A stage is one step of a forward pass: one or more parallel jobs, each ending in a barrier.
 #pragma once
 
 #include "stages/row_ops.h"
