@@ -69,8 +69,8 @@ class GGUFCheckpoint(Checkpoint):
         return values - np.float32(whole.plus) if whole.plus else values
 
     def _rows(self, run: Run, rows: NDArray[np.intp]) -> NDArray[np.uint8]:
-        first = rows.min()
-        return self._file.copy(run.data[first : rows.max() + 1])[rows - first]
+        first, last = int(rows.min()), int(rows.max())
+        return self._file.copy(run.data[first : last + 1])[rows - first]
 
     def _unaltered_format(self, tensor: Tensor) -> WeightFormat | None:
         """The one format in which the file has its very values, if any."""

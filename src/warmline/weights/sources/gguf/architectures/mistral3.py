@@ -5,7 +5,8 @@ from warmline.weights.sources.gguf.metadata import Fields, Metadata, decoder_fie
 
 
 def _mistral3(m: Metadata) -> Fields:
-    fields = decoder_fields(m) | {"sliding_window": m.get("attention.sliding_window") or None}
+    fields = decoder_fields(m)
+    fields["sliding_window"] = m.get("attention.sliding_window") or None
     rope = fields["rope_parameters"]
     # The second key of each is Ollama's.
     beta = m.get("attention.temperature_scale") or m.get("rope.scaling_beta")
