@@ -60,7 +60,7 @@ class MediaConfig:
         allowed, deadline = self._allowed, time.monotonic() + FETCH_SECONDS
 
         class CheckedRedirects(urllib.request.HTTPRedirectHandler):
-            def redirect_request(self, *arguments: Any) -> Any:  # type: ignore[override]
+            def redirect_request(self, *arguments: Any) -> Any:
                 arguments[1].close()  # or its body would be read, however long
                 allowed(arguments[-1])
                 return super().redirect_request(*arguments)
@@ -84,7 +84,7 @@ class MediaConfig:
     def _allowed(self, url: str) -> str:
         parts = urlsplit(url)
         is_plain = parts.scheme in ("http", "https") and "@" not in parts.netloc
-        if not is_plain or parts.hostname not in map(str.lower, self.domains):
+        if not is_plain or parts.hostname not in [domain.lower() for domain in self.domains]:
             raise InputError(
                 f"images are not fetched from {parts.netloc or url!r:.200}, which "
                 "allowed_media_domains does not name; send a data: URL"

@@ -29,14 +29,14 @@ class Idefics3Tower(siglip.SiglipTower):
 
     def __init__(self, model: Config, text: Config, processor: Mapping[str, Any]) -> None:
         super().__init__(model, text, processor)
-        self.merge, processor = model.size("scale_factor", 2), self.processor
+        self.merge, settings = model.size("scale_factor", 2), self.processor
         if self.side % self.merge:
             raise model.refuse("scale_factor", f"it must divide a side's {self.side} patches")
-        self._tile = processor.section("max_image_size").size("longest_edge", 364)
+        self._tile = settings.section("max_image_size").size("longest_edge", 364)
         if self._tile // self.patch != self.side:
-            raise processor.refuse("max_image_size", "it must be the vision tower's image_size")
-        self._longest = processor.section("size").size("longest_edge", 4 * 364, MAX_LONGEST_EDGE)
-        self._splits = processor.flag("do_image_splitting", True)
+            raise settings.refuse("max_image_size", "it must be the vision tower's image_size")
+        self._longest = settings.section("size").size("longest_edge", 4 * 364, MAX_LONGEST_EDGE)
+        self._splits = settings.flag("do_image_splitting", True)
 
     def forward(self, t: Tracer) -> None:
         shuffled = t.merge_patches(self.encode(t), self.merge**2)

@@ -128,11 +128,12 @@ def _items(message: Json) -> Iterator[Json]:
 
 
 def _input_parts(content: str | list[Json]) -> list[Json]:
+    parts: list[Json] = [{"text": content}] if isinstance(content, str) else content
     return [
         {"type": "input_text", "text": part["text"]}
         if "text" in part
         else {"type": "input_image", "image_url": part["image_url"]["url"], "detail": "auto"}
-        for part in ([{"text": content}] if isinstance(content, str) else content)
+        for part in parts
     ]
 
 
