@@ -130,6 +130,8 @@ def test_python_callers_mistakes(llm, llama):
         llm.embed(["a", "\ud800"])
     with pytest.raises(InputError, match="input 1: it must be text"):
         llm.embed(["a", None])
+    with pytest.raises(InputError, match="input 0: a prompt can't be put before token ids"):
+        llm.embed([[3, 15, 4]], PoolingParams(prompt_name="query"))
     with pytest.raises(InputError, match="use_activation has no meaning"):
         llm.embed("a", PoolingParams(use_activation=False))
     with LLM(llama, threads=1) as chat, pytest.raises(InputError, match='runner="pooling"'):
@@ -143,11 +145,15 @@ def test_python_callers_mistakes(llm, llama):
     [
         ("1_Pooling/config.json", {"pooling_mode": "median"}, "not one of cls, mean"),
         ("sentence_bert_config.json", {"max_seq_length": "long"}, "sentence_bert_config.json has"),
+        ("sentence_bert_config.json", {"config_args": {"num_hidden_layers": 1}}, "config_args"),
+        ("sentence_bert_config.json", {"tokenizer_args": {"add_eos_token": 1}}, "tokenizer_args"),
+        ("2_Dense/config.json", {"module_input_name": "token_embeddings"}, "module_input_name"),
+        ("config_sentence_transformers.json", {"similarity_fn_name": "maxsim"}, "similarity_fn"),
         ("config.json", {"position_embedding_type": "alibi"}, "position_embedding_type"),
     ],
 )
 def test_what_would_change_the_vectors_is_refused(tmp_path, file, fields, message):
-    folder = save_modules(save_model("bert", tmp_path), {"pooling_mode": "mean"})
+    folder = save_modules(save_model("bert", tmp_path), {"pooling_mode": "mean"}, [(72, 8, "Tanh")])
     (folder / "sentence_bert_config.json").write_text("{}")
     tiny.edit_json(folder / file, **fields)
     with pytest.raises(LoadError, match=message):
@@ -168,6 +174,24 @@ def test_an_embedding_model_scores_by_cosine_with_its_prompts(llm):
     expected = vectors(llm.embed([f"text: {text}" for text in SHORT])) @ query
     found = [output.outputs.score for output in llm.score("tides", SHORT)]
     assert np.allclose(found, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "compare"),
+    [
+        ("dot", lambda query, documents: documents @ query),
+        ("euclidean", lambda query, documents: -np.linalg.norm(documents - query, axis=1)),
+        ("manhattan", lambda query, documents: -np.abs(documents - query).sum(1)),
+    ],
+)
+def test_scores_follow_the_models_similarity_and_its_empty_prompts(tmp_path, name, compare):
+    settings = {"prompts": {"query": "search: ", "document": ""}, "default_prompt_name": "query"}
+    settings |= {"similarity_fn_name": name, "normalize": False}
+    folder = save_modules(save_model("bert", tmp_path), {"pooling_mode": "mean"}, **settings)
+    with LLM(folder, threads=1) as llm:
+        query, *documents = vectors(llm.embed(["search: tides", *SHORT], PoolingParams(prompt="")))
+        found = [output.outputs.score for output in llm.score("tides", SHORT)]
+    assert np.allclose(found, compare(query, np.array(documents)), atol=1e-4)
 
 
 def test_rerank_score_and_classify(reranker):

@@ -14,6 +14,7 @@ from warmline.program.tracer import Tracer
 # A model that is asked to `score` a pair answers with the logits of two tokens, or two labels.
 Task = Literal["embed", "classify", "score"]
 LabelActivation = Literal["softmax", "sigmoid", "none"]
+SIMILARITIES = ("cosine", "dot", "dot_product", "euclidean", "manhattan")
 
 # For a request that a model can't serve, by its task.
 POOLING_ADVICE: Mapping[Task | None, str] = {
@@ -55,6 +56,7 @@ class PoolingConfig:
     chat_variables: Mapping[str, Any] | None = None  # if texts go through the chat template
     answers: tuple[int, ...] = ()  # a score is the first of these outputs, less any second
     score_activation: ops.ActivationKind = "sigmoid"
+    similarity: str = "cosine"  # an embedding model's score
     labels: tuple[str, ...] = ()
     label_activation: LabelActivation = "softmax"
 

@@ -1,5 +1,6 @@
 """Embedding, scoring and classifying: a request for each text, and results from their vectors."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -140,7 +141,7 @@ class Pooler:
     def _similarities(
         self, queries: list[Any], documents: list[Any]
     ) -> PoolingJob[float, ScoringOutput]:
-        """An embedding model's score is the cosine. A query is read once for each adapter."""
+        """An embedding model's scores. A query is read once for each adapter."""
         self._require("score", True, "use_activation", "normalize")
         names = one_each(self._adapter, documents, "adapters")
         is_shared = len(queries) == 1 and all(name == names[0] for name in names)
@@ -149,9 +150,10 @@ class Pooler:
         asked = self._text_requests(queries, prompt, names[: len(queries)], "query")
         read = self._text_requests(documents, self._named_prompt("document"), names, "document")
         groups = [[asked[0 if is_shared else i], request] for i, request in enumerate(read)]
-        unit = partial(_shortened, self.width, True)
+        kind = self._config.similarity
+        final = partial(_shortened, self.width, self._config.normalize or kind == "cosine")
         return PoolingJob(
-            [*asked, *read], groups, lambda a, b: _dot(unit(a), unit(b)), ScoringOutput
+            [*asked, *read], groups, lambda a, b: _compare(kind, final(a), final(b)), ScoringOutput
         )
 
     def _require(self, job: str, is_possible: bool, *meaningless: str) -> None:
@@ -198,6 +200,8 @@ class Pooler:
         """They are taken as they are: with no prompt, and no special tokens added."""
         if (tokens := token_ids(ids)) is None:
             raise InputError(f"it must be text or a list of token ids, not {ids!r:.80}")
+        if self._params.prompt or self._config.prompts.get(self._params.prompt_name or ""):
+            raise InputError("a prompt can't be put before token ids; give the text instead")
         if len(tokens) > self._limit.tokens:
             ending = self._loaded.tokenizer.frame.single[1]
             ending = ending if tokens[len(tokens) - len(ending) :] == ending else []
@@ -238,6 +242,16 @@ class Pooler:
 def _shortened(width: int, normalizes: bool, vector: Vector) -> Vector:
     vector = vector[:width]
     return vector / np.float32(max(_dot(vector, vector) ** 0.5, 1e-12)) if normalizes else vector
+
+
+def _compare(similarity: str, a: Vector, b: Vector) -> float:
+    """Distances are negated, so that the higher is always the better."""
+    match similarity:
+        case "euclidean":
+            return -math.sqrt(_dot(a - b, a - b))
+        case "manhattan":
+            return -float(np.abs(a - b).sum(dtype=np.float64))
+    return _dot(a, b)
 
 
 def _dot(a: Vector, b: Vector) -> float:

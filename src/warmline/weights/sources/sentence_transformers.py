@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from warmline.errors import LoadError
 from warmline.models.family import Config
-from warmline.models.pooling import Dense, LayerNorm, PoolingConfig
+from warmline.models.pooling import SIMILARITIES, Dense, LayerNorm, PoolingConfig
 from warmline.program.ops import ActivationKind
 from warmline.weights.sources.files import Files, read_any_json, read_json
 
@@ -34,6 +34,7 @@ _ACTIVATIONS: Mapping[str, ActivationKind] = {
     "ReLU": "relu",
     "SiLU": "silu",
 }
+_HARMLESS_ARGUMENTS = {"trust_remote_code", "padding_side", "use_fast", "model_max_length"}
 
 
 class _Module(NamedTuple):
@@ -69,7 +70,8 @@ def read_pooling_config(folder: Path) -> PoolingConfig:
     """Without modules.json, it has only what the model's and the tokenizer's configs say."""
     model = _config(folder, _MODEL_CONFIG)
     transformer = _config(folder, _TRANSFORMER_CONFIG)
-    prompts = {name: str(text) for name, text in model.section("prompts").fields.items() if text}
+    _check_arguments(transformer)
+    prompts = {name: str(text or "") for name, text in model.section("prompts").fields.items()}
     pooling = PoolingConfig(
         task="classify" if model.get("model_type") == "CrossEncoder" else None,
         dimensions=model.size("truncate_dim") if model.get("truncate_dim") else None,
@@ -78,6 +80,7 @@ def read_pooling_config(folder: Path) -> PoolingConfig:
         max_length=_max_length(folder, transformer),
         lowercase=transformer.flag("do_lower_case", False),
         score_activation=_score_activation(folder, model),
+        similarity=model.choice("similarity_fn_name", SIMILARITIES),
     )
     if "message" in transformer.section("modality_config").fields:
         variables = transformer.section("processing_kwargs").section("chat_template").fields
@@ -87,8 +90,18 @@ def read_pooling_config(folder: Path) -> PoolingConfig:
     return pooling
 
 
+def _check_arguments(transformer: Config) -> None:
+    """sentence-transformers hands these to transformers, where they override the model's files."""
+    for name in ("config_args", "config_kwargs", "tokenizer_args", "processor_kwargs"):
+        if transformer.section(name).fields.keys() - _HARMLESS_ARGUMENTS:
+            raise transformer.refuse(name, "move them to config.json or the tokenizer's files")
+
+
 def _with_module(pooling: PoolingConfig, module: _Module, config: Config) -> PoolingConfig:
     takes_layers = pooling.modes and not pooling.normalize
+    for name in ("module_input_name", "module_output_name"):
+        if module.kind in ("Dense", "Normalize"):
+            config.choice(name, ("sentence_embedding", "scores"))
     match module.kind:
         case "Transformer" if not module.path:
             return pooling
@@ -138,6 +151,9 @@ def _config(folder: Path, name: str) -> Config:
 
 
 def _max_length(folder: Path, transformer: Config) -> int | None:
+    for name in ("tokenizer_args", "processor_kwargs"):
+        if (arguments := transformer.section(name)).get("model_max_length"):
+            return arguments.size("model_max_length")
     if transformer.get("max_seq_length"):
         return transformer.size("max_seq_length")
     length: Any = read_json(folder / "tokenizer_config.json").get("model_max_length")
