@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 import tiny
 from checks import bits
 from vision import IMAGE_TOKEN, TEXT, asked, picture
-from warmline import LLM, InputError, SamplingParams
+from warmline import LLM, InputError, LoadError, SamplingParams
 from warmline.chat.conversation import Chat
 from warmline.chat.turn import Turn
 from warmline.engine import encoder
@@ -164,3 +164,15 @@ def test_what_keeps_a_model_from_seeing_is_named_and_text_goes_on(vision_folder,
         with pytest.raises(InputError, match=r"images are not supported.*do_pan_and_scan"):
             llm.chat([asked(FIRST)])
         assert llm.chat([asked("Hi")], GREEDY)[0].outputs[0].token_ids
+
+
+def test_processor_settings_take_effect_or_are_refused(model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    tiny.edit_json(folder / "preprocessor_config.json", min_pixels=1, max_pixels=10**6)
+    counts = []
+    for settings in ({"max_pixels": 4096}, {"size": {"longest_edge": 4096}}, {}):
+        with LLM(folder, threads=1, mm_processor_kwargs=settings) as llm:
+            counts.append(llm._loaded.plan.vision.tower.layout(400, 300).tokens)
+    assert counts[0] == counts[1] < counts[2]
+    with pytest.raises(LoadError, match="do_image_splitting, which means nothing"):
+        LLM(folder, mm_processor_kwargs={"do_image_splitting": False})

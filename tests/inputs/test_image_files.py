@@ -1,5 +1,6 @@
 """Image files as people have them, broken ones, and where they may come from."""
 
+import io
 import random
 import struct
 import threading
@@ -8,12 +9,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from vision import file_of, picture, url_of
 from warmline import InputError
 from warmline.inputs import media
-from warmline.inputs.images import ImageChecker
+from warmline.inputs.images import ImageChecker, as_png
 from warmline.inputs.media import MediaConfig
 
 CLEAN = picture(3, 64, 48)
@@ -48,6 +49,28 @@ def turned(format, **settings):
 )
 def test_a_file_gives_the_clean_pixels(data, loss):
     assert np.abs(shown(data) - np.asarray(CLEAN)).mean() <= loss
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_applied_once(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = file_of(CLEAN, exif=exif)
+    expected = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
+    assert np.array_equal(shown(data), expected)
+    assert np.array_equal(shown(as_png(Image.open(io.BytesIO(data)))), expected)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+def test_faulty_exif_does_not_spoil_a_picture(format):
+    def saved(**settings):
+        return shown(file_of(CLEAN, format, dpi=(72, 72), **settings))
+
+    # A quarter turn, and a resolution that is text where it should be a fraction.
+    tags = struct.pack("<H" + "HHI4s" * 2, 2, 0x0112, 3, 1, b"\6", 0x011A, 2, 3, b"72")
+    mistyped = b"Exif\0\0II*\0\x08\0\0\0" + tags + bytes(4)
+    assert np.array_equal(saved(exif=mistyped), np.rot90(saved(), -1))
+    assert np.array_equal(saved(exif=b"Exif\0\0not readable"), saved())
 
 
 def test_16_bits_are_scaled_and_transparency_is_white():
@@ -104,6 +127,18 @@ def test_data_urls_may_be_wrapped_or_unpadded():
     for bad in ("data:image/png,abc", "data:image/png;base64,a!b", "photo.png"):
         with pytest.raises(InputError, match="URL"):
             MediaConfig().read(bad)
+
+
+def test_a_pillow_image_is_not_held_to_a_files_limit(monkeypatch):
+    """It travels as a PNG, which for a photo is several times the size of its JPEG."""
+    monkeypatch.setattr(media, "MAX_IMAGE_BYTES", 100)
+    assert MediaConfig().read(url_of(FILE)) == FILE
+
+
+@pytest.mark.parametrize("place", ["127.0.0.1:x.invalid:80", "[::1].invalid", "a@127.0.0.1"])
+def test_an_address_that_only_resembles_an_allowed_host_is_refused(place):
+    with pytest.raises((InputError, ValueError), match=r"not fetched|Invalid IPv6"):
+        MediaConfig(domains=("127.0.0.1", "::1"))._allowed(f"http://{place}/a.png")
 
 
 def test_paths_are_read_only_under_the_allowed_folder(tmp_path):

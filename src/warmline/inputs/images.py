@@ -4,6 +4,7 @@ Pillow is imported on first use, so that a model that is sent only text starts w
 """
 
 import io
+import struct
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -24,6 +25,15 @@ MAX_PROMPT_PIXELS = 2**30
 MAX_ASPECT_RATIO = 200
 _REMEMBERED = 4096  # files that are known to be whole
 _ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)  # an EXIF tag, and its values that swap sides
+_TRANSPOSES = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
 
 @dataclass(frozen=True)
@@ -64,9 +74,11 @@ class ImageChecker:
 
 def as_shown(image: "Image") -> "Image":
     """Upright, in 8-bit RGB, and on white where it is transparent. Of an animation, one frame."""
-    from PIL import Image, ImageOps
+    from PIL import Image
 
-    image = ImageOps.exif_transpose(image)
+    # Pillow's exif_transpose also rewrites the other tags, and fails on any of a wrong type.
+    if transpose := _TRANSPOSES.get(_orientation(image)):
+        image = image.transpose(Image.Transpose[transpose])
     if image.mode.startswith("I;16"):  # which `convert` would clip at 255
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
@@ -102,9 +114,17 @@ def _upright_size(data: bytes) -> tuple[int, int]:
     with _opened(data) as image:
         width, height = image.size
         image.draft(None, (1, 1))
-        image.load()
-        is_turned = image.getexif().get(_ORIENTATION) in _QUARTER_TURNS
+        is_turned = _orientation(image) in _QUARTER_TURNS
     return (height, width) if is_turned else (width, height)
+
+
+def _orientation(image: "Image") -> int:
+    """Loads the pixels, since EXIF may follow them. Unreadable EXIF leaves it as it is."""
+    image.load()
+    try:
+        return int(image.getexif().get(_ORIENTATION, 1))
+    except (SyntaxError, TypeError, ValueError, struct.error):
+        return 1
 
 
 def _check_size(width: int, height: int) -> None:

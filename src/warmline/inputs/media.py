@@ -1,6 +1,7 @@
 """From an image's URL to its bytes. Only what the operator has allowed is fetched or read."""
 
 import base64
+import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +12,9 @@ from warmline.errors import InputError
 from warmline.inputs.images import media_type
 
 MAX_IMAGES = 100  # in a prompt, unless `limit_mm_per_prompt` says otherwise
-MAX_IMAGE_BYTES = 2**25
+MAX_IMAGE_BYTES = 2**25  # from a path or a host; a data: URL is in memory already
 FETCH_SECONDS = 10
+_HOST_AND_PORT = re.compile(r"(\[[^]]*]|[^:@[]*)(:\d*)?")
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class MediaConfig:
         readers = {"data": _decode, "file": self._open, "http": self._fetch, "https": self._fetch}
         if (reader := readers.get(url[:6].partition(":")[0].lower())) is None:
             raise InputError(f"an image's URL must be data:, file: or https:, not {url!r:.80}")
-        if len(data := reader(url)) > MAX_IMAGE_BYTES:
+        if len(data := reader(url)) > MAX_IMAGE_BYTES and reader is not _decode:
             raise InputError(
                 f"an image's file is too large; the limit is {MAX_IMAGE_BYTES:,} bytes"
             )
@@ -83,7 +85,8 @@ class MediaConfig:
 
     def _allowed(self, url: str) -> str:
         parts = urlsplit(url)
-        is_plain = parts.scheme in ("http", "https") and "@" not in parts.netloc
+        # With anything but a host and a port there, urllib may find another host than urlsplit.
+        is_plain = parts.scheme in ("http", "https") and _HOST_AND_PORT.fullmatch(parts.netloc)
         if not is_plain or parts.hostname not in [domain.lower() for domain in self.domains]:
             raise InputError(
                 f"images are not fetched from {parts.netloc or url!r:.200}, which "

@@ -42,7 +42,8 @@ class Vision:
             raise LoadError("it has no vision tower")
         if (family := TOWERS.get(str(model.get("model_type")))) is None:
             raise model.refuse("model_type", f"the towers that run are {', '.join(TOWERS)}")
-        self.tower = tower = family(model, text, {**source.processor_config(), **overrides})
+        processor = family.overridden(source.processor_config(), overrides)
+        self.tower = tower = family(model, text, processor)
         if tower.spare_token and tokenizer.id_of(tower.token) is None:
             tower.token = tower.spare_token
         if (token := tokenizer.id_of(tower.token)) is None:

@@ -38,6 +38,7 @@ class Gemma4Tower(Tower):
     placeholder = token = "<|image|>"
     defaults = DEFAULTS
     processor_defaults = MappingProxyType({"resample": BICUBIC, "do_normalize": False})
+    overridable = ("max_soft_tokens",)
     keep_in_fp32 = ("patch_embedder",)
 
     def __init__(self, model: Config, text: Config, processor: Mapping[str, Any]) -> None:

@@ -26,6 +26,7 @@ class Idefics3Tower(siglip.SiglipTower):
     placeholder = token = "<image>"
     defaults = siglip.DEFAULTS | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
     processor_defaults = siglip.COLOURS | {"resample": LANCZOS}
+    overridable = ("size", "do_image_splitting")
 
     def __init__(self, model: Config, text: Config, processor: Mapping[str, Any]) -> None:
         super().__init__(model, text, processor)

@@ -35,6 +35,7 @@ class PixtralTower(Tower):
     placeholder = token = "[IMG]"
     defaults = DEFAULTS
     processor_defaults = CLIP_COLOURS | {"resample": BICUBIC}
+    overridable = ("size",)
     keep_in_fp32 = ("patch_conv",)
 
     def __init__(self, model: Config, text: Config, processor: Mapping[str, Any]) -> None:

@@ -40,6 +40,7 @@ QWEN3_DEFAULTS = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "
 class QwenTower(Tower):
     placeholder, token = "<|vision_start|><|image_pad|><|vision_end|>", "<|image_pad|>"
     processor_defaults = CLIP_COLOURS | {"resample": BICUBIC}
+    overridable = ("size", "min_pixels", "max_pixels")
     keep_in_fp32 = ("patch_embed",)
     layers_field, heads_field = "depth", "num_heads"
     deepstack: tuple[int, ...] = ()
@@ -54,6 +55,14 @@ class QwenTower(Tower):
         self._most = self.processor.size(
             "max_pixels", size.size("longest_edge", 1003520, most), most
         )
+
+    @classmethod
+    def overridden(cls, saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """The limits have two spellings, and a saved one must not win over a given one."""
+        size = Config(given, file="mm_processor_kwargs").section("size")
+        edges = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+        limits = {name: size.get(edge) for name, edge in edges.items() if size.get(edge)}
+        return super().overridden(saved, {**limits, **given})
 
     def layout(self, width: int, height: int) -> ImageLayout:
         tokens = math.prod(grid := self.grid(width, height))

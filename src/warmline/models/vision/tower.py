@@ -50,6 +50,7 @@ class Tower(ABC):
     spare_token: ClassVar[str | None] = None  # serves as that, in a vocabulary that lacks it
     defaults: ClassVar[Mapping[str, Any]]  # of vision_config
     processor_defaults: ClassVar[Mapping[str, Any]]
+    overridable: ClassVar[tuple[str, ...]] = ()  # of the processor's, by mm_processor_kwargs
     keep_in_fp32: ClassVar[tuple[str, ...]] = ()
     layers_field, heads_field = "num_hidden_layers", "num_attention_heads"
     is_bidirectional = False  # whether an image's tokens see each other in the text model
@@ -70,6 +71,16 @@ class Tower(ABC):
             raise self.processor.refuse("do_resize", "images must be resized")
         self._resample = self.processor.size("resample", most=5, least=0)
         self._scale, self._shift = self._colours()
+
+    @classmethod
+    def overridden(cls, saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """The processor's settings, with `mm_processor_kwargs`."""
+        if unused := [name for name in given if name not in cls.overridable]:
+            raise LoadError(
+                f"mm_processor_kwargs has {unused[0]}, which means nothing to this model; "
+                f"it takes {', '.join(cls.overridable) or 'none'}"
+            )
+        return {**saved, **given}
 
     def trace(self) -> Program:
         self.forward(t := Tracer())
