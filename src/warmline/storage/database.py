@@ -2,7 +2,8 @@
 
 import sqlite3
 import threading
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ FORMAT_VERSION = 2
 DEFAULT_USER = "default"  # owns what was stored by format 1, or without a named user
 BUSY_SECONDS = 30  # to wait for another process
 
-_CREATE = """
+# `user` has a default for a process of format 1 that had the file open when it was migrated.
+_CREATE = f"""
 CREATE TABLE transcripts (
     kind TEXT NOT NULL,
     id TEXT NOT NULL,
@@ -26,7 +28,7 @@ CREATE TABLE transcripts (
     messages TEXT NOT NULL,
     history TEXT NOT NULL,
     response TEXT NOT NULL,
-    user TEXT NOT NULL,
+    user TEXT NOT NULL DEFAULT '{DEFAULT_USER}',
     model TEXT,
     PRIMARY KEY (user, kind, id)
 )
@@ -41,6 +43,11 @@ _MIGRATIONS = {
         "DROP TABLE format_1",
     ),
 }
+# Hides the table of that name, from its own connection alone.
+_FORMAT_1_VIEW = (
+    "CREATE TEMP VIEW transcripts AS "
+    f"SELECT *, '{DEFAULT_USER}' AS user, NULL AS model FROM main.transcripts"
+)
 
 
 class Database:
@@ -55,9 +62,9 @@ class Database:
         """Returns the rows read, and the number changed."""
         with self._lock:
             try:
-                self._connection = self._connection or self._connect()
-                cursor = self._connection.execute(statement, values)
-                return cursor.fetchall(), cursor.rowcount
+                with self._connected(is_reading=statement.startswith("SELECT")) as connection:
+                    cursor = connection.execute(statement, values)
+                    return cursor.fetchall(), cursor.rowcount
             except UnicodeError as error:
                 raise InputError(f"the text is not valid Unicode: {error}") from error
             except (sqlite3.Error, OSError) as error:
@@ -69,29 +76,45 @@ class Database:
                 self._connection.close()
                 self._connection = None
 
-    def _connect(self) -> sqlite3.Connection:
+    @contextmanager
+    def _connected(self, is_reading: bool) -> Iterator[sqlite3.Connection]:
+        """A file that can't be migrated, as on a full or read-only disk, can still be read."""
+        if self._connection:
+            yield self._connection
+            return
+        with ExitStack() as unless_kept:
+            connection = self._open()
+            unless_kept.callback(connection.close)  # which rolls a migration back
+            _configure(connection)
+            try:
+                self._migrate(connection)
+            except sqlite3.OperationalError:
+                connection.rollback()
+                if not is_reading or self._version(connection) != 1:
+                    raise
+                connection.execute("PRAGMA temp_store = MEMORY")
+                connection.execute(_FORMAT_1_VIEW)
+            else:
+                self._connection = connection
+                unless_kept.pop_all()
+            yield connection
+
+    def _open(self) -> sqlite3.Connection:
         if self._file and not self._file.exists():
             self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._file.touch(mode=0o600)
-        connection = sqlite3.connect(
+        return sqlite3.connect(
             self._file or ":memory:", BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
-        with ExitStack() as on_failure:
-            on_failure.callback(connection.close)  # which rolls a migration back
-            connection.execute("PRAGMA synchronous = EXTRA")
-            connection.execute("PRAGMA fullfsync = ON")  # macOS's fsync stops at the drive's cache
-            connection.create_function("casefold", 1, lambda text: (text or "").casefold())
-            connection.execute("PRAGMA secure_delete = ON")
-            connection.execute("PRAGMA cache_size = -256")  # KiB; the system caches the file anyway
-            if self._version(connection) < FORMAT_VERSION:
-                connection.execute("BEGIN IMMEDIATE")
-                # Read again, since another process may have migrated it meanwhile.
-                for statement in _MIGRATIONS.get(self._version(connection), ()):
-                    connection.execute(statement)
-                connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-                connection.execute("COMMIT")
-            on_failure.pop_all()
-        return connection
+
+    def _migrate(self, connection: sqlite3.Connection) -> None:
+        if self._version(connection) < FORMAT_VERSION:
+            connection.execute("BEGIN IMMEDIATE")
+            # Read again, since another process may have migrated it meanwhile.
+            for statement in _MIGRATIONS.get(self._version(connection), ()):
+                connection.execute(statement)
+            connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            connection.execute("COMMIT")
 
     def _version(self, connection: sqlite3.Connection) -> int:
         (version,) = connection.execute("PRAGMA user_version").fetchone()
@@ -101,3 +124,11 @@ class Database:
                 f"{FORMAT_VERSION}; upgrade Warmline"
             )
         return int(version)
+
+
+def _configure(connection: sqlite3.Connection) -> None:
+    connection.execute("PRAGMA synchronous = EXTRA")
+    connection.execute("PRAGMA fullfsync = ON")  # macOS's fsync stops at the drive's cache
+    connection.create_function("casefold", 1, lambda text: (text or "").casefold())
+    connection.execute("PRAGMA secure_delete = ON")
+    connection.execute("PRAGMA cache_size = -256")  # KiB; the system caches the file anyway
