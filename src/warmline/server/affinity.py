@@ -6,7 +6,7 @@ from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
-from warmline.errors import InputError
+from warmline.errors import InputError, StorageError
 from warmline.inputs.chat_template import read_content
 from warmline.storage.transcripts import Transcripts
 
@@ -19,7 +19,7 @@ _STORED = re.compile(
 
 def conversation_of(path: str, body: bytes, transcripts: Transcripts) -> str:
     """Empty if it has none. A bad request is left for a replica to refuse."""
-    with suppress(InputError, ValueError, TypeError, AttributeError, LookupError):
+    with suppress(InputError, StorageError, ValueError, TypeError, AttributeError, LookupError):
         if opening := _opening(path, json.loads(body or "{}"), transcripts):
             return sha256(ascii(opening).encode()).hexdigest()[:16]
     return ""

@@ -42,6 +42,7 @@ logger = logging.getLogger("warmline")
 
 CONVERSATIONS = 1024  # per replica, that the router remembers sending there
 _SCOPE_FIELDS = ("type", "method", "path", "raw_path", "query_string", "headers", "scheme", "user")
+_LOAD_PATH, _UNLOAD_PATH = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 FORGET_SECONDS = 30  # for the other hosts to remove a deleted conversation's blocks
 
 # Loaded and unloaded while serving: by name, the route's fields or None, and the change's number.
@@ -119,6 +120,7 @@ class _Replica:
         try:
             while message := await sent.get():
                 if "headers" in message:
+                    self._service.metrics.record_status(message["status"])
                     own = (
                         b"x-warmline-replica",
                         f"{ray.util.get_node_ip_address()}/{os.getpid()}".encode(),
@@ -134,7 +136,6 @@ class _Replica:
         for name, (fields, number) in changes.items():
             if number <= self._changes.get(name, (None, 0))[1]:  # requests may arrive out of order
                 continue
-            self._changes[name] = (fields, number)
             try:
                 if fields:
                     await adapters.load(self._service, adapters.Load(**fields))
@@ -143,6 +144,8 @@ class _Replica:
                         await adapters.unload(self._service, name)
             except (InputError, Failure) as error:
                 logger.warning("this replica lacks an adapter: %s", error)
+            # Only now: if this request's client hangs up, the next request makes the change.
+            self._changes[name] = (fields, number)
 
 
 class Router:
@@ -203,8 +206,8 @@ class Router:
         self._underway |= {task} if task else set()
         try:
             async for message in answer:
-                if message.get("status") == 200 and path.endswith("load_lora_adapter"):
-                    self._record(json.loads(body), is_unloaded=path.endswith("unload_lora_adapter"))
+                if message.get("status") == 200 and path in (_LOAD_PATH, _UNLOAD_PATH):
+                    self._record(json.loads(body), is_unloaded=path == _UNLOAD_PATH)
                 if theirs := message.pop("record", None):
                     vars(record).update(vars(theirs), started=record.started, user=record.user)
                 has_begun = True
