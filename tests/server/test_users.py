@@ -1,5 +1,6 @@
 """No route shows one user anything of another's."""
 
+import asyncio
 import logging
 
 import httpx
@@ -8,8 +9,10 @@ import pytest
 from checks import wait_until
 from serving import MODEL, serving_config
 from warmline.runtime.options import Options
+from warmline.server import background
 from warmline.server.catalog import ServedModel
 from warmline.server.guard import Access
+from warmline.server.served import Served
 from warmline.server.service import ServiceConfig
 from warmline.server.users import User, users_of_keys
 
@@ -84,6 +87,27 @@ def test_responses(server):
         404,
         200,
     ]
+
+
+def test_one_user_cannot_take_all_the_room_for_background_responses(server, monkeypatch):
+    monkeypatch.setattr(background, "MAX_RUNNING", 1)
+    may_end, converse = [], Served.converse
+
+    async def held(*arguments, **options):
+        while not may_end:
+            await asyncio.sleep(0.01)
+        async for piece in converse(*arguments, **options):
+            yield piece
+
+    def start(key):
+        body = {"input": "Hi", "max_output_tokens": 1, "background": True}
+        return send(server, key, "POST /v1/responses", **body).status_code
+
+    monkeypatch.setattr(Served, "converse", held)
+    statuses = [*map(start, ("first", "first", "second"))]
+    may_end.append(True)
+    assert statuses == [200, 429, 200]
+    wait_until(lambda: start("first") == 200)
 
 
 @pytest.mark.parametrize(

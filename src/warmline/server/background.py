@@ -5,6 +5,7 @@ runs one touches its transcript regularly, and stops on finding that someone els
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,7 @@ from warmline.server.wire import Json
 from warmline.storage.sessions import Sessions
 from warmline.storage.transcripts import Transcript
 
-MAX_RUNNING = 256
+MAX_RUNNING = 256  # for each user
 HEARTBEAT_SECONDS = 5.0
 ABANDONED_SECONDS = 120.0  # without a heartbeat, after which its process is taken to have died
 REPLAY_SECONDS = 600  # that a finished stream can still be resumed
@@ -39,9 +40,10 @@ class BackgroundResponses:
         self._sessions, self._transcripts = sessions, sessions.transcripts
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._logs: dict[str, _EventLog] = {}  # of the streamed ones
+        self._running = Counter[str]()  # by user
 
-    def check_room(self) -> None:
-        if len(self._tasks) >= MAX_RUNNING:
+    def check_room(self, user: str) -> None:
+        if self._running[user] >= MAX_RUNNING:
             message = f"{MAX_RUNNING} background responses are running; try again shortly"
             raise Failure(429, message, "queue_full")
 
@@ -61,11 +63,13 @@ class BackgroundResponses:
             self._run(pending, events, failed, log)
         )
         heartbeat = asyncio.create_task(self._beat(pending))
+        self._running[pending.user] += 1
 
         def finish(_: object) -> None:
             heartbeat.cancel()
             on_end()
             del self._tasks[pending.id]
+            self._running[pending.user] -= 1
             log.is_closed = True
             log.notify()
             task.get_loop().call_later(REPLAY_SECONDS, self._logs.pop, pending.id, None)

@@ -20,7 +20,7 @@ router = APIRouter(prefix="/v1/responses")
 @router.post("")
 async def create_response(body: ResponseBody, served: Server, request: Request) -> Response:
     if body.background:
-        served.background.check_room()
+        served.background.check_room(served.sessions.transcripts.user)
     run = await prepare(request, partial(ResponseRun, served, body))
     if run.pending:
         served.background.start(run.pending, run.events(), run.failed, body.stream, served.hold())
