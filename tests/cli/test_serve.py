@@ -4,13 +4,17 @@ import json
 import re
 import signal
 import tomllib
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import pytest
 
 from commands import warmline
-from serving import serving_process
+from serving import serving_config, serving_process
+from warmline.runtime.options import Options
+from warmline.server.service import Service, ServiceConfig
 from warmline.weights.sources.locate import locate
 
 ROOT = Path(__file__).parents[2]
@@ -36,6 +40,8 @@ def test_version():
         ("users:", "line 1: users has no value"),
         ("api_key: []", "line 1"),
         ("a: [", "is not YAML"),
+        ("users:\n  ada: secret: x", r"(?s)^(?!.*secret: x).*line 2, is not YAML"),
+        ("response-ttl: 0", "must be above 0"),
         ("models: [a, a]", "the name of two"),
     ],
 )
@@ -117,3 +123,58 @@ def test_list_rm_and_prune(hub, ollama, llama, folder, tmp_path):
     assert list(names()) == ["theirs:1b"]
     assert not [*state.glob("weights/*.packed"), *state.glob("blocks/*")]
     assert (folder / "model.safetensors").exists()
+
+
+QUANTIZED = {f"m-{tag}.gguf": f"GGUF {tag}".encode() for tag in ("Q2_K", "Q4_K_M", "Q8_0")}
+
+
+def listed():
+    return [model["name"] for model in json.loads(warmline("list", "--json"))["models"]]
+
+
+def test_deleting_a_served_model_removes_the_files_that_it_loads(
+    hub, ollama, state, tmp_path, monkeypatch
+):
+    hub.publish("org/m", files=QUANTIZED)
+    for tag in ("Q2_K", "Q4_K_M"):
+        warmline("pull", f"org/m:{tag}")
+
+    def delete():
+        config = ServiceConfig.of("org/m", Options(state_dir=state))
+        with (
+            mock.patch.object(Service, "start"),
+            serving_config(replace(config, enable_model_admin=True)) as server,
+        ):
+            return server.http.request("DELETE", "/api/delete", json={"model": "org/m"})
+
+    assert delete().is_success
+    assert listed() == ["org/m:Q2_K"]
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "org/m").mkdir(parents=True)
+    (tmp_path / "org/m/own.gguf").write_bytes(b"GGUF")
+    assert "of your own" in delete().text
+    assert listed() == ["org/m:Q2_K"]
+
+
+def test_rm_and_prune_spare_what_was_not_named(hub, ollama, tmp_path):
+    hub.publish("org/m", files=QUANTIZED)
+    for tag in ("Q2_K", "Q8_0"):
+        warmline("pull", f"org/m:{tag}")
+    assert "no model" in warmline("rm", "ollama://org/m:Q8_0", code=2)
+    ollama.add("hf.co/org/m:Q8_0", model="GGUF")
+    assert "ollama rm" in warmline("rm", "hf.co/org/m:Q8_0", code=2)
+
+    repository, state = hub.cache / "models--org--m", tmp_path / "own"
+    spared = [repository / "blobs/a.incomplete", state / "m-Q8_0.gguf", state / "blocks/notes.txt"]
+    for file in spared:
+        file.parent.mkdir(exist_ok=True)
+        file.write_bytes(b"GGUF")
+    (repository / "snapshots" / ("f" * 40)).symlink_to(state)
+    warmline("rm", "org/m:Q8_0", "--state-dir", state)
+    (repository / "snapshots" / ("f" * 40)).unlink()
+    warmline("rm", "org/m:Q2_K", "--state-dir", state)
+    warmline("prune", "--all", "--state-dir", state)
+    assert all(file.exists() for file in spared)
+    assert [*repository.glob("blobs/*")] == spared[:1]
+    warmline("rm", "org/m", "--state-dir", state)
+    assert listed() == ["hf.co/org/m:Q8_0"]

@@ -116,6 +116,8 @@ def serve(
         enable_model_admin=enable_model_admin,
         response_ttl=parse_duration("--response-ttl", response_ttl) if response_ttl else None,
     )
+    if settings.response_ttl == 0:
+        raise InputError("--response-ttl must be above 0; without it, responses are kept")
     # Bound first, so that a taken port is reported before a long load.
     with _bind(host, port) as listener, ExitStack() as stack:
         log = stack.enter_context(logging_to_stderr(log_level.upper(), log_format == "json"))

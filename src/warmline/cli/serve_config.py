@@ -91,6 +91,9 @@ class _Reader:
     def read(self) -> tuple[dict[str, Any], ConfigFile]:
         try:
             root = yaml.compose(read_text(self._path), yaml.SafeLoader)
+        except yaml.MarkedYAMLError as error:  # whose own message quotes the line, keys and all
+            line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
+            raise InputError(f"{self._path}{line} is not YAML: {error.problem}") from None
         except (yaml.YAMLError, RecursionError) as error:
             raise InputError(f"{self._path} is not YAML: {error}") from error
         given = self._settings(root, [*self._flags, "models", "users"]) if root else {}

@@ -18,6 +18,7 @@ from warmline.runtime.options import Options
 from warmline.storage.block_files import BlockFiles
 from warmline.weights.sources.hub_cache import cached_repositories
 from warmline.weights.sources.inventory import (
+    PARTIAL_BLOBS,
     StoredModel,
     find_removable,
     remove,
@@ -118,7 +119,7 @@ def prune(
     doomed += [
         (f"a partial download of {repository.id}", file.stat().st_size, file.unlink)
         for repository in cached_repositories()
-        for file in repository.folder.glob("blobs/*.incomplete")
+        for file in repository.folder.glob(PARTIAL_BLOBS)
         if time.time() - file.stat().st_mtime > ABANDONED_SECONDS
     ]
     if everything:

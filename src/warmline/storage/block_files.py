@@ -6,6 +6,7 @@ conversation, and its file lists the keys that it has used, so that deleting it 
 """
 
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterable, Sequence
@@ -18,6 +19,9 @@ from xxhash import xxh3_128
 KEY_BYTES = 32
 CHECKSUM_BYTES = 16
 LEFT_FREE = 256 * 10**6  # on the disk, so that the cache never crowds out a transcript
+
+# The state folder may be one of the user's, with a "blocks" of its own in it.
+_OWN_NAME = re.compile(r"[0-9a-f]+\.(block|owner|partial)")
 
 
 class BlockFiles:
@@ -98,8 +102,9 @@ class BlockFiles:
         files = []
         for entry in os.scandir(self._folder) if self._folder.is_dir() else ():
             with suppress(FileNotFoundError):
-                stat = entry.stat()
-                files.append((stat.st_mtime_ns, stat.st_size, entry.path))
+                if _OWN_NAME.fullmatch(entry.name):
+                    stat = entry.stat()
+                    files.append((stat.st_mtime_ns, stat.st_size, entry.path))
         return files
 
     def _make_room(self, needed: int) -> None:

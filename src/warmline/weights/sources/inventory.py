@@ -12,12 +12,21 @@ from warmline.errors import InputError, LoadError, NotFoundError
 from warmline.models import read_family
 from warmline.models.family import Config
 from warmline.weights.sources.files import Files, read_json
-from warmline.weights.sources.gguf_names import list_models, quantization_of, shards_of, tag_of
+from warmline.weights.sources.gguf_names import (
+    DEFAULT_QUANTIZATION,
+    choose_model,
+    list_models,
+    quantization_of,
+    shards_of,
+    tag_of,
+)
 from warmline.weights.sources.hub_cache import CachedRepository, cached_repositories
 from warmline.weights.sources.ollama import store
 from warmline.weights.sources.selection import ADAPTER_WEIGHTS, safetensors_of
 
 Kind = Literal["model", "adapter", "unsupported", "partial"]
+
+PARTIAL_BLOBS = "blobs/*.incomplete"  # in a repository's folder
 
 
 @dataclass(frozen=True)
@@ -57,7 +66,7 @@ def stored_models() -> list[StoredModel]:
 
 def stored_as(source: str, stored: Sequence[StoredModel]) -> StoredModel | None:
     """What an operator's name for a model stands for. It may be a path, so it is no client's."""
-    if found := [model for model in stored if model.source == source] or _named(source, stored):
+    if found := [model for model in stored if model.source == source]:
         return found[0]
     path = Path(os.path.expanduser(source))  # noqa: PTH111
     with suppress(OSError, LoadError):
@@ -65,7 +74,14 @@ def stored_as(source: str, stored: Sequence[StoredModel]) -> StoredModel | None:
             return _gguf(source, "folder", path.parent, path.name)
         if weights := safetensors_of(Files(path)):
             return _safetensors(source, "folder", path, weights)
-    return None
+        if ggufs := list_models(Files(path).names() if path.is_dir() else ()):
+            return _gguf(source, "folder", path, choose_model(ggufs, None, source))
+    found = _named(source, stored)
+    if len(found) > 1:  # a repository's name alone, which loads the same one as this
+        found = [model for model in found if model.format == "safetensors"] or [
+            model for model in found if model.quantization == DEFAULT_QUANTIZATION
+        ]
+    return found[0] if found else None
 
 
 def find_removable(wanted: str | StoredModel, stored: Sequence[StoredModel]) -> StoredModel:
@@ -90,7 +106,8 @@ def remove(model: StoredModel, stored: Sequence[StoredModel]) -> None:
     siblings = [
         each for each in stored if each.where == "hub" and each.repository == model.repository
     ]
-    if siblings == [model]:
+    # Another quantisation may be on its way, and goes only when it is named.
+    if siblings == [model] and not (model.format == "gguf" and any(folder.glob(PARTIAL_BLOBS))):
         from huggingface_hub import scan_cache_dir  # slow to import
 
         # The library also frees the blobs that it keeps outside the folder.
@@ -102,19 +119,26 @@ def remove(model: StoredModel, stored: Sequence[StoredModel]) -> None:
             shutil.rmtree(folder)
         return
     kept = {file.resolve() for each in siblings if each != model for file in each.files}
+    inside = folder.resolve()
     for file in model.files:
         name = Path(*file.relative_to(folder).parts[2:])  # after snapshots/COMMIT
-        for snapshot in folder.glob("snapshots/*"):
-            if (blob := (snapshot / name).resolve()).is_relative_to(folder) and blob not in kept:
+        for link in (snapshot / name for snapshot in folder.glob("snapshots/*")):
+            if (blob := link.resolve()).is_relative_to(inside) and blob not in kept:
                 blob.unlink(missing_ok=True)
-            (snapshot / name).unlink(missing_ok=True)
+            if link.parent.resolve().is_relative_to(inside):
+                link.unlink(missing_ok=True)
 
 
 def _named(name: str, stored: Sequence[StoredModel]) -> list[StoredModel]:
+    """Ollama's store may hold a copy of a hub's model, under nearly the same name."""
     plain = plain_name(name)
-    return [model for model in stored if plain_name(model.name) == plain] or [
-        model for model in stored if model.where == "hub" and model.repository.lower() == plain
-    ]
+    if name.lower().startswith(store.SCHEME):
+        stored = [model for model in stored if model.where == "ollama"]
+    return (
+        [model for model in stored if model.name == name]
+        or [model for model in stored if plain_name(model.name) == plain]
+        or [model for model in stored if model.where == "hub" and model.repository.lower() == plain]
+    )
 
 
 def _in_repository(repository: CachedRepository) -> list[StoredModel]:
