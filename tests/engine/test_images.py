@@ -176,3 +176,14 @@ def test_processor_settings_take_effect_or_are_refused(model, tmp_path):
     assert counts[0] == counts[1] < counts[2]
     with pytest.raises(LoadError, match="do_image_splitting, which means nothing"):
         LLM(folder, mm_processor_kwargs={"do_image_splitting": False})
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
+def test_text_has_the_same_bits_as_with_images_off(vision_folder, name):
+    results = []
+    for limit in (0, 1):
+        options = {"limit_mm_per_prompt": {"image": limit}, "disk_cache_bytes": 0}
+        with LLM(vision_folder(name), threads=1, **options) as llm:
+            results += llm.chat([asked("Why are there two tides a day?")], GREEDY)
+    assert results[0].prompt_token_ids == results[1].prompt_token_ids
+    assert bits(results[0]) == bits(results[1])

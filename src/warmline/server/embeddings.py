@@ -4,10 +4,10 @@ import base64
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import StrictInt
+from pydantic import AliasChoices, Field, StrictInt
 
 from warmline.engine.request import ModelConfig
 from warmline.errors import InputError
@@ -25,8 +25,19 @@ _INPUT_TYPES = {"search_query": "query", "search_document": "document", "passage
 
 
 class Embedded(Pooled):
-    dimensions: int | None = None
-    normalize: bool | None = None
+    # From vLLM, Voyage and Jina. A client would misread the vectors if these were ignored.
+    unsupported: ClassVar = Pooled.unsupported | {
+        "embed_dtype": ("float32",),
+        "endianness": ("native", "little"),
+        "output_dtype": ("float",),
+        "embedding_type": ("float",),
+        "late_chunking": (False,),
+    }
+
+    dimensions: int | None = Field(
+        None, validation_alias=AliasChoices("dimensions", "output_dimension")
+    )
+    normalize: bool | None = Field(None, validation_alias=AliasChoices("normalize", "normalized"))
     input_type: str | None = None  # Cohere's and Voyage's name for prompt_name
 
     def params(self) -> PoolingParams:

@@ -31,7 +31,11 @@ Texts = Annotated[str | list[str], LIMITED]
 
 
 class Pooled(Body):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"messages": ()}
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+        "messages": (),
+        "truncation_side": ("right",),
+        "truncation_direction": ("right", "Right"),
+    }
 
     model: str | None = None
     truncate_prompt_tokens: int | None = None

@@ -37,6 +37,8 @@ class ScoreBody(Pooled):
 
 
 class ClassifyBody(Pooled):
+    unsupported: ClassVar = Pooled.unsupported | {"add_special_tokens": (True,)}
+
     input: Texts
 
 
