@@ -72,10 +72,7 @@ async def embeddings(body: EmbeddingsBody, served: Server, http: Request) -> Res
 
     def data() -> Iterator[Json]:
         for index, vector in enumerate(job.results()):
-            is_text = body.encoding_format == "base64"
-            encoded = (
-                base64.b64encode(vector.astype("<f4")).decode() if is_text else vector.tolist()
-            )
+            encoded = _base64(vector) if body.encoding_format == "base64" else vector.tolist()
             yield {"object": "embedding", "index": index, "embedding": encoded}
 
     job, fields = await run_job(http, served, body, make)
@@ -98,6 +95,10 @@ async def ollama_embed(body: OllamaEmbedBody, served: Server, http: Request) -> 
 async def ollama_embeddings(body: OllamaEmbeddingsBody, served: Server, http: Request) -> Response:
     job, _ = await run_job(http, served, body, lambda pooler: pooler.embed(body.prompt))
     return json_response({"embedding": job.results()[0].tolist()})
+
+
+def _base64(vector: Vector) -> str:
+    return base64.b64encode(vector.astype("<f4").tobytes()).decode()
 
 
 def _check_input(index: int, item: Any, model: ModelConfig, has_special_tokens: bool) -> None:
