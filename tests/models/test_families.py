@@ -282,7 +282,7 @@ def test_a_composite_and_a_plain_model_keep_their_own_plans(order, family_folder
     ("name", "field", "value"),
     [
         ("gemma3", "attn_logit_softcapping", 50.0),
-        ("gemma3", "use_bidirectional_attention", True),
+        ("qwen3", "use_bidirectional_attention", True),
         ("gemma4_small", "use_bidirectional_attention", "all"),
         ("gemma4_small", "per_layer_config", {"1": {"sliding_window": 3}}),
         ("qwen2", "dual_chunk_attention_config", {"chunk_size": 8}),

@@ -31,7 +31,7 @@ def edit_tensor(folder, name, change):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"model_type": "mamba"}, "mamba.*gpt2, llama"),
+        ({"model_type": "mamba"}, "mamba.*nearest is llama.*gpt2"),
         ({"quantization_config": {"quant_method": "hqq"}}, "hqq.*awq"),
         ({"hidden_size": None}, "lacks hidden_size"),
         ({"hidden_size": "72"}, "hidden_size"),

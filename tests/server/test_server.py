@@ -561,7 +561,11 @@ def said(role="user", **fields):
         ("messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
         ("messages", {"context_management": {"edits": [{"type": "compact_20260112"}]}}, "compact"),
         ("messages", {"thread": {"type": "create"}}, "thread"),
-        ("messages", said(content=[{"type": "image", "source": {"type": "url"}}]), "images need a url"),
+        (
+            "messages",
+            said(content=[{"type": "image", "source": {"type": "url"}}]),
+            "images need a url",
+        ),
         (
             "messages",
             said(content=[{"type": "document", "citations": {"enabled": True}}]),

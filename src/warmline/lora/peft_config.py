@@ -12,13 +12,13 @@ MAX_RANK = 1024
 _UNDERSTOOD = {
     *("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("target_parameters", "trainable_token_indices"),
+    *("target_parameters", "trainable_token_indices", "ensure_weight_tying"),
 }
 # These matter only in training, or decide which tensors are saved, and the tensors show that.
 _WITHOUT_EFFECT = {
     *("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode", "revision"),
     *("base_model_name_or_path", "init_lora_weights", "lora_dropout", "fan_in_fan_out"),
-    *("modules_to_save", "modules_to_tie", "target_modules_to_tie", "ensure_weight_tying"),
+    *("modules_to_save", "modules_to_tie", "target_modules_to_tie"),
     *("bias", "lora_bias", "megatron_core", "qalora_group_size", "runtime_config"),
     *("eva_config", "corda_config", "loftq_config", "velora_config", "merge_weights"),
     *("astra_config", "lora_ga_config"),
@@ -41,6 +41,7 @@ class PeftConfig:
                 raise LoadError(f"the PEFT option {name:.80} is not supported")
         self.base_model = str(fields.get("base_model_name_or_path") or "")
         self.is_dora = bool(fields.get("use_dora"))
+        self.ties_weights = bool(fields.get("ensure_weight_tying"))
         self._fields = fields
 
     def rank(self, module: str) -> int:
@@ -66,8 +67,9 @@ class PeftConfig:
                 return True
             if isinstance(targets, str):
                 return _matches(targets, module)
-            is_named = module in targets or _matches(get("target_modules_to_tie"), module)
-            return is_named or (_matches(targets, module) and self._is_in_chosen_layer(module))
+            return module in targets or (
+                _matches(targets, module) and self._is_in_chosen_layer(module)
+            )
         except (re.error, TypeError) as error:
             raise LoadError(f"its target_modules or layers can't be read: {error}") from error
 

@@ -131,6 +131,9 @@ class AdapterReader:
         adapted = [name for name in parts if "down" in parts[name]]
         # Either name will do, since transformers has renamed the modules of composite models.
         unwanted = [n for n in adapted if not any(map(config.targets, (trained_as[n], n)))]
+        if config.ties_weights:  # peft then lists the embedding alone, and adapts its head too
+            wanted = {self._named[name].weight.name for name in adapted if name not in unwanted}
+            unwanted = [name for name in unwanted if self._named[name].weight.tied_to not in wanted]
         if unwanted and unwanted == adapted:
             raise LoadError(f"target_modules leaves out all of its modules, such as {unwanted[0]}")
         if unwanted and not known:

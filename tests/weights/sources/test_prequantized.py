@@ -109,7 +109,7 @@ def test_settings_are_found_where_older_quantisers_left_them(case, file, fields,
     ],
 )
 def test_what_is_not_implemented_is_refused_without_weights(settings, cause, folder):
-    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors").write_bytes(b"never read")
     tiny.edit_json(folder / "config.json", quantization_config=settings)
     with pytest.raises(LoadError, match=cause):
         LLM(folder)
