@@ -10,6 +10,7 @@ import httpx
 import pytest
 
 from tuning import save_adapter
+from warmline.errors import LoadError
 from warmline.runtime.options import Options
 from warmline.server import replicas
 from warmline.server.catalog import ServedModel
@@ -91,3 +92,12 @@ def test_a_hang_up_does_not_cost_a_replica_an_adapter(replica):
 
     asyncio.run(run())
     assert replica._service.catalog.get("t")
+
+
+def test_a_bad_model_stops_the_router_only_if_it_is_the_only_one(llama, tmp_path):
+    good, bad = (ServedModel(str(path), ["name"], Options()) for path in (llama, tmp_path))
+    models = [replicas._pinned(model, is_alone=False) for model in (good, bad)]
+    config = pickle.loads(pickle.dumps(ServiceConfig(models, Options())))
+    assert [model.source for model in config.models] == [str(llama.resolve()), str(tmp_path)]
+    with pytest.raises(LoadError):
+        replicas._pinned(bad, is_alone=True)

@@ -4,7 +4,9 @@ import json
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from threading import Event
+from unittest.mock import Mock
 
 import pytest
 
@@ -12,6 +14,7 @@ from checks import wait_until
 from serving import serving_config
 from tuning import save_adapter
 from warmline.backends.memory import MARGIN
+from warmline.runtime.model_files import ModelFiles
 from warmline.runtime.options import Options
 from warmline.server.catalog import ServedModel
 from warmline.server.service import ServiceConfig
@@ -126,3 +129,29 @@ def test_adapters_and_sessions_outlast_their_models_stay(server, llama, tmp_path
         wait_until(lambda fields=fields: not fields or "b" not in loaded(server))
     lines = server.http.post("/api/generate", json={"model": "nothing", "prompt": "a"})
     assert "does not exist" in json.loads(lines.text)["error"]
+
+
+def test_describing_models_holds_up_no_session(server, monkeypatch):
+    id, pool, may_end = server.http.post("/v1/sessions").json()["id"], server.service.pool, Event()
+    complete(server, "a")
+    asked, plan_of, plan = [], pool.plan_of, pool._plan(server.service.catalog.get("b").base)
+    monkeypatch.setattr(pool, "_plan", lambda _: may_end.wait() and plan)
+    monkeypatch.setattr(pool, "plan_of", lambda model: asked.append(model) or plan_of(model))
+    count = 33  # more than asyncio ever has threads
+    turn = {"session_id": id, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    with ThreadPoolExecutor(count) as threads:
+        show = partial(server.http.post, "/api/show", json={"model": "b"})
+        shown = [threads.submit(show) for _ in range(count)]
+        try:
+            wait_until(lambda: len(asked) == count)
+            assert server.http.post("/v1/chat/completions", json=turn).is_success
+        finally:
+            may_end.set()
+    assert all(each.result().is_success for each in shown)
+
+
+def test_a_download_that_fills_the_disk_stops_no_other_model(server, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(ModelFiles, "downloaded", Mock(side_effect=OSError("No space left")))
+        server.service.start()
+    assert complete(server, "a").is_success

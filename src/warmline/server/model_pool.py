@@ -10,6 +10,7 @@ import gc
 import logging
 import math
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from warmline.backends.memory import MARGIN, MemoryPlan
@@ -52,6 +53,8 @@ class ModelPool:
         self._budget = host.budget.size - MARGIN if host.budget else math.inf
         self._loading, self._changed = asyncio.Lock(), asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
+        # One plan at a time: each reads a tokenizer, and must leave threads for storing turns.
+        self._describing = ThreadPoolExecutor(1, "warmline-describe")
         self._unloading = 0
         self._shutdown: Failure | None = None
 
@@ -85,7 +88,9 @@ class ModelPool:
 
     async def plan_of(self, model: ServedModel) -> ModelPlan:
         """Without loading it."""
-        return model.loaded.plan if model.loaded else await asyncio.to_thread(self._plan, model)
+        if model.loaded:
+            return model.loaded.plan
+        return await asyncio.wrap_future(self._describing.submit(self._plan, model))
 
     def hold(self, resident: Resident) -> None:
         resident.leases += 1
@@ -127,6 +132,7 @@ class ModelPool:
 
     def close(self) -> None:
         """Once the event loop has stopped."""
+        self._describing.shutdown(cancel_futures=True)
         for resident in self.residents.values():
             if resident.loaded:
                 resident.loaded.close()

@@ -29,6 +29,7 @@ from warmline.runtime.options import Options
 from warmline.server import adapters
 from warmline.server.affinity import conversation_of
 from warmline.server.app import make_app
+from warmline.server.catalog import ServedModel
 from warmline.server.failures import Failure
 from warmline.server.request_log import record_of
 from warmline.server.service import Service, ServiceConfig
@@ -148,12 +149,23 @@ class _Replica:
             self._changes[name] = (fields, number)
 
 
+def _pinned(model: ServedModel, is_alone: bool) -> ServedModel:
+    """So that every replica gets the same commits, and a mistake is reported here, by name."""
+    try:
+        source, options = ModelPlan(model.source, model.options).portable()
+    except (InputError, OSError) as error:
+        if is_alone:
+            raise
+        logger.error("requests for %s will fail: %s", model.name, error)
+        return model
+    return replace(model, source=str(source), options=options)
+
+
 class Router:
     """An ASGI app, for behind the guard, which has read the body."""
 
     def __init__(self, config: ServiceConfig, count: int) -> None:
-        # A mistake is reported here, by name, and every replica gets these commits.
-        pinned = [ModelPlan(model.source, model.options).portable() for model in config.models]
+        pinned = [_pinned(model, is_alone=len(config.models) == 1) for model in config.models]
         options = config.models[0].options if config.models else config.options
         connect()
         # Ranks on Ray reserve their own.
@@ -182,8 +194,8 @@ class Router:
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
         )
         models = [
-            replace(model, source=str(source), options=replace(own, threads=threads or own.threads))
-            for model, (source, own) in zip(config.models, pinned, strict=True)
+            replace(model, options=replace(model.options, threads=threads or model.options.threads))
+            for model in pinned
         ]
         common = replace(
             config.options,

@@ -74,7 +74,7 @@ class Service:
         for model in self.config.models:
             try:
                 ModelFiles.find(model.source, model.options).downloaded()
-            except InputError as error:
+            except (InputError, OSError) as error:
                 logger.error("requests for %s will fail: %s", model.name, error)
         return None
 
