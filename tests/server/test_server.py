@@ -444,7 +444,8 @@ def prompts(server, monkeypatch):
     def recorded(messages, **options):
         text = render(messages, **options)
         thoughts = [m["reasoning_content"] for m in messages if "reasoning_content" in m]
-        texts.append(f"{text} {thoughts} {options['variables']}")
+        if "variables" in options:  # the samples that a reply's format is learned from have none
+            texts.append(f"{text} {thoughts} {options['variables']}")
         return text
 
     monkeypatch.setattr(template, "render", recorded)
