@@ -31,16 +31,16 @@ class Conditional(Body):
 
 class Fork(Conditional):
     id: str | None = None
-    title: str | None = Field(None, max_length=MAX_TITLE_LENGTH)
-    turns: int = Field(0, ge=0)  # the last ones, which the copy leaves out
+    title: str | None = Field(default=None, max_length=MAX_TITLE_LENGTH)
+    turns: int = Field(default=0, ge=0)  # the last ones, which the copy leaves out
 
 
 class Rewind(Conditional):
-    turns: int = Field(1, ge=0)
+    turns: int = Field(default=1, ge=0)
 
 
 class Change(Conditional):
-    title: str | None = Field(None, max_length=MAX_TITLE_LENGTH)
+    title: str | None = Field(default=None, max_length=MAX_TITLE_LENGTH)
     system: str | None = None
     append: list[Json] = Field(default_factory=list)  # messages to store without a reply
 

@@ -26,7 +26,7 @@ class ModelOptions(SamplingFields):
     unsupported: ClassVar = {"mirostat": (0,), "typical_p": (0, 1), "tfs_z": (0, 1)}
 
     num_predict: int | None = None
-    num_ctx: int = Field(0, ge=-1)  # 0 and -1 are the model's own
+    num_ctx: int = Field(default=0, ge=-1)  # 0 and -1 are the model's own
     stop: str | list[str] | None = None
     presence_penalty: float = 0
     frequency_penalty: float = 0
@@ -92,13 +92,14 @@ class GenerationBody(Body):
         truncate = bool(self.num_ctx) if self.truncate is None else self.truncate
         # As in Ollama, a last message of the assistant's is the start of the reply.
         is_continued = messages[-1].role == "assistant" and not messages[-1].tool_calls
+        options: Json = ChatOptions().chat_options(effort, thinks) | {"truncate": truncate}
         return Chat(
             messages=_in_openais_shape(messages),
             tools=[{"type": "function"} | tool for tool in tools],
             adapter=adapter,
             continue_final_message=is_continued,
             context_length=self.num_ctx,
-            **ChatOptions().chat_options(effort, thinks) | {"truncate": truncate},
+            **options,
         )
 
 

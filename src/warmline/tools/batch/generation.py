@@ -36,7 +36,7 @@ class Batch:
         output = self.output
         if output and output.suffix.lower() not in OUTPUT_SUFFIXES:
             raise InputError(f"name the output .csv, .tsv or .jsonl, not {output.name}")
-        with open_journal(self.file and self.file.path, output, resume) as journal:
+        with open_journal(self.file.path if self.file else None, output, resume) as journal:
             names = self._check(rows, journal)
             if resume and is_finished(journal, output):
                 return

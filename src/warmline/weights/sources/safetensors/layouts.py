@@ -120,7 +120,7 @@ class Int8(GroupedMatrix):
     def read_zeros(self, zeros: FileTensor, start: int, stop: int) -> NDArray[Any]:
         bits = self.scheme.bits
         if zeros.dtype == "I8":
-            return self.by_row(zeros, start, stop).astype(np.int16) + 2 ** (bits - 1)
+            return self.by_row(zeros, start, stop).astype(np.int16) + (1 << bits - 1)
         span, rows = word_span(start, stop, bits)
         return unpack_codes(as_bytes(zeros.array()[span].T), bits)[:, rows].T
 
