@@ -37,7 +37,7 @@ from warmline.models.family import MAX_LAYERS
 from warmline.runtime import loaded_model
 from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
-from warmline.server import guard, pooling, served
+from warmline.server import background, guard, pooling, served
 from warmline.spec_decode.draft_state import DRAFT_STATE_BUFFERS
 from warmline.spec_decode.speculator import MAX_DRAFT_TOKENS
 from warmline.storage import block_files, database, transcripts
@@ -53,7 +53,11 @@ app = make_app()
 COMMANDS = typer.main.get_command(app)
 
 ADDRESS = "127.0.0.1:8000"
-MODELS = ["MODEL", *(f"HuggingFaceTB/SmolLM2-{n}-Instruct" for n in ("135M", "360M", "1.7B"))]
+MODELS = [
+    "MODEL",
+    "model.gguf",
+    *(f"HuggingFaceTB/SmolLM2-{n}-Instruct" for n in ("135M", "360M", "1.7B")),
+]
 ENCODERS = {  # and their labels
     "sentence-transformers/all-MiniLM-L6-v2": 0,
     "cross-encoder/ms-marco-MiniLM-L6-v2": 1,
@@ -267,6 +271,7 @@ def test_limits_are_the_codes(llama, adapter, family_folder, tmp_path):
         "Requests, running and waiting": [
             p.default for p in COMMANDS.commands["serve"].params if p.name == "max_requests"
         ],
+        "Background responses running": [background.MAX_RUNNING],
         "Prompts times `n`": [served.MAX_SEQUENCES],
         "Texts to embed, score or classify": [pooling.MAX_INPUTS],
         "`top_logprobs`, `logprobs`": [served.MAX_LOGPROBS],
