@@ -261,7 +261,7 @@ def adapters_of(tmp_path_factory):
     return save
 
 
-def small_cache(rng, plan, context_length, specs, config):
+def small_cache(rng, plan, context_length, specs, config, is_shared):
     """Each pool apart, since a share of one budget leaves one of them roomy."""
     times = rng.choice([1, 3, 8, 8])
     for spec in specs:

@@ -2,7 +2,8 @@
 CREATE TABLE transcripts (
     kind TEXT NOT NULL, id TEXT NOT NULL, revision TEXT NOT NULL, created REAL NOT NULL,
     updated REAL NOT NULL, adapter TEXT, title TEXT NOT NULL, message_count INTEGER NOT NULL,
-    messages TEXT NOT NULL, history TEXT NOT NULL, response TEXT NOT NULL, user TEXT NOT NULL,
+    messages TEXT NOT NULL, history TEXT NOT NULL, response TEXT NOT NULL,
+    user TEXT NOT NULL DEFAULT 'default',
     model TEXT, PRIMARY KEY (user, kind, id)
 );
 INSERT INTO transcripts VALUES (

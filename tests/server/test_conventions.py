@@ -166,7 +166,7 @@ def test_a_suffix_asks_for_the_middle(server):
 
 
 def test_infill_is_the_same_completion_in_llama_cpps_shape(server):
-    fields = {"temperature": 0, "n_predict": 12}
+    fields = {"temperature": 0, "n_predict": 12, "ignore_eos": True}
     expected = reply(server, "/v1/completions", text="def f():\n" * 9, suffix="\ng", **fields)
     fields |= {"input_prefix": "def f():\n" * 8, "prompt": "def f():\n", "input_suffix": "\ng"}
     lines = server.http.post("/infill", json=fields | {"stream": True}).text.split("\n\n")[:-1]

@@ -12,6 +12,7 @@ import logging
 import os
 from collections.abc import AsyncGenerator
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -91,7 +92,8 @@ class ClusterDiskCache(DiskCache):
 class _Replica:
     def __init__(self, config: ServiceConfig, keeper: Any) -> None:
         transcripts = Transcripts(_RoutersDatabase(keeper))
-        self._service = Service(config, transcripts, ClusterDiskCache(config.options))
+        # A copy, since serving fills in its models, and Ray pickles these arguments again.
+        self._service = Service(deepcopy(config), transcripts, ClusterDiskCache(config.options))
         self._service.start()
         self._app = make_app(self._service)
         self._changes: Changes = {}

@@ -101,11 +101,12 @@ def test_replicas_keep_conversations_and_outlive_each_other(cluster, llama, tmp_
     environment = os.environ | {"RAY_ADDRESS": cluster}
     with psutil.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as server:
         try:
-            url = next(
-                found[1]
-                for line in server.stderr
-                if (found := re.match("Serving .* at (.*)", line))
-            )
+            printed = ""
+            while not (found := re.search("Serving .* at (.*)", printed)):
+                line = server.stderr.readline()
+                assert line, printed
+                printed += line
+            url = found[1]
             with httpx.Client(base_url=url, timeout=60) as http:
                 check_replicas(http)
         finally:
