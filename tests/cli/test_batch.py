@@ -8,6 +8,7 @@ import random
 import subprocess
 import time
 import tracemalloc
+from contextlib import closing
 
 import pytest
 
@@ -16,6 +17,7 @@ from commands import COMMAND, GREEDY, texts, warmline
 from warmline.errors import InputError
 from warmline.tools.batch.journal import Journal
 from warmline.tools.batch.rows import Row, RowFile
+from warmline.tools.batch.runner import open_journal
 from warmline.tools.batch.template import Template
 from warmline.tools.batch.writers import inert
 
@@ -136,7 +138,21 @@ def test_a_schemas_fields_become_columns_and_never_formulas(llama, tickets, tmp_
         assert found == [ticket[1], "'=1+1", "-2", '["é"]', ""]
     first = json.loads(warmline(*command, "--json").split("\n")[0])
     assert (first["Customer_2"], first["score"], first["tags"]) == ("=1+1", -2, ["é"])
-    assert "cut off" in warmline(*command, "--max-tokens", "2", code=2)
+    assert "leave out --stop" in warmline(*command, "--stop", "score", code=2)
+
+    command += ("-o", tmp_path / "c.csv")
+    assert "3 of 3 rows failed" in warmline(*command, "--max-tokens", "2", code=2)
+    warmline(*command, "--resume")
+    assert (tmp_path / "c.csv").read_bytes() == (tmp_path / "b.csv").read_bytes()
+
+
+def test_a_row_may_override_the_schema(llama, tmp_path):
+    (tmp_path / "schema.json").write_text('{"properties": {"label": {}}}')
+    row = '{"prompt": "Hi", "structured_outputs": {"choice": ["no"]}}'
+    printed = warmline(
+        "generate", llama, "-f", "-", "--schema", tmp_path / "schema.json", stdin=row
+    )
+    assert (json.loads(printed)["label"], json.loads(printed)["answer"]) == (None, "no")
 
 
 @pytest.mark.parametrize("text", ["=A1", " +x", "-1+cmd|' /C x'!A0", "@SUM(1)", "\t=1", "\uff1d1"])
@@ -179,6 +195,28 @@ def test_a_killed_run_resumes_with_no_row_lost_or_repeated(llama, tmp_path):
     warmline(*command, "-o", output, "--resume")
     warmline(*command, "-o", tmp_path / "whole.jsonl")
     assert output.read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
+
+
+def test_a_row_that_has_moved_keeps_its_answer(tmp_path):
+    with closing(Journal(tmp_path / "journal")) as journal:
+        for number, asked in enumerate(["bad", "a", "b", "a"], 1):
+            journal.add(Row("", {}), asked, "")
+            journal.record(number, {"answer": number}, has_failed=asked == "bad")
+    with closing(Journal(tmp_path / "journal")) as journal:
+        for asked in "abaa":
+            journal.add(Row("", {}), asked, "")
+        assert journal.queue_unanswered() == 1
+        assert [record["answer"] for _, record in journal.due()] == [2, 3, 4]
+
+
+def test_ctrl_c_says_how_to_go_on(tmp_path, capsys):
+    with pytest.raises(KeyboardInterrupt), open_journal(None, tmp_path / "b.csv", False) as journal:
+        journal.add(Row("", {}), "a", "")
+        journal.queue_unanswered()
+        journal.record(1, {}, has_failed=False)
+        raise KeyboardInterrupt
+    assert "--resume" in capsys.readouterr().err
+    assert (tmp_path / "b.csv.resume").exists()
 
 
 def test_rows_that_share_a_prefix_run_together():

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -29,7 +30,7 @@ async def answer_row(loaded: LoadedModel, maker: JobMaker, is_chat: bool, row: R
         failure = type(error)(f"{row.where}: {error}")
         return Answer({"error": str(failure)}, failure)
 
-    finish_reason = output.outputs[0].finish_reason
+    finish_reason, stop_reason = output.outputs[0].finish_reason, output.outputs[0].stop_reason
     record: Record = {
         "answer": texts if len(texts) > 1 else texts[0],
         "finish_reason": finish_reason,
@@ -38,8 +39,9 @@ async def answer_row(loaded: LoadedModel, maker: JobMaker, is_chat: bool, row: R
         whole = asdict(output)
         record |= {name: whole[name] for name in _DETAILS if whole[name] is not None}
     unfinished = None
-    if maker.params.structured_outputs and finish_reason == "length":
-        unfinished = InputError(f"{row.where}: the JSON was cut off; raise --max-tokens")
+    if maker.params.structured_outputs and (finish_reason == "length" or stop_reason is not None):
+        advice = "raise --max-tokens" if stop_reason is None else "leave out --stop"
+        unfinished = InputError(f"{row.where}: the JSON was cut off; {advice}")
         record["error"] = str(unfinished)
     return Answer(
         record,
@@ -68,8 +70,10 @@ class AnswerColumns:
 
     def cells(self, record: Record) -> Record:
         """The schema's fields, then the whole answer."""
-        is_parsed = self._fields and "error" not in record and isinstance(record["answer"], str)
-        value = json.loads(record["answer"]) if is_parsed else None
+        value = None
+        if self._fields and "error" not in record and isinstance(record["answer"], str):
+            with suppress(ValueError):  # a row may have its own structured_outputs
+                value = json.loads(record["answer"])
         values = value if isinstance(value, dict) else {}
         return {column: values.get(name) for name, column in self._fields.items()} | {
             column: record.get(name) for name, column in self._own.items()

@@ -1,7 +1,8 @@
 """A batch's rows and finished answers, in SQLite, so that memory stays flat and a kill loses none.
 
-Only the answers outlive the process. Each is stored under its row's number and a digest of what was
-asked, so after an edit to the input or the flags, no old answer is taken for a new question.
+Only the answers outlive the process. Each is stored under a digest of what was asked, and how many
+rows above it asked the same. So after an edit to the input or the flags, no old answer is taken for
+a new question, and a row that has only moved keeps its answer.
 """
 
 import json
@@ -25,8 +26,10 @@ _SCHEMA = (
     "PRAGMA locking_mode = EXCLUSIVE",  # keeps out a second run
     "PRAGMA journal_mode = WAL",
     "PRAGMA synchronous = NORMAL",
-    "CREATE TABLE IF NOT EXISTS answers (key TEXT PRIMARY KEY, record TEXT) WITHOUT ROWID",
-    "CREATE TEMP TABLE rows (number INTEGER PRIMARY KEY, row TEXT, key TEXT, prompt, failure)",
+    "CREATE TABLE IF NOT EXISTS answers "
+    "(digest, repeat, record, PRIMARY KEY (digest, repeat)) WITHOUT ROWID",
+    "CREATE TEMP TABLE rows "
+    "(number INTEGER PRIMARY KEY, row, digest, repeat, prompt, failure, UNIQUE (digest, repeat))",
 )
 
 
@@ -35,6 +38,7 @@ class Journal:
 
     def __init__(self, file: Path | None) -> None:
         self._file = file
+        self.has_begun = bool(file and file.exists())  # this run or an earlier one
         self._connection: sqlite3.Connection | None = None
         self.row_count = self._written = 0
         self._common_prefix: bytes | None = None
@@ -44,22 +48,24 @@ class Journal:
     def add(self, row: Row, asked: str, prompt: str) -> None:
         """`asked` is all that decides the answer. `prompt` is its text, to group rows by."""
         self.row_count += 1
-        key = f"{self.row_count} {xxhash.xxh3_128_hexdigest(asked.encode(errors='surrogatepass'))}"
+        digest = xxhash.xxh3_128_digest(asked.encode(errors="surrogatepass"))
         text = prompt.encode(errors="surrogatepass")
         if text:
             known = text[:MAX_COMMON_BYTES] if self._common_prefix is None else self._common_prefix
             while not text.startswith(known):
                 known = known[:-1]
             self._common_prefix = known
-        values = (self.row_count, json.dumps(row), key, text)
-        self._execute("INSERT INTO rows VALUES (?, ?, ?, ?, NULL)", values)
+        (last,) = self._execute("SELECT max(repeat) FROM rows WHERE digest = ?", (digest,))
+        values = (self.row_count, json.dumps(row), digest, (last or 0) + 1, text)
+        self._execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?, NULL)", values)
 
     def queue_unanswered(self) -> int:
         """In the file's order, but a row joins the first with its prefix, while that is cached."""
+        self.has_begun = True
         self._execute(
             "CREATE TEMP TABLE queue AS SELECT number FROM ("
             "  SELECT number, min(number) OVER (PARTITION BY substr(prompt, ?, ?)) AS first"
-            "  FROM rows WHERE key NOT IN (SELECT key FROM answers)"
+            "  FROM rows LEFT JOIN answers USING (digest, repeat) WHERE record IS NULL"
             ") ORDER BY first, number",
             (len(self._common_prefix or b"") + 1, GROUP_PREFIX_BYTES),
         )
@@ -73,7 +79,7 @@ class Journal:
 
     def record(self, number: int, record: Record, has_failed: bool) -> None:
         """A failure is not kept, so the next run tries its row again."""
-        statement = "INSERT INTO answers SELECT key, ? FROM rows WHERE number = ?"
+        statement = "INSERT INTO answers SELECT digest, repeat, ? FROM rows WHERE number = ?"
         if has_failed:
             statement = "UPDATE rows SET failure = ? WHERE number = ?"
         self._execute(statement, (json.dumps(record), number))
@@ -82,8 +88,8 @@ class Journal:
         """The rows not yet given, in the file's order, up to the first that has no answer."""
         while self._written < self.row_count:
             row, record = self._execute(
-                "SELECT row, coalesce(failure, record) FROM rows LEFT JOIN answers USING (key) "
-                "WHERE number = ?",
+                "SELECT row, coalesce(failure, record) "
+                "FROM rows LEFT JOIN answers USING (digest, repeat) WHERE number = ?",
                 (self._written + 1,),
             )
             if record is None:

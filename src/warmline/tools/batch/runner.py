@@ -86,19 +86,23 @@ def open_journal(source: Path | None, output: Path | None, resume: bool) -> Iter
             raise InputError(
                 f"an earlier run left {output} unfinished; go on with --resume, or delete {file}"
             )
-        is_needed = True
+        is_unfinished = True
         try:
             yield journal
-            is_needed = False
+            is_unfinished = False
+        except KeyboardInterrupt:
+            if journal.has_answers():
+                print(f"{output} is unfinished; go on with --resume.", file=sys.stderr)
+            raise
         finally:
-            if not (is_needed and journal.has_answers()):
+            if not (is_unfinished and journal.has_begun):
                 journal.close()
                 file.unlink()
 
 
 def is_finished(journal: Journal, output: Path | None) -> bool:
     """Whether a run that is to be resumed has already ended, and so removed its journal."""
-    if journal.has_answers() or not (output and output.exists()):
+    if journal.has_begun or not (output and output.exists()):
         return False
     with output.open(encoding="utf-8-sig", errors="replace", newline="") as lines:
         if output.suffix.lower() in (".csv", ".tsv"):
