@@ -16,6 +16,8 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 import tiny
+from checks import greedy
+from commands import GREEDY, warmline
 from encoders import (
     ENCODERS,
     TEXTS,
@@ -27,6 +29,7 @@ from encoders import (
     unit,
     vectors,
 )
+from tuning import save_adapter
 from warmline import LLM, PoolingParams
 from warmline.backends.native import _native
 from warmline.engine.step import Entry, Settings, Step
@@ -118,6 +121,24 @@ def test_modules_decide_pooling_dense_layers_and_prompts(saved, tmp_path, name, 
         x = dense_layer(folder, "3_Dense", np.tanh(dense_layer(folder, "2_Dense", x)))
         assert_close(output.outputs.embedding, unit(x))
     assert_close(vectors(short), unit(vectors(outputs)[:, :7]))
+
+
+def test_a_decoder_with_pooling_files_both_embeds_and_generates(llama, folder, state, tmp_path):
+    save_modules(folder, {"pooling_mode": "lasttoken"})
+    adapter, hello = save_adapter(llama, tmp_path / "a"), [{"role": "user", "content": "Hi"}]
+
+    def replies(llm):
+        llm.load_adapter("early", adapter)
+        outputs = llm.generate(["Roses"] * 2, greedy(8), [None, "early"])
+        llm.load_adapter("late", adapter)
+        outputs += [*llm.chat(hello, greedy(8), "late"), llm.session().send("Hi", greedy(8))]
+        return [output.outputs[0].text for output in outputs]
+
+    with LLM(llama, state_dir=state) as plain, LLM(folder, state_dir=state) as both:
+        before, expected = vectors(both.embed("Tides")), replies(plain)
+        assert replies(both) == expected
+        assert np.array_equal(vectors(both.embed("Tides")), before)
+    assert warmline("generate", folder, "Roses", *GREEDY) == f"{expected[0]}\n"
 
 
 def test_a_program_may_end_in_every_hidden_state(saved, monkeypatch, backend):

@@ -38,7 +38,8 @@ def prompt_table(llm, tokens, adapter=None):
     """The same for a prompt, without making an object for each of millions of entries."""
     (request,) = requests = llm._requests([tokens], greedy(0, prompt_logprobs=-1), adapter)
     request.logprobs_of = lambda score: score.logprobs[1:][np.argsort(score.tokens[1:])]
-    return np.array(llm._finish(requests, False)[0].prompt_logprobs[1:], float)
+    (output,) = llm._loaded.run(requests)
+    return np.array(output.prompt_logprobs[1:], float)
 
 
 def divergence(exact, approximate):

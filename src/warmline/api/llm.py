@@ -1,6 +1,7 @@
 """`LLM`, and its counterpart for asyncio."""
 
 import asyncio
+import threading
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing, closing
 from dataclasses import replace
@@ -41,6 +42,7 @@ class _BaseLLM(Generic[S]):
     def __init__(self, model: str | Path, **options: Any) -> None:
         """Loads a hub id, a folder, a GGUF or an Ollama model. docs/python.md lists the options."""
         self._loaded = LoadedModel(model, Options.from_keywords(options))
+        self._models, self._changing = [self._loaded], threading.Lock()
 
     @property
     def precision_plan(self) -> Mapping[str, str]:
@@ -53,11 +55,15 @@ class _BaseLLM(Generic[S]):
 
     def load_adapter(self, name: str, path: str | Path) -> None:
         """From a PEFT folder or hub id. Requests in flight finish on one that this replaces."""
-        self._loaded.adapters.load(name, path)
+        with self._changing:
+            for loaded in self._models:
+                loaded.adapters.load(name, path)
 
     def unload_adapter(self, name: str) -> None:
         """Requests in flight finish on it."""
-        self._loaded.adapters.unload(name)
+        with self._changing:
+            for loaded in self._models:
+                loaded.adapters.unload(name)
 
     def session(
         self, id: str | None = None, system: str | None = None, adapter: str | None = None
@@ -65,20 +71,21 @@ class _BaseLLM(Generic[S]):
         """Opens a stored conversation, or creates it. With no id, one is made up."""
         self._loaded.adapters.get(adapter)
         transcript = self._loaded.sessions.open(id, system, adapter)
-        return self._session_class(self._loaded, transcript.id)
+        return self._session_class(self._generator, transcript.id)
 
     def sessions(self) -> list[S]:
         """The most recently used first."""
         summaries = self._loaded.sessions.transcripts.summaries()
-        return [self._session_class(self._loaded, summary.id) for summary in summaries]
+        return [self._session_class(self._generator, summary.id) for summary in summaries]
 
     def import_session(self, exported: Mapping[str, Any], id: str | None = None) -> S:
         """Stores what `Session.export` gave, under its own id or another."""
-        return self._session_class(self._loaded, self._loaded.sessions.restore(exported, id).id)
+        return self._session_class(self._generator, self._loaded.sessions.restore(exported, id).id)
 
     def close(self) -> None:
         """Fails unfinished requests, stops the threads and frees the memory."""
-        self._loaded.close()
+        for loaded in self._models:
+            loaded.close()
 
     def __enter__(self) -> Self:
         return self
@@ -86,8 +93,20 @@ class _BaseLLM(Generic[S]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @property
+    def _generator(self) -> LoadedModel:
+        """A decoder with pooling files is loaded with no LM head, so text takes a second load."""
+        if self._loaded.plan.could_generate:
+            with self._changing:
+                if len(self._models) == 1:
+                    adapters = {n: a.pinned for n, a in self._loaded.adapters.by_name.items()}
+                    model, options = self._loaded.plan.portable()
+                    options = replace(options.for_generation(), lora_modules=adapters)
+                    self._models.append(LoadedModel(model, options))
+        return self._models[-1]
+
     def _requests(self, prompts: Any, params: Params, adapter: Names) -> list[Request]:
-        return self._loaded.requests(prompts, params, adapter, RequestOptions())
+        return self._generator.requests(prompts, params, adapter, RequestOptions())
 
     def _chat_requests(
         self, messages: Any, params: Params, adapter: Names, **fields: Any
@@ -98,7 +117,7 @@ class _BaseLLM(Generic[S]):
             messages: Conversation, params: SamplingParams | None, name: str | None
         ) -> Request:
             return Turn(
-                self._loaded, Chat(messages=messages, adapter=name, **given), params
+                self._generator, Chat(messages=messages, adapter=name, **given), params
             ).request
 
         batch = messages if _is_list_of(messages, list, tuple) else [messages]
@@ -109,9 +128,9 @@ class _BaseLLM(Generic[S]):
     ) -> list[Request]:
         if _is_list_of(prompt, Mapping):
             chat = Chat(messages=prompt, adapter=name)
-            return [Turn(self._loaded, chat, params, is_streamed=True).request]
-        delivery = RequestOptions(is_streamed=True, adapter=self._loaded.adapters.get(name))
-        return [self._loaded.request(prompt, params, delivery)]
+            return [Turn(self._generator, chat, params, is_streamed=True).request]
+        delivery = RequestOptions(is_streamed=True, adapter=self._generator.adapters.get(name))
+        return [self._generator.request(prompt, params, delivery)]
 
     def _pooler(self, params: PoolingParams | None, truncate: int | None, names: Names) -> Pooler:
         if truncate is not None and isinstance(params, PoolingParams | None):
@@ -158,7 +177,7 @@ class LLM(_BaseLLM[Session]):
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. Settings and adapter: one for all, or one each."""
         requests = self._requests(prompts, sampling_params, self._names(adapter, lora_request))
-        return self._finish(requests, use_tqdm)
+        return _finish(self._generator, requests, use_tqdm)
 
     def chat(
         self,
@@ -183,7 +202,7 @@ class LLM(_BaseLLM[Session]):
             variables=chat_template_kwargs,
             truncate=truncate,
         )
-        return self._finish(requests, use_tqdm)
+        return _finish(self._generator, requests, use_tqdm)
 
     def stream(
         self,
@@ -192,7 +211,7 @@ class LLM(_BaseLLM[Session]):
         adapter: str | None = None,
     ) -> Generator[RequestOutput, None, None]:
         """Outputs that each hold what is new. Closing the generator cancels the request."""
-        return self._loaded.run(self._streamed(prompt, sampling_params, adapter))
+        return self._generator.run(self._streamed(prompt, sampling_params, adapter))
 
     def embed(
         self,
@@ -207,7 +226,7 @@ class LLM(_BaseLLM[Session]):
         """A vector for each text, in order. One that is too long is refused, unless truncated."""
         names = self._names(adapter, lora_request)
         job = self._pooler(pooling_params, truncate_prompt_tokens, names).embed(prompts)
-        self._finish(job.requests, use_tqdm, "Embedding")
+        _finish(self._loaded, job.requests, use_tqdm, "Embedding")
         return job.outputs()
 
     def score(
@@ -224,7 +243,7 @@ class LLM(_BaseLLM[Session]):
         """Each document's relevance to the one query, or to its own. The higher, the better."""
         names = self._names(adapter, lora_request)
         job = self._pooler(pooling_params, truncate_prompt_tokens, names).score(queries, documents)
-        self._finish(job.requests, use_tqdm, "Scoring")
+        _finish(self._loaded, job.requests, use_tqdm, "Scoring")
         return job.outputs()
 
     def classify(
@@ -240,16 +259,8 @@ class LLM(_BaseLLM[Session]):
         """For each text, the probability of each of the model's labels."""
         names = self._names(adapter, lora_request)
         job = self._pooler(pooling_params, truncate_prompt_tokens, names).classify(prompts)
-        self._finish(job.requests, use_tqdm, "Classifying")
+        _finish(self._loaded, job.requests, use_tqdm, "Classifying")
         return job.outputs()
-
-    def _finish(
-        self, requests: list[Request], use_tqdm: bool, activity: str = "Generating"
-    ) -> list[RequestOutput]:
-        with closing(self._loaded.run(requests)) as outputs:
-            is_shown = use_tqdm and len(requests) > 1
-            shown = track(outputs, activity, len(requests)) if is_shown else outputs
-            return in_order(requests, shown)
 
 
 class AsyncLLM(_BaseLLM[AsyncSession]):
@@ -264,7 +275,7 @@ class AsyncLLM(_BaseLLM[AsyncSession]):
         adapter: Names = None,
     ) -> list[RequestOutput]:
         requests = await asyncio.to_thread(self._requests, prompts, sampling_params, adapter)
-        return await self._finish(requests)
+        return await _finish_async(self._generator, requests)
 
     async def chat(
         self,
@@ -287,7 +298,7 @@ class AsyncLLM(_BaseLLM[AsyncSession]):
             variables=chat_template_kwargs,
             truncate=truncate,
         )
-        return await self._finish(requests)
+        return await _finish_async(self._generator, requests)
 
     async def stream(
         self,
@@ -296,7 +307,7 @@ class AsyncLLM(_BaseLLM[AsyncSession]):
         adapter: str | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         requests = await asyncio.to_thread(self._streamed, prompt, sampling_params, adapter)
-        async with aclosing(self._loaded.run_async(requests)) as outputs:
+        async with aclosing(self._generator.run_async(requests)) as outputs:
             async for output in outputs:
                 yield output
 
@@ -310,7 +321,7 @@ class AsyncLLM(_BaseLLM[AsyncSession]):
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         pooler = self._pooler(pooling_params, truncate_prompt_tokens, adapter)
         job = await asyncio.to_thread(pooler.embed, prompts)
-        await self._finish(job.requests)
+        await _finish_async(self._loaded, job.requests)
         return job.outputs()
 
     async def score(
@@ -324,7 +335,7 @@ class AsyncLLM(_BaseLLM[AsyncSession]):
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
         pooler = self._pooler(pooling_params, truncate_prompt_tokens, adapter)
         job = await asyncio.to_thread(pooler.score, queries, documents)
-        await self._finish(job.requests)
+        await _finish_async(self._loaded, job.requests)
         return job.outputs()
 
     async def classify(
@@ -337,7 +348,7 @@ class AsyncLLM(_BaseLLM[AsyncSession]):
     ) -> list[PoolingRequestOutput[ClassificationOutput]]:
         pooler = self._pooler(pooling_params, truncate_prompt_tokens, adapter)
         job = await asyncio.to_thread(pooler.classify, prompts)
-        await self._finish(job.requests)
+        await _finish_async(self._loaded, job.requests)
         return job.outputs()
 
     async def __aenter__(self) -> Self:
@@ -346,11 +357,21 @@ class AsyncLLM(_BaseLLM[AsyncSession]):
     async def __aexit__(self, *exception: object) -> None:
         await asyncio.to_thread(self.close)
 
-    async def _finish(self, requests: list[Request]) -> list[RequestOutput]:
-        with gathering(requests) as by_id:
-            async for output in self._loaded.run_async(requests):
-                by_id[output.request_id] = output
-        return list(by_id.values())
+
+def _finish(
+    loaded: LoadedModel, requests: list[Request], use_tqdm: bool, activity: str = "Generating"
+) -> list[RequestOutput]:
+    with closing(loaded.run(requests)) as outputs:
+        is_shown = use_tqdm and len(requests) > 1
+        shown = track(outputs, activity, len(requests)) if is_shown else outputs
+        return in_order(requests, shown)
+
+
+async def _finish_async(loaded: LoadedModel, requests: list[Request]) -> list[RequestOutput]:
+    with gathering(requests) as by_id:
+        async for output in loaded.run_async(requests):
+            by_id[output.request_id] = output
+    return list(by_id.values())
 
 
 def _is_list_of(items: object, *kinds: type) -> bool:

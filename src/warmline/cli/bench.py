@@ -51,7 +51,7 @@ def bench(
     ]
     # All prompts are prefilled in one step, so that none of their time counts as decoding.
     options = replace(
-        options,
+        options.for_generation(),
         enable_prefix_caching=False,
         max_num_seqs=max(options.max_num_seqs, *(load.streams for load in loads)),
         max_num_batched_tokens=max(

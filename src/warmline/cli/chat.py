@@ -14,7 +14,7 @@ from warmline.cli.flags import Adapter, Model, System, with_options, with_sampli
 from warmline.cli.piped_input import read_piped_text
 from warmline.cli.terminal import commands, messages
 from warmline.cli.terminal.conversation import Conversation
-from warmline.errors import ContextLengthError, InputError
+from warmline.errors import ContextLengthError, EngineError, InputError, StorageError
 from warmline.outputs import RequestOutput
 from warmline.runtime.loaded_model import LoadedModel
 from warmline.runtime.options import Options
@@ -52,7 +52,7 @@ def chat(
     unopened_store = options.transcripts_file if session is None else None
     options = replace(options, disk_cache_bytes=0) if unopened_store else options
     transcripts = Transcripts(None) if unopened_store else None
-    with closing(LoadedModel(model, options, transcripts)) as loaded:
+    with closing(LoadedModel(model, options.for_generation(), transcripts)) as loaded:
         if not loaded.template_for(adapter).sources:
             raise InputError(
                 f"{model} has no chat template; give --chat-template, or try `generate`"
@@ -74,6 +74,8 @@ def _converse(conversation: Conversation, is_rendered: bool) -> None:
     _note("/help lists the commands. Ctrl-C stops a reply, and Ctrl-D leaves.")
     _note(commands.recap(conversation))
     read, draft = _reader(conversation), ""
+    # A script must fail, but a person would lose a conversation that is only in memory.
+    survived = (InputError, EngineError, StorageError) if sys.stdin.isatty() else (InputError,)
     while (line := read(draft)) is not None:
         draft = ""
         try:
@@ -91,7 +93,7 @@ def _converse(conversation: Conversation, is_rendered: bool) -> None:
             elif line.strip():
                 reply = conversation.ask(messages.unquoted(line.rstrip()))
                 draft = "" if _show_reply(reply, is_rendered) else line
-        except InputError as error:
+        except survived as error:
             hint = "; try /clear, or --truncate" if isinstance(error, ContextLengthError) else ""
             print(f"warmline: {error}{hint}", file=sys.stderr)
 

@@ -58,6 +58,7 @@ def fit_drafter(
         )
         for i, job in enumerate(jobs)
     ]
+    options = options.for_generation()
     with closing(LoadedModel(model, replace(options, disk_cache_bytes=0))) as loaded:
         outputs = _answer(loaded, jobs)
     found = samples.with_hidden_states(model, options, outputs)

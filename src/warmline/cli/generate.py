@@ -77,7 +77,7 @@ def generate(
     if chat is None and (system is not None or not (template or schema)):
         chat = system is not None
 
-    texts = [*(prompts or ()), *(prompt or ())]
+    options, texts = options.for_generation(), [*(prompts or ()), *(prompt or ())]
     if stdin is not False and not file and (piped := read_piped_text(waits=stdin or not texts)):
         # First, so that several questions about it share its prefill.
         texts = [f"{piped}\n\n{text}" for text in texts] or [piped]

@@ -34,7 +34,7 @@ def quality(
     if options.lora_modules:
         raise InputError("quality measures the base model alone; leave out --lora-modules")
     text = read_text(file)
-    options = for_scoring(options)
+    options = for_scoring(options.for_generation())
     chosen = ModelPlan(model, options)
     tokens = chosen.tokenizer.encode(text)
     chosen.model_config.check_tokens(str(file), tokens)

@@ -70,7 +70,10 @@ def with_pooling(
         str(name).endswith("ForSequenceClassification") for name in config.get("architectures", ())
     )
     if runner == "generate" and not is_decoder:
-        raise LoadError("an encoder can't generate; leave out runner, and use embed or classify")
+        raise LoadError(
+            "an encoder can't generate text or chat: name a chat model, or use this one to embed, "
+            "score or classify, with no runner"
+        )
     is_declared = bool(pooling.modes or pooling.task or is_classifier)
     if runner == "generate" or (runner == "auto" and is_decoder and not is_declared):
         return program, None

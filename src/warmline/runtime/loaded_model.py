@@ -120,9 +120,10 @@ class LoadedModel:
     def check_generates(self) -> None:
         if self.plan.pools and self.plan.pooling:
             task = self.plan.pooling.task
+            otherwise = ', or load it with runner="generate"' if self.plan.could_generate else ""
             raise InputError(
                 f"{self.plan.name} can't generate text or chat: {POOLING_ADVICE[task]}; "
-                "for text, name a chat model"
+                f"for text, name a chat model{otherwise}"
             )
 
     def checked(self, params: object) -> SamplingParams:

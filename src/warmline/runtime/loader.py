@@ -65,10 +65,13 @@ class ModelPlan:
         self.source = files.model.open()
         outer = Config(self.source.config(), options.max_model_len, self.source.config_name)
         family, self.hf_config = read_family(outer)
-        traced, pooling = family.trace(self.hf_config), self.source.pooling_config()
+        traced = family.trace(self.hf_config)
+        pooling = PoolingConfig() if options.runner == "generate" else self.source.pooling_config()
         self.program, self.pooling = with_pooling(
             traced, family, self.hf_config, pooling, options.runner
         )
+        # Whether only its files made it pool, so that runner="generate" would give text.
+        self.could_generate = self.pools and traced.output == "logits" and options.runner == "auto"
         if self.program.needs_whole_sequences:
             self.config = config = config.for_whole_sequences(self.program.context_length)
         self.checkpoint: Checkpoint = RandomCheckpoint()

@@ -1,7 +1,7 @@
 """The options of loading a model: `LLM`'s keywords, and the flags of every command."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -168,6 +168,10 @@ class Options:
         ):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, parse(getattr(self, name)))
+
+    def for_generation(self) -> Self:
+        """For a caller that wants only text, which a decoder gives even if it has pooling files."""
+        return replace(self, runner="generate") if self.runner == "auto" else self
 
     @property
     def resident_adapters(self) -> int:
