@@ -17,6 +17,13 @@ def test_quality_plans_for_both_of_its_models(llama, tmp_path, monkeypatch):
     assert "at once" in warmline("quality", llama, tmp_path / "text", code=2)
 
 
+def test_quality_does_not_warn_of_the_small_cache_that_it_chose(llama, tmp_path, caplog):
+    (tmp_path / "text").write_text(DOCUMENT)
+    command = ("quality", llama, tmp_path / "text", "--chunk-tokens", 32, "--max-chunks", 1)
+    assert warmline(*command) == warmline(*command, "--max-model-len", 512)
+    assert "the cache limits" not in caplog.text
+
+
 @pytest.mark.parametrize("name", ["llama", "gemma3", "qwen3_5"])
 def test_quality_takes_a_cache_for_one_chunk(name, family_folder):
     (options,) = fit_together(family_folder(name), [for_scoring(Options())], 200)

@@ -48,12 +48,14 @@ def for_scoring(options: Options) -> Options:
 
 
 def fit_together(model: str, precisions: Sequence[Options], chunk_tokens: int) -> list[Options]:
-    """Gives each a KV cache for one chunk, and checks that all of them fit in memory at once."""
+    """Gives each a context of one chunk and a KV cache for it, and checks that all fit at once."""
     fitted, needed = [], 0
     for options in precisions:
+        # A length that the user named stays, since it may change RoPE's frequencies.
+        options = replace(options, max_model_len=options.max_model_len or chunk_tokens)
         plan = ModelPlan(model, options)
         if options.kv_cache_memory_bytes is None:
-            options = replace(options, kv_cache_memory_bytes=_cache_bytes(plan, chunk_tokens))
+            options = replace(options, kv_cache_memory_bytes=_cache_bytes(plan))
             plan = ModelPlan(model, options)
         fitted.append(options)
         needed += plan.memory.total + WINDOW * plan.model_config.vocabulary * SCORE_BYTES
@@ -65,9 +67,10 @@ def fit_together(model: str, precisions: Sequence[Options], chunk_tokens: int) -
     return fitted
 
 
-def _cache_bytes(plan: ModelPlan, tokens: int) -> int:
+def _cache_bytes(plan: ModelPlan) -> int:
+    tokens = plan.program.context_length
     blocks = {CacheGroup.FULL: math.ceil(tokens / BLOCK_TOKENS) + 1} | {
-        spec.group: spec.reserved_blocks(plan.program.context_length) + spec.prefill_blocks(WINDOW)
+        spec.group: spec.reserved_blocks(tokens) + spec.prefill_blocks(WINDOW)
         for spec in plan.window_specs
     }
     # Twice, since the plan may give the other groups half of any budget.
