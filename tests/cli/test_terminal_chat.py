@@ -2,8 +2,12 @@
 
 import io
 import json
+import os
 import random
 import re
+import termios
+import threading
+from contextlib import suppress
 
 import pexpect
 import pytest
@@ -13,6 +17,8 @@ from commands import COMMAND, GREEDY, warmline
 from vision import picture
 from warmline import SamplingParams
 from warmline.chat.reply import Delta, Part
+from warmline.cli.chat import DEFAULT_MODELS_SYSTEM
+from warmline.cli.terminal.echo import without_echo
 from warmline.cli.terminal.markdown_view import MarkdownView
 from warmline.runtime.generation_defaults import with_chat_defaults
 
@@ -65,6 +71,17 @@ def test_clear_leaves_a_stored_session_whole(llama, state):
     assert asked("a", state) == ["one", "three"]
 
 
+def test_only_a_new_chat_with_the_default_model_gets_a_system_message(llama, state, monkeypatch):
+    flags = ("--state-dir", state, *GREEDY)
+    warmline("chat", llama, "one", "--session", "old", *flags)
+    monkeypatch.setattr("warmline.cli.chat.DEFAULT_MODEL", str(llama))
+    for id, *system in (["old"], ["new"], ["own", "--system", "Be brief."]):
+        warmline("chat", llama, "two", "--session", id, *system, *flags)
+    assert asked("old", state) == ["one", "two"]
+    assert asked("new", state) == [DEFAULT_MODELS_SYSTEM, "two"]
+    assert asked("own", state) == ["Be brief.", "two"]
+
+
 def test_piped_text_joins_a_single_message(llama, state):
     flags = ("--session", "a", "--state-dir", state, *GREEDY)
     printed = warmline("chat", llama, "Summarise", *flags, stdin="one\ntwo\n")
@@ -86,6 +103,18 @@ def test_at_a_keyboard(llama, state):
     assert asked("a", state) == ["one\ntwo", "one\ntwo again", "  indented\npaste"]
 
 
+def test_a_store_that_fails_does_not_end_a_typed_chat(llama, state):
+    (state / "sessions.sqlite").mkdir()
+    arguments = [*COMMAND[1:], "chat", llama, "--state-dir", state, *GREEDY]
+    with pexpect.spawn(COMMAND[0], [*map(str, arguments)], timeout=120, encoding="utf-8") as chat:
+        steps = [("one", "8 tokens"), ("/save a", "sessions.sqlite"), ("/retry", "8 tokens")]
+        for keys, answer in [*steps, ("/bye", pexpect.EOF)]:
+            chat.expect_exact("\x1b[?2004h")
+            chat.send(f"{keys}\r")
+            chat.expect(answer)
+    assert chat.exitstatus == 0
+
+
 def shown(pieces, monkeypatch):
     console = Console(file=io.StringIO(), width=60)
     monkeypatch.setattr("warmline.cli.terminal.markdown_view.Console", lambda: console)
@@ -103,6 +132,29 @@ def test_markdown_looks_the_same_however_it_arrives(any_seed, monkeypatch):
     assert lines[0] == "*Hm*"
     assert lines[2:4] == ["A poem,", "in <b>two</b> lines.]0;owned"]
     assert lines[-1] == "The end (https://example.org)."
+
+
+def test_a_growing_block_is_drawn_by_the_thread_that_prints(monkeypatch):
+    console = Console(file=io.StringIO(), force_terminal=True, _environ={})
+    monkeypatch.setattr("warmline.cli.terminal.markdown_view.Console", lambda: console)
+    threads = set(threading.enumerate())
+    with MarkdownView() as view:
+        view.add([Delta(Part("content"), "So far", False)])
+        assert "So far" in console.file.getvalue()
+        assert set(threading.enumerate()) <= threads
+
+
+def test_keys_are_not_echoed_into_a_reply(monkeypatch):
+    def echoes():
+        return bool(termios.tcgetattr(terminal)[3] & termios.ECHO)
+
+    keyboard, device = os.openpty()
+    with os.fdopen(keyboard), os.fdopen(device) as terminal:
+        monkeypatch.setattr("sys.stdin", terminal)
+        with suppress(KeyboardInterrupt), without_echo():
+            assert not echoes()
+            raise KeyboardInterrupt
+        assert echoes()
 
 
 def test_chat_samples_more_carefully_only_where_the_model_names_nothing():

@@ -14,6 +14,7 @@ from warmline.cli.flags import Adapter, Model, System, with_options, with_sampli
 from warmline.cli.piped_input import read_piped_text
 from warmline.cli.terminal import commands, messages
 from warmline.cli.terminal.conversation import Conversation
+from warmline.cli.terminal.echo import without_echo
 from warmline.errors import ContextLengthError, EngineError, InputError, StorageError
 from warmline.outputs import RequestOutput
 from warmline.runtime.loaded_model import LoadedModel
@@ -23,6 +24,8 @@ from warmline.storage.transcripts import Transcripts
 from warmline.system.text_files import read_lines
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# Under its template's own system message, it refuses a plain question about half of the time.
+DEFAULT_MODELS_SYSTEM = "You are a helpful assistant."
 
 ReplyStream = Generator[tuple[RequestOutput, list[Delta]], None, None]
 
@@ -59,6 +62,8 @@ def chat(
             )
         id = loaded.sessions.open(session, system, None).id
         conversation = Conversation(loaded, id, sampling, truncate, unopened_store)
+        if model == DEFAULT_MODEL and not conversation.transcript.messages:
+            conversation.set_system(DEFAULT_MODELS_SYSTEM)
         if adapter:
             conversation.set_adapter(adapter)
         is_rendered = markdown and sys.stdout.isatty()
@@ -115,6 +120,8 @@ def _show_reply(reply: ReplyStream, is_rendered: bool) -> bool:
         if is_rendered:
             from warmline.cli.terminal.markdown_view import MarkdownView  # slow to import
 
+            if sys.stdin.isatty():
+                stack.enter_context(without_echo())
             view = stack.enter_context(MarkdownView())
         else:
             stack.callback(print, flush=True)

@@ -52,7 +52,7 @@ def _common_flags(
 def make_app(typed: str | None = None) -> typer.Typer:
     """If a command was typed, only that one is imported, so that it starts sooner."""
     app = typer.Typer(
-        help="Run Hugging Face language models, fast, on the CPU.",
+        help="Run a GGUF or a Hugging Face model, fast, on the CPU.",
         callback=_common_flags,
         no_args_is_help=True,
         add_completion=False,

@@ -5,6 +5,7 @@ last, unfinished one is redrawn.
 """
 
 import re
+import time
 from typing import Self
 
 from markdown_it import MarkdownIt
@@ -16,6 +17,8 @@ from rich.text import Text
 
 from warmline.chat.reply import Delta
 
+REDRAW_SECONDS = 0.1
+
 # A model could otherwise write the terminal's own escape sequences.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # Without HTML, which rich would leave out and not show as text.
@@ -25,7 +28,9 @@ _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethro
 class MarkdownView:
     def __init__(self) -> None:
         self._console, self._text, self._is_thought = Console(), "", False
-        self._live = Live(self, console=self._console, refresh_per_second=8, transient=True)
+        # rich's own thread would race with `_print`, and erase lines of the turns above.
+        self._live = Live(self, console=self._console, auto_refresh=False, transient=True)
+        self._next_redraw = 0.0
 
     def __enter__(self) -> Self:
         self._live.start()
@@ -43,6 +48,9 @@ class MarkdownView:
             self._text += _CONTROLS.sub("", delta.text)
             if "\n" in delta.text:
                 self._print(_last_block_start(self._text))
+        if self._text and time.monotonic() >= self._next_redraw:
+            self._live.refresh()
+            self._next_redraw = time.monotonic() + REDRAW_SECONDS
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         lines = console.render_lines(self._rendered(self._text), options, pad=False)
