@@ -13,6 +13,7 @@ import pytest
 
 from commands import warmline
 from serving import serving_config, serving_process
+from warmline.cli.serve_config import ConfigFile, served_models
 from warmline.runtime.options import Options
 from warmline.server.service import Service, ServiceConfig
 from warmline.weights.sources.locate import locate
@@ -74,6 +75,11 @@ def test_a_config_with_flags_keys_and_a_log(llama, state, tmp_path):
     ]
     assert [lines[0]["user"], lines[1]["user"][:4], lines[2]["user"]] == ["default", "key-", "no"]
     assert re.findall(r"[MG]B +(\d+)", shown) == ["48", "32"]
+
+
+def test_a_vision_file_goes_to_the_first_model_only():
+    (first, second), _ = served_models(["a", "b"], [], ConfigFile(), Options(mmproj="/a.gguf"))
+    assert (str(first.options.mmproj), second.options.mmproj) == ("/a.gguf", None)
 
 
 def test_an_interrupted_pull_resumes(hub):

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 _OPTIONS = {option.name for option in fields(Options)}
 _SHARED_OPTIONS = {"state_dir", "disk_cache_bytes"}  # which can't differ between models
-_FIRST_MODELS_OPTIONS = ("lora_modules", "revision", "tokenizer", "chat_template")
+_FIRST_MODELS_OPTIONS = ("lora_modules", "revision", "tokenizer", "chat_template", "mmproj")
 _JSON_OPTIONS = ("speculative_config", "override_generation_config")
 _PARSERS = {"keep_alive": parse_duration, "response_ttl": parse_duration, "max_memory": parse_size}
 
