@@ -9,12 +9,14 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from checks import SMOLLM, assert_idle
-from serving import saying, serving
+from serving import saying, serving, serving_config
 from tuning import save_adapter
 from vision import asked, file_of, picture
 from warmline.errors import EngineError
 from warmline.runtime.options import Options
+from warmline.server.catalog import ServedModel
 from warmline.server.guard import Access
+from warmline.server.service import ServiceConfig
 from warmline.server.users import OPERATOR
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"> <b>bold</b> stays text."
@@ -112,6 +114,7 @@ def test_a_turn_in_flight_belongs_to_its_chat(page, server):
         start_endless(page, "Stopped")
         page.locator("#stop").click()
         expect(page.locator(".figures").last).to_have_text("Stopped")
+        expect(box(page)).to_be_focused()
         assert_idle(server)
 
         start_endless(page, "Reloaded")
@@ -211,13 +214,35 @@ def test_settings_and_the_mark_of_a_cut_reply(page, server):
 
 def test_on_a_phone(page, server):
     page.set_viewport_size({"width": 360, "height": 640})
-    exchange(page, server, "Hi", "```\n" + "wide " * 30 + "\n```")
+    exchange(page, server, "Hi " * 20, "```\n" + "wide " * 30 + "\n```")
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     box(page).fill("line\n" * 6)
     assert box(page).bounding_box()["height"] > 150
     expect(page.locator("nav")).to_be_hidden()
+    button(page, "Fork").click()
     button(page, "Chats").click()
-    assert page.get_by_role("link", name="Hi").bounding_box()["width"] > 250
+    assert page.get_by_role("link", name="(2)").bounding_box()["width"] > 250
+    expect(page.get_by_text("(2)", exact=True)).to_be_in_viewport(ratio=0.9)
+    page.keyboard.press("Escape")
+    expect(box(page)).to_be_focused()
+    button(page, "Settings").click()
+    expect(button(page, "Done")).to_be_in_viewport(ratio=0.9)
+
+
+def test_an_address_that_names_no_chat(page, server):
+    page.goto(f"{server.url}/#50%")
+    expect(page.get_by_role("alert")).to_contain_text("never was")
+
+
+def test_a_chat_opens_with_its_own_model_in_another_browser(page, llama, state):
+    options = Options(state_dir=state, threads=1)
+    models = [ServedModel(str(llama), [name], options) for name in ("first", "second")]
+    with serving_config(ServiceConfig(models, options)) as server:
+        server.http.post("/v1/sessions", json={"id": "a+b&c"})
+        turn = {"model": "second", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+        server.http.post("/v1/chat/completions", json=turn | {"session_id": "a+b&c"})
+        page.goto(f"{server.url}/#a+b&c")
+        expect(page.get_by_label("Model", exact=True)).to_have_value("second")
 
 
 def test_a_key_an_adapter_and_reasoning(page, llama, state, tmp_path):

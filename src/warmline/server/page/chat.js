@@ -86,6 +86,7 @@ function draw() {
     }
   });
   view.setAttribute("aria-busy", isRunning);
+  if (document.activeElement === $(isRunning ? "send" : "stop")) $("text").focus(); // before it hides
   $("send").hidden = isRunning;
   $("stop").hidden = !isRunning;
   for (const button of $("chat-actions").children) button.disabled = isRunning || !session;

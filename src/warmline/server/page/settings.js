@@ -30,7 +30,7 @@ export async function loadModels() {
 
 export function showModel(session) {
   const names = [...$("model").options].map(({ value }) => value);
-  const wanted = [models.get(session?.id ?? ""), session?.adapter];
+  const wanted = [models.get(session?.id ?? ""), session?.adapter, session?.model];
   $("model").value = wanted.find((name) => names.includes(name)) ?? names[0];
 }
 
