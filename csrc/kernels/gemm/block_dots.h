@@ -5,9 +5,9 @@
 // inputs(r, quad), over one group's Count quads (four inputs each). Codes are unsigned and below
 // 2^Bits; inputs are within 127 of zero.
 //
-// `add_two_groups`, where a Dot has it, serves two-level formats whose groups' sums fit in 16 bits.
-// It adds each of two groups' sums, times its subscale(c, group), to totals[r][c]. Its starts are
-// those that `find_starts` has found for the row.
+// `add_group`, where a Dot has it, serves two-level formats whose groups' sums fit in 16 bits. It
+// adds such a sum, times subscale(c), to totals[r][c]. Only groups of 16 have a zero point, and
+// their starts are the int16 values that `find_starts` has found for the row.
 #pragma once
 
 #include "kernels/isa/prelude.h"
@@ -54,31 +54,24 @@ struct UnsignedQuads {
 };
 
 #ifdef __AVX2__
-// For vpdpbusd. Two groups are summed in the halves of one lane, so that one vpdpwssd scales both.
-// Each half starts 32,768 too high, and so ends without a borrow from the other.
+// For vpdpbusd. A group's sum is the low half of its lane, so one vpdpwssd scales and adds it.
 template <auto Dot4Accumulate>
 struct VnniDot : QuadDot<UnsignedQuads<Dot4Accumulate>> {
-  static constexpr int kGroupsPerStart = 2;
+  static constexpr int kStartsPerGroup = 1;
 
-  static INLINE Ints find_starts(const ActivationBlock& x, int step, int zero) {
-    const Ints starts = multiply_halves(load_ints(x.coarse.of_each(step)), -zero);
-    return add_halves(starts, splat(int32_t(0x80008000)));
+  static INLINE Ints find_starts(const ActivationBlock& x, int zero) {
+    return multiply_halves(load_ints(x.coarse.of_16), -zero);
   }
 
   template <int Count, int Rows, int Panels>
-  static INLINE void add_two_groups(Ints (&totals)[Rows][Panels], auto starts, auto codes,
-                                    auto inputs, auto subscale) {
+  static INLINE void add_group(Ints (&totals)[Rows][Panels], auto start, auto codes, auto inputs,
+                               auto subscale) {
     Ints sums[Rows][Panels];
-    VnniDot::template sum<8, Count>(
-        sums, [&](int r) INLINED { return splat(*starts(r)); }, codes, inputs);
-    UNROLL for (int r = 0; r < Rows; r++) {
-      UNROLL for (int c = 0; c < Panels; c++) sums[r][c] = swap_halves(sums[r][c]);
-    }
-    VnniDot::template add_quads<8, Count, 2 * Count>(sums, codes, inputs);
+    VnniDot::template sum<8, Count>(sums, start, codes, inputs);
     UNROLL for (int c = 0; c < Panels; c++) {
-      const Ints both = (subscale(c, 0) & splat(~0xFFFF)) | (subscale(c, 1) & splat(0xFFFF));
+      const Ints factor = subscale(c) & splat(0xFFFF);
       UNROLL for (int r = 0; r < Rows; r++) totals[r][c] =
-          add_pair_products(totals[r][c], add_halves(sums[r][c], splat(int32_t(0x80008000))), both);
+          add_pair_products(totals[r][c], sums[r][c], factor);
     }
   }
 };
@@ -120,35 +113,32 @@ struct MaddubsDot {
   }
 
   // The sub-scale takes the place of the ones that widen a sum. A lane may wrap on the way.
-  static constexpr int kGroupsPerStart = 1;
+  static constexpr int kStartsPerGroup = 2;
 
-  // Only for groups of 16. Q4_K, which has 32, has no zero point.
-  static INLINE Ints find_starts(const ActivationBlock& x, int, int zero) {
+  static INLINE Ints find_starts(const ActivationBlock& x, int zero) {
     return multiply_halves(load_ints(x.coarse.of_halves), -zero);
   }
 
   template <int Count, int Rows, int Panels>
-  static INLINE void add_two_groups(Ints (&totals)[Rows][Panels], auto starts, auto codes,
-                                    auto inputs, auto subscale) {
-    UNROLL for (int group = 0; group < 2; group++) {
-      Ints sums16[Rows][Panels];
-      UNROLL for (int i = 0; i < Count; i++) {
-        Ints weights[Panels];
-        UNROLL for (int c = 0; c < Panels; c++) weights[c] = codes(c, group * Count + i);
-        UNROLL for (int r = 0; r < Rows; r++) {
-          const Ints x = splat(read<int32_t>(inputs(r, group * Count + i)));
-          UNROLL for (int c = 0; c < Panels; c++) {
-            Ints& lanes = sums16[r][c];
-            const Ints products = byte_products(weights[c], x);
-            if (i == 0 && Count == 4) lanes = splat(starts(r)[group]);
-            lanes = i == 0 && Count == 8 ? products : add_halves(lanes, products);
-          }
+  static INLINE void add_group(Ints (&totals)[Rows][Panels], auto start, auto codes, auto inputs,
+                               auto subscale) {
+    Ints sums16[Rows][Panels];
+    UNROLL for (int quad = 0; quad < Count; quad++) {
+      Ints weights[Panels];
+      UNROLL for (int c = 0; c < Panels; c++) weights[c] = codes(c, quad);
+      UNROLL for (int r = 0; r < Rows; r++) {
+        const Ints x = splat(read<int32_t>(inputs(r, quad)));
+        UNROLL for (int c = 0; c < Panels; c++) {
+          const Ints products = byte_products(weights[c], x);
+          sums16[r][c] = quad         ? add_halves(sums16[r][c], products)
+                         : Count == 4 ? add_halves(products, start(r))
+                                      : products;
         }
       }
-      UNROLL for (int c = 0; c < Panels; c++) {
-        UNROLL for (int r = 0; r < Rows; r++) totals[r][c] =
-            add_pair_products(totals[r][c], sums16[r][c], subscale(c, group));
-      }
+    }
+    UNROLL for (int c = 0; c < Panels; c++) {
+      UNROLL for (int r = 0; r < Rows; r++) totals[r][c] =
+          add_pair_products(totals[r][c], sums16[r][c], subscale(c));
     }
   }
 };

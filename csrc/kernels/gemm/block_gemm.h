@@ -1,9 +1,9 @@
 // The GEMM for block-quantised weights (GGUF, AWQ, GPTQ), on block-scaled int8 activations.
 //
 // Layout: weights as in block_format.h. An activation row is a run of ActivationBlocks.
-// Tile: see block_tiles.h. A few rows (decode) unpack the codes in
-// registers as they stream from memory. More rows (prefill) unpack each superblock once into the L1
-// cache, so that the same few tiles serve every format.
+// Tile: see block_tiles.h. A few rows (decode) unpack the codes in registers as they stream from
+// memory. More rows (prefill) unpack each superblock once into the L1 cache, so that the same few
+// tiles serve every format. Only plain 4-bit codes can be cheaper to unpack again for each tile.
 #pragma once
 
 #include "kernels/gemm/block_activations.h"
@@ -14,6 +14,9 @@ namespace warmline {
 namespace {
 
 using TileKernel = void (*)(BlockTile&);
+
+// In a tile this tall, masking 4-bit codes in registers costs less than storing them as bytes.
+constexpr int kRowsThatHideUnpacking = 6;
 
 // Each function gives the kernels for 1 to MostRows rows.
 template <class Dot, int MostRows, int Panels>
@@ -32,7 +35,7 @@ struct Tiles {
   static const TileKernel* two_levels() {
     static constexpr auto kernels = []<int... Less>(std::integer_sequence<int, Less...>) {
       // By kMostSumOf16, for Q4_K and for the formats with groups of 16 and up to 6 bits.
-      constexpr bool kNarrow = Bits <= (Step == 16 ? 6 : 4) && requires { Dot::kGroupsPerStart; };
+      constexpr bool kNarrow = Bits <= (Step == 16 ? 6 : 4) && requires { Dot::kStartsPerGroup; };
       constexpr int kBits = Dot::width_for(Bits, Step);
       return std::array{two_level_tile<Dot, Codes, kBits, Step, kNarrow, Less + 1, Panels>...};
     }
@@ -59,6 +62,12 @@ struct Tiles {
     return nullptr;
   }
 
+  // Null unless the codes are plain 4-bit ones.
+  static const TileKernel* on_nibbles(const BlockFormat& f) {
+    if (f.bits != 4 || f.table_bits || f.expand || f.step() == 16) return nullptr;
+    return f.subscale_bits ? two_levels<Planes<4>, 4, 32>() : one_level<Planes<4>, 4, 32>();
+  }
+
   static const TileKernel* on_bytes(const BlockFormat& f) {
     using Bytes = Planes<8>;
     const int bits = f.unpacked_bits();
@@ -74,17 +83,20 @@ struct Tiles {
   }
 };
 
-// Rows that make one or two tiles of PackedRows read the packed codes. More are cut into tiles of
-// Rows x Panels.
+// Rows that make one or two tiles of PackedRows by one panel read the packed codes. More are cut
+// into tiles of Rows x Panels.
 template <class Dot, int PackedRows, int Rows, int Panels>
 void block_gemm(const Gemm& p) {
   static_assert(Panels <= 2);
   const BlockFormat& f = *p.matrix.blocks;
-  const TileKernel* packed = nullptr;
+  const TileKernel *narrow = nullptr, *packed = nullptr;
+  if constexpr (Rows >= kRowsThatHideUnpacking)
+    if (p.rows > PackedRows) packed = Tiles<Dot, Rows, Panels>::on_nibbles(f);
   if constexpr (PackedRows > 0)
-    if (p.rows <= 2 * PackedRows) packed = Tiles<Dot, PackedRows, 1>::on_packed_codes(f);
+    if (!packed && p.rows <= 2 * PackedRows)
+      packed = narrow = Tiles<Dot, PackedRows, 1>::on_packed_codes(f);
   const TileKernel* kernels = packed ? packed : Tiles<Dot, Rows, Panels>::on_bytes(f);
-  const int width = packed ? 1 : Panels, tiles = ceil_div(p.rows, packed ? PackedRows : Rows);
+  const int width = narrow ? 1 : Panels, tiles = ceil_div(p.rows, narrow ? PackedRows : Rows);
   const int height = p.rows / tiles, taller = p.rows % tiles;
   const size_t panel_bytes = p.matrix.panel_bytes(), block_bytes = f.superblock_bytes();
   const int inputs = p.matrix.inputs, rest = inputs % kSuperblock;

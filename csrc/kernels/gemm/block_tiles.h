@@ -91,58 +91,55 @@ void one_level_tile(BlockTile& shared) {
     }
   }
   UNROLL for (int i = 0; i < Rows * Panels; i++) tile.totals[i] = totals[i / Panels][i % Panels];
-  shared.prefetcher = tile.prefetcher;
+  shared.prefetcher.ahead = tile.prefetcher.ahead;
 }
 
 // The sum over a superblock of subscale * (code - zero) * activation. `Narrow` groups' sums fit in
 // 16 bits.
 template <class Dot, class Codes, int Bits, int Step, bool Narrow, int Rows, int Panels>
 INLINE void sum_superblock(BlockTile& tile, Ints (&totals)[Rows][Panels]) {
-  alignas(64) int32_t starts[Rows][2][kLanes];  // unless Narrow, of even groups and of odd ones
+  constexpr bool kHasZero = !Narrow || Step == 16;  // Q4_K has no zero point
+  alignas(64) uint8_t starts[Rows][2][64];          // unless Narrow, of even groups and of odd ones
   const int zero = tile.format->zero - Dot::implied_zero(Bits);
-  UNROLL for (int r = 0; r < Rows; r++) {
-    auto* to = reinterpret_cast<uint8_t*>(starts[r]);
+  UNROLL for (int r = 0; kHasZero && r < Rows; r++) {
     if constexpr (Narrow) {
-      store(to, Dot::find_starts(tile.row(r), Step, zero));
+      store(starts[r][0], Dot::find_starts(tile.row(r), zero));
     } else {
       const Ints sums = load_ints(tile.row(r).coarse.of_each(Step));
-      store(to, add_pair_products(splat(0), sums, splat(-zero & 0xFFFF)));
-      store(to + 64, add_pair_products(splat(0), sums, splat(-zero * 0x10000)));
+      store(starts[r][0], add_pair_products(splat(0), sums, splat(-zero & 0xFFFF)));
+      store(starts[r][1], add_pair_products(splat(0), sums, splat(-zero * 0x10000)));
     }
   }
-  asm("" : : "r"(starts) : "memory");  // broadcasts are free from memory
+  if (kHasZero) asm("" : : "r"(starts) : "memory");  // broadcasts are free from memory
 
-  constexpr int kGroups = Narrow ? 2 : 32 / Step, kQuads = Step / 4;
   const uint8_t* table = tile.format->table.data();
-  NO_UNROLL for (size_t at = 0; at < kSuperblock / Step; at += kGroups) {
-    const auto codes = [&](int c, int quad) INLINED {
-      const uint8_t* lines = tile.codes + c * tile.codes_stride + quad / 8 * Codes::kLines * 64;
-      return Codes::load(lines, quad % 8, table);
-    };
-    const auto inputs = [&](int r, int quad)
-                            INLINED { return tile.row(r).values + Step * at + 4 * quad; };
-    const auto subscale = [&](int c, int group)
-                              INLINED { return load_ints(tile.weights[c].subscales[at + group]); };
-    UNROLL for (int i = 0; i < kGroups * Step / 32; i++) tile.prefetcher.advance();
-    if constexpr (Narrow) {
-      const auto start = [&](int r) INLINED { return starts[r][0] + at / Dot::kGroupsPerStart; };
-      Dot::template add_two_groups<kQuads>(totals, start, codes, inputs, subscale);
-    } else {
-      UNROLL for (int group = 0; group < kGroups; group++) {
+  NO_UNROLL for (size_t at = 0; at < kSuperblock / Step; tile.codes += Codes::kLines * 64) {
+    tile.prefetcher.advance();
+    UNROLL for (int half = 0; half < 32 / Step; half++, at++) {
+      const auto codes = [&](int c, int quad) INLINED {
+        return Codes::load(tile.codes + c * tile.codes_stride, 4 * half + quad, table);
+      };
+      const auto inputs = [&](int r, int quad)
+                              INLINED { return tile.row(r).values + Step * at + 4 * quad; };
+      const auto subscale = [&](int c) INLINED { return load_ints(tile.weights[c].subscales[at]); };
+      if constexpr (Narrow) {
+        const auto start = [&](int r) INLINED {
+          return splat(kHasZero ? read<int32_t>(starts[r][0] + 2 * Dot::kStartsPerGroup * at) : 0);
+        };
+        Dot::template add_group<Step / 4>(totals, start, codes, inputs, subscale);
+      } else {
+        const auto start = [&](int r) INLINED {
+          return splat(read<int32_t>(starts[r][at % 2] + at / 2 * 4));
+        };
         Ints sums[Rows][Panels];
-        Dot::template sum<Bits, kQuads>(
-            sums,
-            [&](int r) INLINED { return splat(starts[r][(at + group) % 2][(at + group) / 2]); },
-            [&](int c, int quad) INLINED { return codes(c, group * kQuads + quad); },
-            [&](int r, int quad) INLINED { return inputs(r, group * kQuads + quad); });
+        Dot::template sum<Bits, Step / 4>(sums, start, codes, inputs);
         UNROLL for (int c = 0; c < Panels; c++) {
-          const Ints factor = shift_right_signed(subscale(c, group), 16);
+          const Ints factor = shift_right_signed(subscale(c), 16);
           UNROLL for (int r = 0; r < Rows; r++) totals[r][c] =
               add_products(totals[r][c], sums[r][c], factor);
         }
       }
     }
-    tile.codes += kGroups * Step / 32 * Codes::kLines * 64;
   }
 }
 
@@ -153,24 +150,32 @@ void two_level_tile(BlockTile& shared) {
   const UnpackedBlock* weights = tile.weights;
   Ints sums[Rows][Panels] = {};
   sum_superblock<Dot, Codes, Bits, Step, Narrow>(tile, sums);
-  shared.prefetcher = tile.prefetcher;
+  shared.prefetcher.ahead = tile.prefetcher.ahead;
 
-  const bool has_offsets = tile.format->offsets != Offsets::none;
-  UNROLL for (int r = 0; r < Rows; r++) {
-    const auto& x = tile.row(r).coarse;
-    UNROLL for (int c = 0; c < Panels; c++) {
-      Floats scaled = to_floats(sums[r][c]) * load(weights[c].scales[0]);
-      if (has_offsets) {
-        Ints offsets = splat(0);
-        UNROLL for (int pair = 0; pair < kSuperblock / Step / 2; pair++) {
-          const Ints x_sums = splat(read<int32_t>(x.of_each(Step) + 2 * pair));
-          offsets = add_pair_products(offsets, x_sums, load_ints(weights[c].suboffsets[pair]));
-        }
-        scaled = fma(to_floats(offsets), load(weights[c].offsets[0]), scaled);
+  Floats scaled[Rows][Panels];
+  UNROLL for (int c = 0; c < Panels; c++) {
+    const Floats scale = load(weights[c].scales[0]);
+    UNROLL for (int r = 0; r < Rows; r++) scaled[r][c] = to_floats(sums[r][c]) * scale;
+  }
+  if (tile.format->offsets != Offsets::none) {
+    Ints offsets[Rows][Panels] = {};
+    UNROLL for (int pair = 0; pair < kSuperblock / Step / 2; pair++) {
+      UNROLL for (int r = 0; r < Rows; r++) {
+        const Ints x_sums = splat(read<int32_t>(tile.row(r).coarse.of_each(Step) + 2 * pair));
+        UNROLL for (int c = 0; c < Panels; c++) offsets[r][c] =
+            add_pair_products(offsets[r][c], x_sums, load_ints(weights[c].suboffsets[pair]));
       }
-      Floats& total = tile.totals[r * Panels + c];
-      total = fma(scaled, splat(x.scale), total);
     }
+    UNROLL for (int c = 0; c < Panels; c++) {
+      const Floats scale = load(weights[c].offsets[0]);
+      UNROLL for (int r = 0; r < Rows; r++) scaled[r][c] =
+          fma(to_floats(offsets[r][c]), scale, scaled[r][c]);
+    }
+  }
+  UNROLL for (int r = 0; r < Rows; r++) {
+    const Floats x_scale = splat(tile.row(r).coarse.scale);
+    UNROLL for (int c = 0; c < Panels; c++) tile.totals[r * Panels + c] =
+        fma(scaled[r][c], x_scale, tile.totals[r * Panels + c]);
   }
 }
 

@@ -96,8 +96,6 @@ INLINE Ints level_bytes(Ints v, bool high) { return {level_bytes(v.low, high), l
 INLINE void store(uint8_t* y, Ints v) { _mm256_storeu_si256(reinterpret_cast<__m256i*>(y), v.low), _mm256_storeu_si256(reinterpret_cast<__m256i*>(y) + 1, v.high); }
 
 INLINE Ints add_products(Ints sum, Ints a, Ints b) { return {_mm256_add_epi32(sum.low, _mm256_mullo_epi32(a.low, b.low)), _mm256_add_epi32(sum.high, _mm256_mullo_epi32(a.high, b.high))}; }
-INLINE __m256i swap_halves(__m256i v) { return _mm256_shuffle_epi8(v, _mm256_setr_epi64x(0x0504070601000302, 0x0D0C0F0E09080B0A, 0x0504070601000302, 0x0D0C0F0E09080B0A)); }
-INLINE Ints swap_halves(Ints v) { return {swap_halves(v.low), swap_halves(v.high)}; }
 INLINE Ints multiply_halves(Ints v, int16_t n) { return {_mm256_mullo_epi16(v.low, _mm256_set1_epi16(n)), _mm256_mullo_epi16(v.high, _mm256_set1_epi16(n))}; }
 INLINE Ints byte_products(Ints a, Ints b) { return {_mm256_maddubs_epi16(a.low, b.low), _mm256_maddubs_epi16(a.high, b.high)}; }
 INLINE Ints add_halves(Ints a, Ints b) { return {pinned(_mm256_add_epi16(a.low, b.low)), pinned(_mm256_add_epi16(a.high, b.high))}; }

@@ -68,7 +68,6 @@ INLINE Ints level_bytes(Ints v, bool high) {
 }
 INLINE void store(uint8_t* y, Ints v) { _mm512_storeu_si512(y, v.all); }
 INLINE Ints add_products(Ints sum, Ints a, Ints b) { return {_mm512_add_epi32(sum.all, _mm512_mullo_epi32(a.all, b.all))}; }
-INLINE Ints swap_halves(Ints v) { return {_mm512_rol_epi32(v.all, 16)}; }
 INLINE Ints multiply_halves(Ints v, int16_t n) { return {_mm512_mullo_epi16(v.all, _mm512_set1_epi16(n))}; }
 INLINE Ints byte_products(Ints a, Ints b) { return {_mm512_maddubs_epi16(a.all, b.all)}; }
 // clang-format on
