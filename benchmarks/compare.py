@@ -5,9 +5,11 @@ With WARMLINE_ISA set, the peer is llama.cpp alone, built for that instruction s
 
 import argparse
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,26 +28,40 @@ from workspace import WORKSPACE
 LONG_LOADS = (Load(1, 4096, 0), Load(1, 4096, 24))
 FASTEST_GGUF = {8: "Q8_0", 4: "Q4_0"}
 
+Peer = LlamaCpp | Programs | OpenVino
 
-def compare(
-    llm: LLM, peers: Sequence[LlamaCpp | Programs | OpenVino], loads: tuple[Load, ...], rounds: int
-):
+
+class Matchup(NamedTuple):
+    """Warmline on some weights, and the peers whose fastest it is divided by."""
+
+    name: str
+    llm: LLM
+    peers: Sequence[Peer]
+
+
+def compare(matchups: Sequence[Matchup], loads: tuple[Load, ...], rounds: int) -> None:
+    """Each engine runs once in a round, even if it is a peer in several matchups."""
     random = np.random.default_rng(0)
-    tokens_a_second(llm, Load(1, 512, 2), random)  # the peers are warmed too
-    rates, shares = [], []
+    peers = {peer.name: peer for matchup in matchups for peer in matchup.peers}
+    rates, ceilings = defaultdict(list), defaultdict(list)
+    for _, llm, _ in matchups:
+        tokens_a_second(llm, Load(1, 512, 2), random)  # the peers are warmed too
     for _ in range(rounds):
-        tokens_a_second(llm, Load(1, 16, 2), random)  # in case idle weights were paged out
-        ours = [tokens_a_second(llm, load, random) for load in loads]
-        ceilings = measure_ceilings(llm)
-        shares.append(np.divide(ours, [ceiling_rate(llm, load, ceilings) for load in loads]))
-        rates.append([ours, *(peer.speeds(loads) for peer in peers)])
-    ratios = np.array([ours / np.max(theirs, axis=0) for ours, *theirs in rates])
+        for name, llm, _ in matchups:
+            tokens_a_second(llm, Load(1, 16, 2), random)  # in case idle weights were paged out
+            rates[name].append([tokens_a_second(llm, load, random) for load in loads])
+            machine = measure_ceilings(llm)
+            ceilings[name].append([ceiling_rate(llm, load, machine) for load in loads])
+        for name, peer in peers.items():
+            rates[name].append(peer.speeds(loads))
+
     print_row("Tokens a second", *(load.name for load in loads), is_header=True)
-    names = ["Warmline", *(peer.name for peer in peers)]
-    for name, medians in zip(names, np.median(rates, axis=0), strict=True):
-        print_row(name, *(f"{rate:.1f}" for rate in medians))
-    print_row("Ratio to the faster peer", *map(spread, ratios.T))
-    print_row("Share of the ceiling", *map(spread, np.transpose(shares)))
+    for name, each in rates.items():
+        print_row(name, *(f"{rate:.1f}" for rate in np.median(each, axis=0)))
+    for name, _, its_peers in matchups:
+        ours, fastest = np.array(rates[name]), np.max([rates[p.name] for p in its_peers], axis=0)
+        print_row(f"{name}, over the fastest peer", *map(spread, (ours / fastest).T))
+        print_row("Its share of the ceiling", *map(spread, (ours / ceilings[name]).T))
 
 
 def main() -> None:
@@ -62,7 +78,7 @@ def main() -> None:
         for bits in arguments.bits:
             print(f"\n### {model}, {bits} bits, threads: {arguments.threads}")
             with ExitStack() as stack:
-                peers: list[LlamaCpp | OpenVino] = [LlamaCpp(*setup, FASTEST_GGUF[bits], isa)]
+                peers: list[Peer] = [LlamaCpp(*setup, FASTEST_GGUF[bits], isa)]
                 if not (isa or arguments.long):
                     peers.append(stack.enter_context(closing(OpenVino(*setup, f"int{bits}"))))
                 llm = LLM(
@@ -73,7 +89,8 @@ def main() -> None:
                     speculative_model="none",
                 )
                 loads = LONG_LOADS if arguments.long else STANDARD_LOADS
-                compare(stack.enter_context(llm), peers, loads, arguments.rounds)
+                matchup = Matchup("Warmline", stack.enter_context(llm), peers)
+                compare([matchup], loads, arguments.rounds)
 
 
 if __name__ == "__main__":
