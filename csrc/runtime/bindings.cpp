@@ -59,6 +59,7 @@ void read_images(nb::handle images, Sequence& s) {
 std::vector<Sequence> read_step(nb::handle step) {
   const size_t count = nb::len(nb::object(step.attr("starts")));
   std::vector<Sequence> sequences(count);
+  read_column(step.attr("first_positions"), sequences, &Sequence::first_position);
   read_column(step.attr("starts"), sequences, &Sequence::start);
   read_column(step.attr("ends"), sequences, &Sequence::end);
   read_column(step.attr("drafts"), sequences, &Sequence::drafts);

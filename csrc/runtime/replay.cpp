@@ -43,11 +43,12 @@ void place(const Sequence& s, Batch::Row& row) {
 void check(const std::vector<Sequence>& sequences, const Limits& limits) {
   int64_t rows = 0;
   for (const Sequence& s : sequences) {
-    require(0 <= s.start && s.start < s.end && size_t(s.end) <= s.tokens.size() && s.limit >= 0,
+    require(0 <= s.first_position && s.first_position <= s.start && s.start < s.end &&
+                s.first_position + s.tokens.size() < INT_MAX && s.end <= s.length() && s.limit >= 0,
             "a sequence's pending positions are not among its tokens");
-    require(
-        s.drafts == 0 || (s.drafts > 0 && s.start < s.known() && size_t(s.end) == s.tokens.size()),
-        "a draft must follow a pending token, and be computed whole");
+    require(s.first_position == 0 || !s.sampling.has_penalties(), "penalties need every token");
+    require(s.drafts == 0 || (s.drafts > 0 && s.start < s.known() && s.end == s.length()),
+            "a draft must follow a pending token, and be computed whole");
     const int64_t positions = int64_t(s.end) + std::max(s.limit - 1 - s.drafts, 0);
     require(s.start >= limits.first_position && positions <= limits.positions,
             "a sequence is outside the model's positions");
@@ -153,7 +154,7 @@ void Replay::gather_rows(std::vector<Sequence>& sequences) {
     ByGroup<const int32_t*> tables;
     for (int group = 0; group < kCacheGroups; group++) tables[group] = s.block_tables[group].data();
     for (int position = s.start; position < s.end; position++) {
-      batch_.rows.push_back({s.tokens[position], position, int(batch_.rows.size()), s.adapter,
+      batch_.rows.push_back({s.token_at(position), position, int(batch_.rows.size()), s.adapter,
                              tables, position >= s.second_segment, position >= s.pooled_from});
       place(s, batch_.rows.back());
     }
@@ -213,9 +214,9 @@ void Replay::read_logits(const Graph& graph, std::span<LogitRow> rows) {
     if (row.samples) {
       const uint8_t* mask =
           s.masks.empty() ? nullptr : &s.masks[(next - s.known()) * s.mask_bytes()];
-      row.token = sampler.sample(s.sampling, std::span(s.tokens).first(next), mask);
+      row.token = sampler.sample(s.sampling, next, s.tokens.data(), mask);
     } else {
-      row.token = s.tokens[next];
+      row.token = s.token_at(next);
     }
     if (row.score >= 0)
       sampler.score(row.token, (row.samples ? s.scores : s.prompt_scores)[row.score]);
@@ -245,23 +246,23 @@ void Replay::advance(std::vector<Sequence>& sequences) {
 void Replay::verify(std::span<const LogitRow> samples) {
   Sequence& s = *samples[0].sequence;
   const std::vector<int32_t>& stops = s.sampling.stop_tokens;
-  size_t length = s.known();
+  size_t kept = s.known() - s.first_position;
   bool goes_on = false;
   for (const LogitRow& row : samples) {
     if ((s.failed = row.token < 0)) break;
-    const bool is_accepted = length < s.tokens.size() && s.tokens[length] == row.token;
-    if (length == s.tokens.size()) s.tokens.push_back(row.token);
-    s.tokens[length++] = row.token;
+    const bool is_accepted = kept < s.tokens.size() && s.tokens[kept] == row.token;
+    if (kept == s.tokens.size()) s.tokens.push_back(row.token);
+    s.tokens[kept++] = row.token;
     s.sampled++;
     goes_on = --s.limit > 0 && std::find(stops.begin(), stops.end(), row.token) == stops.end();
     if (!goes_on || !is_accepted) break;
   }
-  s.tokens.resize(length);
+  s.tokens.resize(kept);
   s.scores.resize(std::min<size_t>(s.scores.size(), s.sampled));
   s.drafts = 0;
   s.masks.clear();
-  s.end = length;
-  s.start = length - (goes_on && !s.failed);
+  s.end = s.length();
+  s.start = s.end - (goes_on && !s.failed);
 }
 
 }  // namespace warmline

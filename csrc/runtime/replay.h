@@ -28,7 +28,8 @@ struct Graph {
 
 // One sequence's part in a step. See engine/step.py.
 struct Sequence {
-  std::vector<int32_t> tokens;  // all of them; samples are appended
+  std::vector<int32_t> tokens;  // from `first_position` on; samples are appended
+  int first_position;
   ByGroup<std::vector<int32_t>> block_tables;
   int start, end;                 // positions to compute in the next round
   int drafts;                     // how many of the last `tokens` are draft tokens
@@ -57,7 +58,9 @@ struct Sequence {
   std::vector<float> vectors;  // rows of the result
   bool failed = false;         // its logits or vectors were not finite
 
-  int known() const { return int(tokens.size()) - drafts; }
+  int length() const { return first_position + int(tokens.size()); }
+  int known() const { return length() - drafts; }
+  int32_t token_at(int position) const { return tokens[position - first_position]; }
   size_t mask_bytes() const { return masks.size() / (drafts + 1); }
 };
 

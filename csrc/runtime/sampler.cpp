@@ -84,8 +84,9 @@ int32_t Sampler::first_at(float peak, const float* logits) const {
 }
 
 // Filters by min_p, then top_k, then top_p. The likeliest token has weight 1.
-int32_t Sampler::sample(const Sampling& s, std::span<const int32_t> history, const uint8_t* mask) {
-  const float* logits = adjust(s, history, mask);
+int32_t Sampler::sample(const Sampling& s, int position, const int32_t* earlier,
+                        const uint8_t* mask) {
+  const float* logits = adjust(s, position, earlier, mask);
   const float peak = logits == logits_ ? peak_ : find_peak(logits);
   if (s.temperature == 0) return first_at(peak, logits);
 
@@ -98,7 +99,7 @@ int32_t Sampler::sample(const Sampling& s, std::span<const int32_t> history, con
   const float total = only_top_p ? weigh(0, vocabulary_) : 0;  // a sum, so not sliced
   // Tokens below this floor weigh less together than top_p leaves out, so need not be sorted.
   const float floor = only_top_p ? (1 - s.top_p) * total / vocabulary_ / 2 : s.min_p;
-  const Noise noise(s.seed, history.size());
+  const Noise noise(s.seed, position);
 
   std::span<int32_t> finalists[kMostSlices];
   // Each slice fills a heap of its own for top_k, so more slices than threads only add work.
@@ -131,10 +132,9 @@ int32_t Sampler::sample(const Sampling& s, std::span<const int32_t> history, con
 }
 
 // The logits after biases, penalties and bans.
-const float* Sampler::adjust(const Sampling& s, std::span<const int32_t> history,
+const float* Sampler::adjust(const Sampling& s, int position, const int32_t* earlier,
                              const uint8_t* mask) {
-  const bool penalised = s.repetition_penalty != 1 || s.presence_penalty || s.frequency_penalty;
-  const bool too_short = int(history.size()) < s.min_length;
+  const bool penalised = s.has_penalties(), too_short = position < s.min_length;
   if (!penalised && !too_short && s.bias_tokens.empty() && !mask) return logits_;
 
   std::copy_n(logits_, vocabulary_, adjusted_);
@@ -145,6 +145,7 @@ const float* Sampler::adjust(const Sampling& s, std::span<const int32_t> history
     set(s.bias_tokens[i], adjusted_[s.bias_tokens[i]] + s.biases[i]);
 
   if (penalised) {
+    const std::span history(earlier, position);
     int32_t* counts = tokens_;  // of generated tokens; -1 once a token has been penalised
     for (const int32_t token : history) counts[token] = 0;
     for (size_t i = s.prompt_length; i < history.size(); i++) counts[history[i]]++;

@@ -20,6 +20,10 @@ struct Sampling {
   int min_length;  // no stop token is sampled at a position below this
   std::vector<int32_t> stop_tokens, bias_tokens;
   std::vector<float> biases;
+
+  bool has_penalties() const {
+    return repetition_penalty != 1 || presence_penalty || frequency_penalty;
+  }
 };
 
 // The model's own log probabilities: entry 0 is the token that came next, then the likeliest.
@@ -38,8 +42,9 @@ class Sampler {
 
   // The other methods need this to hold.
   bool is_finite() const { return peak_ == peak_; }
-  // The token that follows `history`. The mask has a bit for each that may, or is null for all.
-  int32_t sample(const Sampling&, std::span<const int32_t> history, const uint8_t* mask);
+  // The token at `position`. Only penalties read `earlier`, which must then hold all those before
+  // it. The mask has a bit for each token that may be sampled, or is null for all.
+  int32_t sample(const Sampling&, int position, const int32_t* earlier, const uint8_t* mask);
   // Fills the entries that `score` has room for.
   void score(int32_t token, Score& score);
 
@@ -50,7 +55,7 @@ class Sampler {
   void for_slices(int count, const Task& task);
   float find_peak(const float* logits);
   int32_t first_at(float peak, const float* logits) const;
-  const float* adjust(const Sampling&, std::span<const int32_t> history, const uint8_t* mask);
+  const float* adjust(const Sampling&, int position, const int32_t* earlier, const uint8_t* mask);
   std::span<int32_t> shortlist(int first, int end, float floor, int top_k, const float* logits);
   std::span<int32_t> nucleus(std::span<int32_t> sorted, double top_mass) const;
   void sort_first(std::span<int32_t> tokens, size_t count, const float* logits) const;

@@ -129,6 +129,12 @@ def record_steps(llm):
     return steps
 
 
+def all_tokens(step, result):
+    """Of a step's one sequence, which gave this result."""
+    earlier = [*result.prompt_token_ids, *result.outputs[0].token_ids][: step.first_positions[0]]
+    return earlier + step.tokens.values.tolist()
+
+
 def rows_in(steps):
     return sum(int((step.ends - step.starts).sum()) for step in steps)
 

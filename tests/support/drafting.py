@@ -5,7 +5,7 @@ import random
 import torch
 
 import tiny
-from checks import greedy, reference_model
+from checks import all_tokens, greedy, reference_model
 from warmline import LLM
 from warmline.tools.drafter_training import training
 from warmline.tools.drafter_training.heads import KINDS, Eagle3, Target
@@ -41,7 +41,7 @@ def drafts_of(model, drafter, **options):
             step = backend._submitted[0]
             (outcome,) = outcomes = result()
             if step.program == 1 and outcome.tokens:
-                drafts.append((step.tokens.values.tolist(), []))
+                drafts.append((step, []))
             if step.program and outcome.tokens:
                 drafts[-1][1].append((outcome.tokens[0], outcome.scores[0].logprobs[0]))
             return outcomes
@@ -49,7 +49,7 @@ def drafts_of(model, drafter, **options):
         backend.result = recording
         (output,) = llm.generate(PROMPT, greedy(12))
     assert len(drafts) > 5
-    return drafts, output
+    return [(all_tokens(step, output), drafted) for step, drafted in drafts], output
 
 
 @torch.no_grad()

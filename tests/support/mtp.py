@@ -4,7 +4,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tiny
-from checks import bits, greedy, record_steps, reference_model
+from checks import all_tokens, bits, greedy, record_steps, reference_model
 from warmline import LLM
 from workloads import ALONE
 
@@ -64,6 +64,6 @@ def assert_drafts(model, draft, prompt):
         (result,) = llm.generate(prompt, greedy(12, logprobs=1))
     with LLM(model, dtype="float32", **ALONE) as llm:
         assert bits(llm.generate(prompt, greedy(12, logprobs=1))[0]) == bits(result)
-    checked = [torch.tensor(step.tokens.values) for step in steps if step.drafts.any()]
+    checked = [torch.tensor(all_tokens(step, result)) for step in steps if step.drafts.any()]
     assert len(checked) > 5
     assert [draft(tokens[:-1]) for tokens in checked] == [tokens[-1] for tokens in checked]

@@ -37,6 +37,10 @@ class Settings(NamedTuple):
     pooled_from: int = -1  # unless -1, it returns the program's result, pooled from this position
     second_segment: int = 2**31 - 1  # the position from which a pair's token type is 1
 
+    @property
+    def has_penalties(self) -> bool:
+        return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+
 
 _SETTINGS = np.dtype(
     [
@@ -71,7 +75,7 @@ class Entry(NamedTuple):
     noise depends only on seed, position and token, so the result is exactly plain decoding's.
     """
 
-    tokens: "array[int]"  # all of them, which penalties and prompt scores need
+    tokens: "array[int]"  # all of them
     block_tables: Sequence[Sequence[int]]  # by KV cache group; missing ones are empty
     start: int
     end: int
@@ -111,7 +115,8 @@ class Ragged:
 class Step:
     """The entries' fields as flat arrays."""
 
-    tokens: Ragged
+    tokens: Ragged  # from `first_positions` on
+    first_positions: NDArray[np.int32]  # the starts, but 0 where penalties read every token
     block_tables: tuple[Ragged, ...]  # by KV cache group
     starts: NDArray[np.int32]
     ends: NDArray[np.int32]
@@ -133,8 +138,10 @@ class Step:
     def of(
         cls, entries: Sequence[Entry], rounds: int = 1, seconds: float = 0, program: int = 0
     ) -> Self:
+        firsts = [0 if entry.settings.has_penalties else entry.start for entry in entries]
         return cls(
-            tokens=Ragged.of([entry.tokens for entry in entries]),
+            tokens=Ragged.of([e.tokens[first:] for e, first in zip(entries, firsts, strict=True)]),
+            first_positions=np.array(firsts, np.int32),
             block_tables=tuple(
                 Ragged.of([e.block_tables[g] if g < len(e.block_tables) else () for e in entries])
                 for g in CacheGroup
@@ -155,6 +162,11 @@ class Step:
             seconds=seconds,
             program=program,
         )
+
+    @property
+    def known(self) -> NDArray[np.int32]:
+        """Each sequence's length, without its draft tokens."""
+        return self.first_positions + self.tokens.lengths - self.drafts
 
 
 class Score(NamedTuple):

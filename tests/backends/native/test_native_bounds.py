@@ -114,7 +114,9 @@ class Arguments:
         # Rows that share a block would race, so each sequence has its own.
         first = self.choice(range(0, BLOCKS - 4, 5)) if len(self.lengths) == 1 else next(self.free)
         blocks = [first + index % 5 for index in range((start + length + limit) // 16 + 1)]
-        settings = Settings(7, self.choice([0.0, 0.8]), 0.9, 0.0, self.choice([0, 5]), 1.1, 0.5)
+        settings = Settings(7, self.choice([0.0, 0.8]), 0.9, 0.0, self.choice([0, 5]))
+        if self.choice([False, True]):  # which decides how many tokens a step carries
+            settings = settings._replace(repetition_penalty=1.1, presence_penalty=0.5)
         settings = settings._replace(prompt_length=start + 2, logprobs=3, prompt_logprobs=50)
         mask = b"\x55" * 5 * (drafts + 1) * self.choice([0, 1])
         return Entry(

@@ -93,7 +93,7 @@ class Batch:
             "drafts": step.drafts,
             "limit": step.limits,
         }
-        given |= {"known": step.tokens.lengths - step.drafts, "slot": step.adapter_slots}
+        given |= {"known": step.known, "slot": step.adapter_slots}
         given["position_offset"] = np.array([i.position_offset if i else 0 for i in step.images])
         self.placed = PlacedRows.of(step, self.tokens.device)
         for names, columns in ((_INTEGERS, self._integers), (_FLOATS, self._floats)):
@@ -103,10 +103,8 @@ class Batch:
                     given[name] if name in given else step.settings[name]
                 ).astype(row.dtype)
             _send(values, columns)
-        for ragged, table in (
-            (step.tokens, self.tokens),
-            *zip(step.block_tables, self.tables, strict=True),
-        ):
+        self._load_tokens(step)
+        for ragged, table in zip(step.block_tables, self.tables, strict=True):
             _send(_padded(ragged), table)
         self._scatter(self.stops, step.stop_tokens, np.ones(len(step.stop_tokens.values), np.bool_))
         self._scatter(self.biases, step.bias_tokens, step.biases.values)
@@ -151,6 +149,16 @@ class Batch:
         return replace(
             rows, token=rows.token.index_copy(0, placed.rows, placed.tokens), placed=placed
         )
+
+    def _load_tokens(self, step: Step) -> None:
+        """Earlier positions keep other sequences' tokens, which only penalties would count."""
+        lengths, device = step.tokens.lengths, self.tokens.device
+        firsts = np.arange(len(lengths)) * self.tokens.shape[1] + step.first_positions
+        where = np.repeat(firsts - (np.cumsum(lengths) - lengths), lengths) + np.arange(
+            lengths.sum()
+        )
+        values = torch.tensor(step.tokens.values, device=device)
+        self.tokens.view(-1)[torch.tensor(where, device=device)] = values
 
     def _scatter(self, dense: Tensor, tokens: Ragged, values: NDArray[Any]) -> None:
         dense[: len(tokens.lengths)] = 0

@@ -41,7 +41,7 @@ class PendingStep:
         prompts = _by_sequence(self.prompt_scores, step.settings["prompt_logprobs"])
         replies = _by_sequence(self.scores, step.settings["logprobs"])
         outcomes = []
-        for index, known in enumerate(step.tokens.lengths - step.drafts):
+        for index, known in enumerate(step.known):
             prompt, reply = list(prompts[index].values()), replies[index]
             failed = failures[index] or any(np.isnan(score.logprobs[0]) for score in prompt)
             scores = [reply[length] for length in range(known, lengths[index]) if reply]
@@ -96,7 +96,7 @@ class Rounds:
         self._graphs.capture("advance", self._advance)
 
     def launch(self, step: Step, rounds: int, scope: LoraScope) -> PendingStep:
-        batch, known, pending = self._batch, step.tokens.lengths - step.drafts, PendingStep(step)
+        batch, known, pending = self._batch, step.known, PendingStep(step)
         counts = np.minimum(step.ends - known + 1, step.limits).clip(min=0)
         batch.load(step, counts)
         self._failed.zero_()
@@ -187,7 +187,7 @@ class Rounds:
         """The rows that the program declares, of each sequence that asks for them."""
         output, device = self._programs[step.program].program.output, self._logits.device
         for index in np.flatnonzero(step.settings["pooled_from"] >= 0).tolist():
-            first, end = int(step.settings["pooled_from"][index]), int(step.tokens.lengths[index])
+            first, end = int(step.settings["pooled_from"][index]), int(step.known[index])
             wanted = {"every_row": (first, end), "first_row": (first, first + 1)}
             first, end = wanted.get(output, (end - 1, end))
             first, end = max(first, int(step.starts[index])), min(end, int(step.ends[index]))

@@ -14,7 +14,7 @@ LARGEST = 1e30  # keeps adjusted logits finite
 
 def is_plain(step: Step) -> bool:
     """Whether the step samples by temperature alone, which needs no sort or penalties."""
-    s, lengths = step.settings, step.tokens.lengths - step.drafts
+    s, lengths = step.settings, step.known
     cuts = (s["temperature"] > 0) & ((s["top_k"] > 0) | (s["top_p"] < 1) | (s["min_p"] > 0))
     penalties = (
         (s["repetition_penalty"] != 1)
