@@ -52,18 +52,19 @@ void one_level_tile(BlockTile& shared) {
   // A sum starts at -zero * (the sum of its activations), which takes the zero point off the codes.
   alignas(64) int32_t starts[Rows][kMostGroups];
   alignas(64) float x_sums[Rows][kMostGroups];
+  const bool has_offsets = tile.format->offsets != Offsets::none;
   const Floats minus_zero = splat(float(Dot::implied_zero(Bits) - tile.format->zero));
   UNROLL for (int r = 0; r < Rows; r++) {
     Floats sums = load(tile.row(r).fine.sums);
     if (Step == 32) sums = sums + partner<1>(sums);
     store(reinterpret_cast<uint8_t*>(starts[r]), round_to_ints(sums * minus_zero));
-    store(x_sums[r], sums * load(tile.row(r).fine.scales));
+    if (has_offsets) store(x_sums[r], sums * load(tile.row(r).fine.scales));
   }
   asm("" : : "r"(starts), "r"(x_sums) : "memory");  // broadcasts are free from memory
 
   Floats totals[Rows][Panels];
   UNROLL for (int i = 0; i < Rows * Panels; i++) totals[i / Panels][i % Panels] = tile.totals[i];
-  if (tile.format->offsets != Offsets::none) {
+  if (has_offsets) {
     NO_UNROLL for (size_t at = 0; at < steps; at++) {
       UNROLL for (int r = 0; r < Rows; r++) {
         UNROLL for (int c = 0; c < Panels; c++) totals[r][c] =
