@@ -153,3 +153,10 @@ def test_compaction_reuses_the_cache_and_keeps_what_was_asked(server):
     for content in ("gAAAA", "warmline:e30="):
         with pytest.raises(openai.BadRequestError, match="compaction item"):
             responses.create(input=[{"type": "compaction", "encrypted_content": content}], **SHORT)
+
+
+@pytest.mark.parametrize("start", ["", "\n"])
+def test_a_model_that_would_end_at_once_still_writes_a_summary(server, start):
+    with saying(server, start):
+        compacted = server.openai.responses.compact(model=MODEL, input=HISTORY)
+    assert compacted.usage.output_tokens > 2

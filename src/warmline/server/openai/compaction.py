@@ -14,6 +14,7 @@ from warmline.server.served import Served, Usage
 from warmline.server.wire import Json
 
 SUMMARY_SHARE = 0.1  # of the context; clients compact at about nine tenths, which leaves this
+MIN_SUMMARY_TOKENS = 4  # or a model could take the heading for its whole reply
 REQUEST = (
     "This conversation is about to be replaced by a summary. Write it, for someone who must carry "
     "on from here: the goal, what has been done and found out, with exact names and values, and "
@@ -36,10 +37,11 @@ class Compaction:
             continue_final_message=True,
             truncate=True,
         )
+        most = int(self._length * SUMMARY_SHARE)
         self._turn = Turn(
             served.loaded,
             chat,
-            SamplingParams(max_tokens=int(self._length * SUMMARY_SHARE)),
+            SamplingParams(max_tokens=most, min_tokens=min(most, MIN_SUMMARY_TOKENS)),
             transcript=self._context.transcript,
             preface=self._context.instructions,
             will_save=False,
