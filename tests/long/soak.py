@@ -1,67 +1,52 @@
 """Offers a server of its own twice what it can take, with slow readers and dropped connections.
 
-Fails unless every request ends in the right answer, a 429 or a 503; /health always answers within
-a second; and resident memory grows by under 2% after the first five minutes.
+Three users ask five models (GGUFs, mixtures, a vision model and an embedder), and hold sessions.
+Fails unless every request ends in the answer that it gets alone, or a 429; /health always answers
+within a second; and resident memory grows by under 2% after the first ten minutes.
 Other flags go to `warmline serve`.
 """
 
 import argparse
 import asyncio
+import gc
 import json
 import os
 import random
 import socket
+import statistics
 import struct
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import AsyncExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import httpx
 import psutil
-import tokenizers
 
-from warmline.inputs.calibration_text import DOCUMENT
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
-SETTLING_SECONDS, MOST_GROWTH, HEALTH_SECONDS = 300, 0.02, 1
+from soak_questions import STAYING, converse, random_conversation, random_question, read_answer
+
+from assortment import USERS, signed, team_config
+from vision import asked, picture
+from warmline.engine.encoder import CACHE_BYTES
+
+PERIOD_SECONDS, MOST_GROWTH, HEALTH_SECONDS = 600, 0.02, 1
+WAVE_SECONDS = 30
 REPLY_SECONDS = 180  # after which a request counts as lost
-QUESTIONS, PLACES = 40, 32
+QUESTIONS, PLACES = 16, 32  # of each model, and in the server
 # Small, so that the caches are full long before memory is measured.
-BOUNDS = ("--kv-cache-memory-bytes", "16000000", "--disk-cache-bytes", "64000000")
-ALONE = ("--max-num-seqs", "1", "--speculative-model", "none", "--disk-cache-bytes", "0")
+BOUNDS = ("--kv-cache-memory-bytes", "4000000", "--disk-cache-bytes", "64000000")
+ALONE = ("--max-num-seqs", "1", "--no-enable-prefix-caching", "--speculative-model", "none")
 MANNERS = {"plain": 14, "slow": 3, "hang-up": 1, "reset": 1, "half-sent": 1}
 SOCKET_OPTIONS = {
     "slow": [(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)],
     "reset": [(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))],
 }
-
-
-def save_model(folder):
-    """For dummy weights: large enough that the engine, not this client, is the bottleneck."""
-    config = {
-        "model_type": "llama",
-        "vocab_size": 1000,
-        "hidden_size": 512,
-        "intermediate_size": 2048,
-        "num_hidden_layers": 6,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 1024,
-    }
-    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
-    tokenizer = tokenizers.ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator([DOCUMENT], 1000, 1, False, ["<|end|>"])
-    folder.mkdir()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "config.json").write_text(json.dumps(config))
-    settings = {"eos_token": "<|end|>", "chat_template": template}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    return folder
 
 
 @contextmanager
@@ -82,69 +67,35 @@ def serving(arguments, log):
             run.kill()
 
 
-class Question(NamedTuple):
-    path: str
-    body: dict
-    answer: object = None
+async def answer_alone(url, rng):
+    """Questions with their answers, and sessions' turns with theirs."""
+    models = [*STAYING, "embedder"] * QUESTIONS + ["hybrid"]
+    questions, conversations = [], []
+    async with httpx.AsyncClient(base_url=url, timeout=REPLY_SECONDS, trust_env=False) as client:
+        for question in (random_question(rng, model) for model in models):
+            reply = await client.post(question.path, json=question.body, headers=signed(USERS[0]))
+            answer = read_answer(reply.raise_for_status().text)
+            assert answer
+            questions.append(question._replace(answer=answer))
+        for turns in (random_conversation(rng, model) for model in [*STAYING * 3, "hybrid"]):
+            conversations.append((turns, await converse(client, USERS[0], turns)))
+    return questions, conversations
 
 
-def random_question(rng):
-    start = rng.choice([0, 0, rng.randrange(1000)])
-    text, most = DOCUMENT[start : start + rng.randrange(20, 300)], rng.randrange(8, 64)
-    chat = {"messages": [{"role": "user", "content": text}], "max_tokens": most}
-    seeded = {"seed": rng.randrange(1000), "temperature": 1}
-    words = {"structured_outputs": {"regex": "[a-z ]{40}"}}
-    response = {"input": text, "max_output_tokens": most, "store": False}
-    return rng.choice(
-        [
-            Question(
-                "/v1/completions", seeded | {"prompt": text, "max_tokens": most, "logprobs": 20}
-            ),
-            Question("/v1/chat/completions", chat | seeded | {"n": 2, "logprobs": True}),
-            Question("/v1/chat/completions", chat | seeded | words),
-            Question("/v1/messages", chat | {"temperature": 0}),
-            Question("/v1/responses", response | {"temperature": 0}),
-        ]
-    )
-
-
-def read_answer(reply):
-    """The text, log probabilities and ending of each choice, streamed or not, by any route."""
-    lines = [line[6:] for line in reply.split("\n") if line.startswith("data: {")]
-    said = {}
-
-    def add(key, items):
-        said.setdefault(key, []).extend(items)
-
-    for event in map(json.loads, lines or [reply]):
-        if event.get("error"):
-            raise ValueError(event["error"])
-        for choice in event.get("choices", ()):
-            index, scores = choice["index"], choice.get("logprobs") or {}
-            message = choice.get("message") or choice.get("delta") or {}
-            add((index, "text"), choice.get("text") or message.get("content") or "")
-            add((index, "scores"), scores.get("top_logprobs") or scores.get("content") or ())
-            add((index, "end"), filter(None, [choice["finish_reason"]]))
-        if event.get("type") in ("message", "content_block_delta", "message_delta"):
-            for part in event.get("content", [event.get("delta")]):
-                add("text", part.get("text", ""))
-            add("end", filter(None, [event.get("delta", event).get("stop_reason")]))
-        if (response := event.get("response", event)).get("status") in ("completed", "incomplete"):
-            add("text", (part["text"] for item in response["output"] for part in item["content"]))
-            add("end", [response["status"]])
-    return {key: items for key, items in said.items() if items}
-
-
-def answer_alone(url, questions):
-    with httpx.Client(base_url=url, timeout=REPLY_SECONDS, trust_env=False) as client:
-        replies = [client.post(q.path, json=q.body).raise_for_status().text for q in questions]
-    return [q._replace(answer=read_answer(r)) for q, r in zip(questions, replies, strict=True)]
+async def fill_image_cache(client):
+    """Its size is fixed, and the load's small pictures would take most of an hour to fill it."""
+    message = asked(*(picture(seed, 48, 48) for seed in range(20)))
+    size = 20 * 36 * 3 * 72 * 4  # each picture is 36 tokens of three float32 embeddings
+    for salt in range(CACHE_BYTES // size + 1):
+        body = {"model": "vision", "messages": [message], "max_tokens": 1, "cache_salt": str(salt)}
+        (await client.post("/v1/chat/completions", json=body)).raise_for_status()
 
 
 class Load:
-    def __init__(self, clients, questions, rng):
+    def __init__(self, clients, questions, conversations, rng):
         self._clients, self._questions, self._rng = clients, questions, rng
-        self.counts, self.faults = Counter(), []
+        self._conversations = conversations
+        self.counts, self.right, self.faults = Counter(), Counter(), []
 
     async def capacity(self, seconds):
         """Requests a second, with a queue that is never empty and never overflows."""
@@ -157,46 +108,66 @@ class Load:
         await asyncio.gather(*(keep_asking() for _ in range(PLACES - 4)))
         rate = self.counts["right"] / (time.monotonic() - started)
         self.counts.clear()
+        self.right.clear()
         return rate
 
-    async def offer(self, rate, seconds):
-        """Arrivals do not wait for answers."""
-        due = time.monotonic()
-        end = due + seconds
+    async def offer(self, capacity, seconds, overloaded):
+        """Arrivals do not wait for answers. Each wave starts with its share of overload."""
+        due = began = time.monotonic()
+        end = began + seconds
         async with asyncio.TaskGroup() as tasks:
-            while (due := due + self._rng.expovariate(rate)) < end:
+            for user in USERS:
+                tasks.create_task(self._hold_sessions(user, end))
+            while max(due, time.monotonic()) < end:
                 await asyncio.sleep(due - time.monotonic())
                 (manner,) = self._rng.choices(list(MANNERS), list(MANNERS.values()))
                 tasks.create_task(self._ask(manner))
+                is_high = (due - began) / WAVE_SECONDS % 1 < overloaded
+                due += self._rng.expovariate(capacity * (2 if is_high else 0.1))
+
+    async def _hold_sessions(self, user, end):
+        while time.monotonic() < end:
+            turns, expected = self._rng.choice(self._conversations)
+            try:
+                async with asyncio.timeout(REPLY_SECONDS):
+                    if await converse(self._clients["plain"], user, turns) != expected:
+                        raise ValueError("it differs from the same session alone")
+                self.right["session turns"] += len(turns)
+            except (TimeoutError, httpx.HTTPError, ValueError, LookupError) as error:
+                self.faults.append(f"{user}'s session with {turns[0]['model']}: {error!r}")
+            await asyncio.sleep(self._rng.uniform(0, 6))
 
     async def _ask(self, manner):
         question = self._rng.choice(self._questions)
-        is_patient = manner in ("plain", "slow")
+        model, is_patient = question.body["model"], manner in ("plain", "slow")
         try:
             async with asyncio.timeout(REPLY_SECONDS if is_patient else self._rng.uniform(0, 1)):
                 status, reply = await self._exchange(question, manner)
-            if status not in (429, 503) and read_answer(reply) != question.answer:
+            if status != 429 and read_answer(reply) != question.answer:
                 raise ValueError(f"{status}, {reply[:300]}")
             outcome = "right" if status == 200 else str(status)
         except (TimeoutError, httpx.HTTPError, ValueError, LookupError) as error:
             outcome = "dropped" if isinstance(error, TimeoutError) and not is_patient else "wrong"
             if outcome == "wrong":
-                self.faults.append(f"a {manner} request to {question.path}: {error!r}")
+                self.faults.append(f"a {manner} request to {model}, {question.path}: {error!r}")
         self.counts.update(["requests", outcome])
+        self.right[model] += outcome == "right"
         self.counts["right though read slowly"] += (manner, outcome) == ("slow", "right")
 
     async def _exchange(self, question, manner):
         rng, reply = self._rng, bytearray()
         # A salt makes it a miss, so that the caches keep turning over.
         salt = rng.choice([None, rng.randbytes(4).hex()])
-        body = json.dumps(question.body | {"stream": rng.random() < 0.6, "cache_salt": salt})
+        delivery = {"stream": rng.random() < 0.6, "cache_salt": salt}
+        body = json.dumps(question.body | ({} if "pooled" in question.answer else delivery))
 
         async def half():
             yield body[:20].encode()
             await asyncio.Event().wait()
 
         content = half() if manner == "half-sent" else body
-        async with self._clients[manner].stream("POST", question.path, content=content) as response:
+        client, key = self._clients[manner], signed(rng.choice(USERS))
+        async with client.stream("POST", question.path, content=content, headers=key) as response:
             async for piece in response.aiter_bytes(1024 if manner == "slow" else None):
                 reply += piece
                 if manner == "slow":
@@ -211,37 +182,42 @@ class Watch(threading.Thread):
         super().__init__(daemon=True)
         self._url, self._server = url, psutil.Process(pid)
         self.ended, self.faults = threading.Event(), []
-        self.health_seconds, self.resident = [], []  # the latter as (seconds in, bytes)
+        self.health_seconds, self.resident = [], defaultdict(list)  # the latter by period
 
     def run(self):
         began, limits = time.monotonic(), httpx.Limits(max_keepalive_connections=0)
         with httpx.Client(limits=limits, timeout=30, trust_env=False) as client:
             while not self.ended.wait(0.2):
-                asked = time.monotonic()
+                now = time.monotonic()
                 try:
                     client.get(f"{self._url}/health").raise_for_status()
                 except httpx.HTTPError as error:
                     self.faults.append(f"/health: {error!r}")
-                self.health_seconds.append(time.monotonic() - asked)
+                self.health_seconds.append(time.monotonic() - now)
                 with suppress(psutil.NoSuchProcess):
                     family = [self._server, *self._server.children(recursive=True)]
-                    self.resident.append((asked - began, sum(p.memory_info().rss for p in family)))
+                    size = sum(process.memory_info().rss for process in family)
+                    self.resident[int((now - began) / PERIOD_SECONDS)].append(size / 1e6)
 
     def report(self):
-        slowest = max(self.health_seconds)
+        slowest, late = (
+            max(self.health_seconds),
+            sum(s > HEALTH_SECONDS for s in self.health_seconds),
+        )
         print(f"/health: {len(self.health_seconds):,} calls, the slowest {slowest:.3f} s")
-        if slowest > HEALTH_SECONDS:
-            self.faults.append("/health was too slow")
-        settled = max(size for seconds, size in self.resident if seconds <= SETTLING_SECONDS)
-        print(f"resident memory: at most {settled / 1e6:.1f} MB in the first five minutes")
-        if later := [size for seconds, size in self.resident if seconds > SETTLING_SECONDS]:
-            growth = max(later) / settled - 1
-            print(f"  and at most {max(later) / 1e6:.1f} MB afterwards: {growth:+.2%}")
+        if late:
+            self.faults.append(f"/health was too slow {late} times")
+        for period, sizes in self.resident.items():
+            figures = f"median {statistics.median(sizes):.1f} MB, most {max(sizes):.1f} MB"
+            print(f"resident memory from minute {period * PERIOD_SECONDS // 60}: {figures}")
+        settled, *later = map(max, self.resident.values())
+        if later:
+            print(f"growth after the first period: {(growth := max(later) / settled - 1):+.2%}")
             if growth >= MOST_GROWTH:
                 self.faults.append("memory grew")
 
 
-async def soak(url, pid, questions, rng, seconds):
+async def soak(url, pid, alone, rng, seconds, overloaded):
     """Returns what went wrong."""
     async with AsyncExitStack() as stack:
         clients = {}
@@ -249,20 +225,25 @@ async def soak(url, pid, questions, rng, seconds):
             transport = httpx.AsyncHTTPTransport(
                 socket_options=SOCKET_OPTIONS.get(manner), limits=httpx.Limits(), trust_env=False
             )
-            client = httpx.AsyncClient(base_url=url, timeout=None, transport=transport)
+            client = httpx.AsyncClient(
+                base_url=url, headers=signed(USERS[0]), timeout=None, transport=transport
+            )
             clients[manner] = await stack.enter_async_context(client)
-        load = Load(clients, questions, rng)
+        await fill_image_cache(clients["plain"])
+        load = Load(clients, *alone, rng)
         capacity = await load.capacity(min(30, seconds / 4))
         print(f"the server takes {capacity:.1f} requests a second; offering twice that", flush=True)
         watch = Watch(url, pid)
         watch.start()
-        await load.offer(2 * capacity, seconds)
+        await load.offer(capacity, seconds, overloaded)
         watch.ended.set()
         watch.join()
         await asyncio.sleep(1)  # for the last hang-up to be noticed
         metrics = (await clients["plain"].get("/metrics")).text.splitlines()
 
     print(", ".join(f"{count:,} {name}" for name, count in load.counts.most_common()))
+    print("right:", ", ".join(f"{count:,} {name}" for name, count in load.right.most_common()))
+    print(*(line for line in metrics if line.startswith("warmline:model_loads ")))
     watch.report()
     gauges = ("vllm:num_requests_", "vllm:kv_cache_usage")
     left = [line for line in metrics if line.startswith(gauges) and float(line.split()[-1])]
@@ -272,22 +253,24 @@ async def soak(url, pid, questions, rng, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--minutes", type=float, default=30)
-    parser.add_argument("--model", help="a folder or hub id; by default, a small random one")
+    parser.add_argument("--minutes", type=float, default=60)
+    parser.add_argument(
+        "--overloaded", type=float, default=1, help="the share of the time; the rest is a trickle"
+    )
     parser.add_argument("--seed", type=int, default=0)
     given, flags = parser.parse_known_args()
-    rng = random.Random(given.seed)
+    rng, seconds = random.Random(given.seed), 60 * given.minutes
     with tempfile.TemporaryDirectory() as name:
         files = Path(name)
-        model = [given.model or save_model(files / "model")]
-        model += [] if given.model else ["--load-format", "dummy"]
-        common, log = [*model, "--state-dir", files, *BOUNDS, *flags], files / "log"
+        common, log = ["--config", team_config(files), *BOUNDS, *flags], files / "log"
+        gc.freeze()  # or collections would walk all of torch, and delay the calls to /health
         with serving([*common, *ALONE], log) as (_, url):
-            questions = answer_alone(url, [random_question(rng) for _ in range(QUESTIONS)])
+            alone = asyncio.run(answer_alone(url, rng))
         with serving([*common, "--max-requests", str(PLACES)], log) as (server, url):
-            faults = asyncio.run(soak(url, server.pid, questions, rng, 60 * given.minutes))
+            faults = asyncio.run(soak(url, server.pid, alone, rng, seconds, given.overloaded))
         if server.returncode or "Traceback" in log.read_text():
             faults.append(f"the server ended with {server.returncode}:\n{log.read_text()[-4000:]}")
+    gc.unfreeze()  # or native modules report their objects as leaked
     print(*faults[:20], f"{len(faults)} faults", sep="\n")
     sys.exit(bool(faults))
 
