@@ -31,6 +31,7 @@ std::vector<BlockFormat> block_formats() {
       {.bits = 2, .group = 16, .subscale_bits = 4, .offsets = kMinimums},
       {.bits = 3, .group = 16, .zero = 4, .subscale_bits = 6, .subscale_zero = 32},
       {.bits = 4, .group = 32, .subscale_bits = 6, .offsets = kMinimums},
+      {.bits = 5, .group = 32, .subscale_bits = 6, .offsets = kMinimums},
       {.bits = 6, .group = 16, .zero = 32, .subscale_bits = 8, .subscale_zero = 128},
       {.bits = 4, .group = 32, .zero = 128, .table_bits = 8, .table = wide},
       {.bits = 4,

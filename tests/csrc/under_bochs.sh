@@ -1,14 +1,18 @@
 #!/usr/bin/env bash
-# Runs compare_kernels.cpp on an emulated processor with AVX-512 VNNI, for machines that lack one.
+# Runs compare_kernels.cpp on an emulated Sapphire Rapids, for machines without AMX or VNNI.
 #
-# Usage: [KERNEL=vmlinuz] under_bochs.sh [build folder]
-# Debian packages: g++ bochs bochs-term bochsbios vgabios isolinux syslinux-common xorriso cpio,
-# and linux-image-cloud-amd64 unless KERNEL names an x86-64 Linux image.
+# Usage: BOCHS=folder [KERNEL=vmlinuz] under_bochs.sh [build folder]
+# BOCHS holds Bochs 3 and its bios/, built with --enable-x86-64 --enable-avx --enable-evex
+# --enable-amx --with-nogui; Debian's build has no AMX. Linux won't enable tiles on Bochs, which lacks
+# XFD, so first remove the test of XCR0 before clear_amx_ok() in Bochs's cpu/proc_ctrl.cc.
+# Debian packages: g++ isolinux syslinux-common xorriso cpio, and linux-image-cloud-amd64 unless
+# KERNEL names an x86-64 Linux image.
 set -euo pipefail
 
 here=$(dirname "$(realpath "$0")")
 csrc=$here/../../csrc
 kernels=$csrc/kernels/isa
+bochs=$(realpath -e "$BOCHS")
 kernel=$(realpath -e "${KERNEL:-$(printf '%s\n' /boot/vmlinuz-* | sort -V | tail -1)}")
 build=${1:-$(mktemp -d)}
 [[ ${1:-} ]] || trap 'rm -rf "$build"' EXIT
@@ -17,16 +21,21 @@ cd "$build"
 
 # The flags and the link order are those of a release build by CMakeLists.txt.
 compile() {
-  "${CXX:-g++}" -std=gnu++20 -O3 -DNDEBUG -fPIC -fvisibility=hidden -DWARMLINE_X86 -Wall \
-    -ffp-contract=off -fno-math-errno -fno-strict-aliasing -I"$csrc" "$@"
+  "${CXX:-g++}" -std=gnu++20 -O3 -DNDEBUG -fPIC -fvisibility=hidden -DWARMLINE_X86 -DWARMLINE_AMX \
+    -Wall -ffp-contract=off -fno-math-errno -fno-strict-aliasing -I"$csrc" "$@"
 }
-compile -c "$here/compare_kernels.cpp" "$kernels/usable.cpp" "$kernels/portable.cpp"
+compile -c "$here/compare_kernels.cpp" "$csrc/kernels/amx/self_check.cpp" "$kernels/usable.cpp"
+compile -c "$kernels/portable.cpp"
 compile -c "$kernels/avx2.cpp" -mavx2 -mfma -mf16c
 compile -c "$kernels/avx_vnni.cpp" -mavx2 -mfma -mf16c -mavxvnni
 avx512=(-mavx512f -mavx512bw -mfma -Wno-uninitialized -Wno-maybe-uninitialized)
 compile -c "$kernels/avx512.cpp" "${avx512[@]}"
 compile -c "$kernels/avx512_vnni.cpp" "${avx512[@]}" -mavx512vnni
-compile -static -s compare_kernels.o usable.o portable.o avx2.o avx_vnni.o avx512.o avx512_vnni.o -o compare_kernels
+compile -c "$kernels/amx.cpp" "${avx512[@]}" -mavx512vnni -O2 -Wno-unused-function
+# The request for tiles, which this Linux would refuse, is the only use of syscall().
+echo 'extern "C" long __wrap_syscall() { return 0; }' | compile -c -x c++ - -o granted.o
+compile -static -s {compare_kernels,self_check,usable,portable,avx2,avx_vnni,avx512,avx512_vnni,amx}.o \
+  granted.o -Wl,--wrap=syscall -o compare_kernels
 
 # Linux panics when init exits, which would cut the output short: this one drains it first.
 compile -static -s -x c++ - -o init <<'END'
@@ -50,24 +59,21 @@ END
 xorriso -report_about sorry -as mkisofs -b isolinux.bin -no-emul-boot -boot-load-size 4 \
   -boot-info-table -o boot.iso iso 2>xorriso.log
 
-cat >bochsrc <<'END'
-cpu: model=tigerlake, ips=100000000, reset_on_triple_fault=0
+cat >bochsrc <<END
+cpu: model=sapphire_rapids, ips=100000000, reset_on_triple_fault=0
 megs: 256
-romimage: file=/usr/share/bochs/BIOS-bochs-latest, options=fastboot
-vgaromimage: file=/usr/share/bochs/VGABIOS-lgpl-latest
+romimage: file=$bochs/bios/BIOS-bochs-latest, options=fastboot
+vgaromimage: file=$bochs/bios/VGABIOS-lgpl/VGABIOS-lgpl-latest.bin
 ata0-master: type=cdrom, path=boot.iso, status=inserted
 boot: cdrom
 com1: enabled=1, mode=file, dev=serial.log
-display_library: term
+display_library: nogui
 speaker: enabled=0
-sound: driver=dummy
 panic: action=fatal
 log: bochs.log
 END
 : >serial.log
-# Debian's Bochs starts in its debugger, and exits with an error even after a clean power-off.
-printf '%s\n' continue quit >commands
-TERM=vt100 timeout --foreground -s KILL "${TIMEOUT:-600}" bochs-bin -q -f bochsrc -rc commands \
-  </dev/null >bochs.out 2>&1 || true
+# Bochs exits with an error even after a clean power-off.
+timeout --foreground -s KILL "${TIMEOUT:-900}" "$bochs/bochs" -q -f bochsrc </dev/null >bochs.out 2>&1 || true
 cat serial.log
-grep -q '^avx512_vnni: ok' serial.log || { tail bochs.out bochs.log >&2; exit 1; }
+grep -q '^amx: ok' serial.log && ! grep -q FAILED serial.log || { tail bochs.out bochs.log >&2; exit 1; }
