@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 from array import array
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -29,6 +30,7 @@ from encoders import (
     unit,
     vectors,
 )
+from serving import serving
 from tuning import save_adapter
 from warmline import LLM, PoolingParams
 from warmline.backends.native import _native
@@ -139,6 +141,29 @@ def test_a_decoder_with_pooling_files_both_embeds_and_generates(llama, folder, s
         assert replies(both) == expected
         assert np.array_equal(vectors(both.embed("Tides")), before)
     assert warmline("generate", folder, "Roses", *GREEDY) == f"{expected[0]}\n"
+    with LLM(folder, speculative_model=llama) as drafted:
+        assert drafted.generate("Roses", greedy(8))[0].outputs[0].text == expected[0]
+
+
+def test_a_server_answers_both_kinds_of_request_with_such_a_decoder(folder):
+    save_modules(folder, {"pooling_mode": "lasttoken"})
+    with LLM(folder) as llm:
+        text = llm.generate("Roses", greedy(8))[0].outputs[0].text
+        vector = vectors(llm.embed("Tides"))[0].tolist()
+
+    def ask(index):
+        if index % 2:
+            return http.post("/v1/embeddings", json={"input": "Tides"}).json()["data"][0][
+                "embedding"
+            ]
+        body = {"prompt": "Roses", "max_tokens": 8, "temperature": 0, "ignore_eos": True}
+        return http.post("/v1/completions", json=body).json()["choices"][0]["text"]
+
+    with serving(folder) as host, ThreadPoolExecutor(4) as clients:
+        http = host.http
+        answers = list(clients.map(ask, range(8)))
+    assert answers[::2] == [text] * 4
+    assert np.array_equal(np.float32(answers[1::2]), np.float32([vector] * 4))
 
 
 def test_a_program_may_end_in_every_hidden_state(saved, monkeypatch, backend):

@@ -120,10 +120,9 @@ class LoadedModel:
     def check_generates(self) -> None:
         if self.plan.pools and self.plan.pooling:
             task = self.plan.pooling.task
-            otherwise = ', or load it with runner="generate"' if self.plan.could_generate else ""
             raise InputError(
                 f"{self.plan.name} can't generate text or chat: {POOLING_ADVICE[task]}; "
-                f"for text, name a chat model{otherwise}"
+                "for text, name a chat model"
             )
 
     def checked(self, params: object) -> SamplingParams:

@@ -66,12 +66,13 @@ class ModelPlan:
         outer = Config(self.source.config(), options.max_model_len, self.source.config_name)
         family, self.hf_config = read_family(outer)
         traced = family.trace(self.hf_config)
-        pooling = PoolingConfig() if options.runner == "generate" else self.source.pooling_config()
-        self.program, self.pooling = with_pooling(
-            traced, family, self.hf_config, pooling, options.runner
-        )
+        has_drafter = config.speculative.model not in ("ngram", "none")
+        may_generate = options.runner == "auto" and traced.output == "logits"
+        runner = "generate" if may_generate and has_drafter else options.runner
+        pooling = PoolingConfig() if runner == "generate" else self.source.pooling_config()
+        self.program, self.pooling = with_pooling(traced, family, self.hf_config, pooling, runner)
         # Whether only its files made it pool, so that runner="generate" would give text.
-        self.could_generate = self.pools and traced.output == "logits" and options.runner == "auto"
+        self.could_generate = self.pools and may_generate
         if self.program.needs_whole_sequences:
             self.config = config = config.for_whole_sequences(self.program.context_length)
         self.checkpoint: Checkpoint = RandomCheckpoint()
@@ -95,7 +96,7 @@ class ModelPlan:
 
         target = Network(self.source.path, (self.program,), self.checkpoint, self.precision)
         self.drafter, kept = None, keeps(self.program) if keeps else {}
-        if config.speculative.model not in ("ngram", "none"):
+        if has_drafter:
             if self.pools:
                 raise LoadError(f"{self.name} generates no tokens, so leave out speculative_model")
             path = (files.drafter or files.model).path

@@ -22,6 +22,7 @@ class ServedModel:
     keep_alive: float | None = None  # seconds; None for the server's
     loaded: LoadedModel | None = None
     context_length: int | None = None  # known once it has been loaded
+    does_both: bool = False  # a decoder with pooling files, which is loaded to embed or to generate
 
     @property
     def name(self) -> str:

@@ -16,7 +16,7 @@ from warmline.pooling_params import PoolingParams
 from warmline.runtime.pooling import Pooler, PoolingJob, Vector
 from warmline.runtime.prompt_lists import as_batch
 from warmline.server.pooling import LIMITED, Pooled, Texts, list_response, run_job
-from warmline.server.served import Server
+from warmline.server.served import PoolingServer
 from warmline.server.wire import Json, json_response
 
 router = APIRouter()
@@ -63,7 +63,7 @@ class OllamaEmbeddingsBody(Embedded):
 
 
 @router.post("/v1/embeddings")
-async def embeddings(body: EmbeddingsBody, served: Server, http: Request) -> Response:
+async def embeddings(body: EmbeddingsBody, served: PoolingServer, http: Request) -> Response:
     def make(pooler: Pooler) -> PoolingJob[Vector, EmbeddingOutput]:
         pooler.check_embeds()
         for index, item in enumerate(as_batch(body.input)):
@@ -80,7 +80,7 @@ async def embeddings(body: EmbeddingsBody, served: Server, http: Request) -> Res
 
 
 @router.post("/api/embed")
-async def ollama_embed(body: OllamaEmbedBody, served: Server, http: Request) -> Response:
+async def ollama_embed(body: OllamaEmbedBody, served: PoolingServer, http: Request) -> Response:
     job, fields = await run_job(http, served, body, lambda pooler: pooler.embed(body.input))
     fields = {
         "model": fields["model"],
@@ -92,7 +92,9 @@ async def ollama_embed(body: OllamaEmbedBody, served: Server, http: Request) -> 
 
 
 @router.post("/api/embeddings")
-async def ollama_embeddings(body: OllamaEmbeddingsBody, served: Server, http: Request) -> Response:
+async def ollama_embeddings(
+    body: OllamaEmbeddingsBody, served: PoolingServer, http: Request
+) -> Response:
     job, _ = await run_job(http, served, body, lambda pooler: pooler.embed(body.prompt))
     return json_response({"embedding": job.results()[0].tolist()})
 

@@ -15,7 +15,7 @@ from warmline.engine.request import RequestOptions
 from warmline.inputs.fim import FimFormat, SourceFile
 from warmline.outputs import RequestOutput
 from warmline.server.openai.fields import Sampled
-from warmline.server.served import Served, Server, Usage, prepare
+from warmline.server.served import Served, TextServer, Usage, prepare
 from warmline.server.wire import Body, EventStream, Json, json_response
 
 router = APIRouter()
@@ -39,7 +39,7 @@ class InfillBody(Sampled):
 
 
 @router.post("/infill")
-async def infill(body: InfillBody, served: Server, request: Request) -> Response:
+async def infill(body: InfillBody, served: TextServer, request: Request) -> Response:
     run = await prepare(request, partial(_Infill, served, body))
     if body.stream:
         return EventStream(run.chunks())

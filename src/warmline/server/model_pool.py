@@ -36,6 +36,7 @@ class Resident:
     leases: int = 0
     last_used: float = field(default_factory=time.time)
     is_draining: bool = False
+    is_superseded: bool = False  # it goes once idle, to be loaded with the other runner
     loaded: LoadedModel | None = None
     failure: Failure | None = None
     expiry: asyncio.TimerHandle | None = None
@@ -68,9 +69,25 @@ class ModelPool:
         resident.size = _footprint(plan, plan.memory)
         return self._install(resident, LoadedModel(plan, model.options, host=self._host))
 
-    async def acquire(self, model: ServedModel) -> tuple[Resident, LoadedModel]:
-        """Waits until the model is loaded. Follow it with `release`."""
-        while (resident := self.residents.get(model)) and resident.is_draining:
+    async def acquire(
+        self, model: ServedModel, pools: bool | None = None
+    ) -> tuple[Resident, LoadedModel]:
+        """Waits until the model is loaded. Follow it with `release`.
+
+        `pools` says whether the caller needs vectors or text, if it needs either.
+        """
+        while True:
+            resident, loaded = await self._acquire(model)
+            if not model.does_both or pools in (None, loaded.plan.pools):
+                return resident, loaded
+            model.options = replace(model.options, runner="auto" if pools else "generate")
+            resident.is_superseded = True
+            self.release(resident)
+
+    async def _acquire(self, model: ServedModel) -> tuple[Resident, LoadedModel]:
+        while (resident := self.residents.get(model)) and (
+            resident.is_draining or resident.is_superseded
+        ):
             await self._wait()
         if not resident:
             resident = self._new_resident(model)
@@ -173,6 +190,7 @@ class ModelPool:
     def _install(self, resident: Resident, loaded: LoadedModel) -> LoadedModel:
         resident.loaded = resident.model.loaded = loaded
         resident.model.context_length = loaded.model_config.context_length
+        resident.model.does_both |= loaded.plan.could_generate
         self.loads += 1
         logger.info("loaded %s", resident.model.name)
         return loaded
@@ -214,11 +232,11 @@ class ModelPool:
     def _start_expiry(self, resident: Resident) -> None:
         if resident.expiry:
             resident.expiry.cancel()
-        if resident.leases or resident.keep_alive == math.inf:
+        seconds = 0 if resident.is_superseded else resident.keep_alive
+        if resident.leases or seconds == math.inf:
             return
-        if resident.keep_alive:
-            loop = asyncio.get_running_loop()
-            resident.expiry = loop.call_later(resident.keep_alive, self._unload, resident)
+        if seconds:
+            resident.expiry = asyncio.get_running_loop().call_later(seconds, self._unload, resident)
         else:
             self._unload(resident)
 

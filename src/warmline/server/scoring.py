@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, Field
 
 from warmline.server.pooling import LIMITED, Pooled, Texts, list_response, run_job
-from warmline.server.served import Server
+from warmline.server.served import PoolingServer
 from warmline.server.wire import Body, Json
 
 router = APIRouter()
@@ -45,7 +45,7 @@ class ClassifyBody(Pooled):
 @router.post("/v1/rerank")
 @router.post("/v2/rerank")
 @router.post("/rerank")
-async def rerank(body: RerankBody, served: Server, http: Request) -> Response:
+async def rerank(body: RerankBody, served: PoolingServer, http: Request) -> Response:
     texts = [item if isinstance(item, str) else item.text for item in body.documents]
 
     def results() -> Iterator[Json]:
@@ -62,7 +62,7 @@ async def rerank(body: RerankBody, served: Server, http: Request) -> Response:
 
 @router.post("/score")
 @router.post("/v1/score")
-async def score(body: ScoreBody, served: Server, http: Request) -> Response:
+async def score(body: ScoreBody, served: PoolingServer, http: Request) -> Response:
     def data() -> Iterator[Json]:
         for index, score in enumerate(job.results()):
             yield {"index": index, "object": "score", "score": score}
@@ -72,7 +72,7 @@ async def score(body: ScoreBody, served: Server, http: Request) -> Response:
 
 
 @router.post("/classify")
-async def classify(body: ClassifyBody, served: Server, http: Request) -> Response:
+async def classify(body: ClassifyBody, served: PoolingServer, http: Request) -> Response:
     def data() -> Iterator[Json]:
         for index, found in enumerate(map(job.wrap, job.results())):
             probs = found.probs

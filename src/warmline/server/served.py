@@ -57,7 +57,9 @@ class Caller:
         self.sessions = self.service.host.sessions.of(self.user.name)
         self._leases = leases
 
-    async def lease(self, name: str | None, keep_alive: object = None) -> "Served":
+    async def lease(
+        self, name: str | None, keep_alive: object = None, pools: bool | None = None
+    ) -> "Served":
         """Waits for the model, which then stays loaded until the reply has been sent."""
         seconds = None if keep_alive is None else parse_duration("keep_alive", keep_alive)
         choice, pool = await self.service.catalog.find(name), self.service.pool
@@ -67,7 +69,7 @@ class Caller:
             time.monotonic(),
         )
         self.service.metrics.add_model(choice.base)
-        resident, loaded = await pool.acquire(choice.base)
+        resident, loaded = await pool.acquire(choice.base, pools)
         self._leases.callback(pool.release, resident)
         self.record.load_seconds = time.monotonic() - asked
         if seconds is not None and self.user.is_admin:
@@ -147,7 +149,7 @@ async def _caller(request: fastapi.Request) -> AsyncGenerator[Caller, None]:
 Calling = Annotated[Caller, fastapi.Depends(_caller)]
 
 
-async def _served(request: fastapi.Request, caller: Calling) -> Served:
+async def _served(pools: bool | None, request: fastapi.Request, caller: Calling) -> Served:
     fields = await _fields(request)
     name, id = fields.get("model") or request.query_params.get("model"), fields.get("session_id")
     if not name and isinstance(id, str) and request.scope["path"] == "/v1/chat/completions":
@@ -155,10 +157,14 @@ async def _served(request: fastapi.Request, caller: Calling) -> Served:
         is_served = session.model and caller.service.catalog.get(session.model)
         name = session.adapter or (session.model if is_served else None)
     # A name of another type is refused with the rest of the body.
-    return await caller.lease(name if isinstance(name, str) else None, fields.get("keep_alive"))
+    return await caller.lease(
+        name if isinstance(name, str) else None, fields.get("keep_alive"), pools
+    )
 
 
-Server = Annotated[Served, fastapi.Depends(_served)]
+Server = Annotated[Served, fastapi.Depends(partial(_served, None))]
+TextServer = Annotated[Served, fastapi.Depends(partial(_served, False))]
+PoolingServer = Annotated[Served, fastapi.Depends(partial(_served, True))]
 
 
 async def _fields(request: fastapi.Request) -> Json:

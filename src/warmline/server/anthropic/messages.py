@@ -14,7 +14,7 @@ from warmline.chat.reply import Part
 from warmline.chat.turn import Turn
 from warmline.outputs import CompletionOutput
 from warmline.server.anthropic.messages_input import SIGNATURE_PREFIX, CountBody, MessageBody
-from warmline.server.served import Served, Server, Usage, prepare
+from warmline.server.served import Served, TextServer, Usage, prepare
 from warmline.server.wire import EventStream, Json, json_response
 
 router = APIRouter()
@@ -27,13 +27,13 @@ _DELTAS = {
 
 
 @router.post("/v1/messages/count_tokens")
-async def count_tokens(body: CountBody, served: Server, request: Request) -> Response:
+async def count_tokens(body: CountBody, served: TextServer, request: Request) -> Response:
     tokens = await prepare(request, lambda: prompt_tokens(served.loaded, body.chat()))
     return json_response({"input_tokens": len(tokens)})
 
 
 @router.post("/v1/messages")
-async def create_message(body: MessageBody, served: Server, request: Request) -> Response:
+async def create_message(body: MessageBody, served: TextServer, request: Request) -> Response:
     message = await prepare(request, partial(_Message, served, body))
     if body.stream:
         return EventStream(message.events(), idle=lambda: {"type": "ping"})

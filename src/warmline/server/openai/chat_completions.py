@@ -28,7 +28,7 @@ from warmline.server.openai.fields import (
     token_logprobs,
     usage_body,
 )
-from warmline.server.served import MAX_LOGPROBS, Served, Server, Usage, prepare
+from warmline.server.served import MAX_LOGPROBS, Served, TextServer, Usage, prepare
 from warmline.server.wire import Body, EventStream, Json, choices_response, off_loop
 
 router = APIRouter()
@@ -128,7 +128,7 @@ class ChatBody(ChatFields, Sampled):
 
 
 @router.post("/v1/chat/completions")
-async def create_chat_completion(body: ChatBody, served: Server, request: Request) -> Response:
+async def create_chat_completion(body: ChatBody, served: TextServer, request: Request) -> Response:
     completion = await prepare(request, partial(_Completion, served, body))
     if body.stream:
         return EventStream(completion.chunks(), DONE)

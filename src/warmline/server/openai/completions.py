@@ -14,7 +14,7 @@ from warmline.errors import InputError
 from warmline.inputs.fim import FimFormat
 from warmline.outputs import CompletionOutput, Logprob, RequestOutput
 from warmline.server.openai.fields import DONE, Sampled, usage_body
-from warmline.server.served import MAX_LOGPROBS, MAX_SEQUENCES, Served, Server, Usage, prepare
+from warmline.server.served import MAX_LOGPROBS, MAX_SEQUENCES, Served, TextServer, Usage, prepare
 from warmline.server.wire import EventStream, Json, choices_response, off_loop
 
 router = APIRouter()
@@ -35,7 +35,7 @@ class CompletionBody(Sampled):
 
 
 @router.post("/v1/completions")
-async def create_completion(body: CompletionBody, served: Server, request: Request) -> Response:
+async def create_completion(body: CompletionBody, served: TextServer, request: Request) -> Response:
     completion = await prepare(request, partial(_Completion, served, body))
     if body.stream:
         return EventStream(completion.chunks(), DONE)

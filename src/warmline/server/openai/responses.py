@@ -11,14 +11,14 @@ from warmline.server.openai.compaction import Compaction
 from warmline.server.openai.response_events import ResponseRun
 from warmline.server.openai.response_items import input_items
 from warmline.server.openai.responses_input import Context, ContextBody, ResponseBody
-from warmline.server.served import Calling, Server, prepare
+from warmline.server.served import Calling, TextServer, prepare
 from warmline.server.wire import EventStream, Json, json_response
 
 router = APIRouter(prefix="/v1/responses")
 
 
 @router.post("")
-async def create_response(body: ResponseBody, served: Server, request: Request) -> Response:
+async def create_response(body: ResponseBody, served: TextServer, request: Request) -> Response:
     if body.background:
         served.background.check_room(served.sessions.transcripts.user)
     run = await prepare(request, partial(ResponseRun, served, body))
@@ -33,7 +33,7 @@ async def create_response(body: ResponseBody, served: Server, request: Request) 
 
 
 @router.post("/input_tokens")
-async def count_input_tokens(body: ContextBody, served: Server, request: Request) -> Response:
+async def count_input_tokens(body: ContextBody, served: TextServer, request: Request) -> Response:
     def count() -> int:
         context = Context(served, body)
         builder = PromptBuilder(served.loaded, context.chat, context.transcript)
@@ -44,7 +44,7 @@ async def count_input_tokens(body: ContextBody, served: Server, request: Request
 
 
 @router.post("/compact")
-async def compact_conversation(body: ContextBody, served: Server, request: Request) -> Response:
+async def compact_conversation(body: ContextBody, served: TextServer, request: Request) -> Response:
     compaction = await prepare(request, partial(Compaction, served, body))
     return json_response(await compaction.whole())
 
