@@ -3,10 +3,13 @@
 #
 # Usage: BOCHS=folder [KERNEL=vmlinuz] under_bochs.sh [build folder]
 # BOCHS holds Bochs 3 and its bios/, built with --enable-x86-64 --enable-avx --enable-evex
-# --enable-amx --with-nogui; Debian's build has no AMX. Linux won't enable tiles on Bochs, which lacks
-# XFD, so first remove the test of XCR0 before clear_amx_ok() in Bochs's cpu/proc_ctrl.cc.
+# --enable-amx --with-nogui; Debian's build has no AMX. It needs three edits first:
+# - Linux grants tiles only with XFD: in cpu/cpuid.cc, set bit 4 of EAX in leaf 0xD, subleaf 1.
+# - With AMX on, it runs stale code after Linux patches itself: in cpu/icache.h, remove the early
+#   `break` from handleSMC's loop over lines.
+# - Its tile products don't sign-extend signed bytes: mend DPBDSS, DPBDSU and DPBDUS in cpu/avx/amx.cc.
 # Debian packages: g++ isolinux syslinux-common xorriso cpio, and linux-image-cloud-amd64 unless
-# KERNEL names an x86-64 Linux image.
+# KERNEL names an x86-64 image of Linux 5.16 or later.
 set -euo pipefail
 
 here=$(dirname "$(realpath "$0")")
@@ -32,10 +35,8 @@ avx512=(-mavx512f -mavx512bw -mfma -Wno-uninitialized -Wno-maybe-uninitialized)
 compile -c "$kernels/avx512.cpp" "${avx512[@]}"
 compile -c "$kernels/avx512_vnni.cpp" "${avx512[@]}" -mavx512vnni
 compile -c "$kernels/amx.cpp" "${avx512[@]}" -mavx512vnni -O2 -Wno-unused-function
-# The request for tiles, which this Linux would refuse, is the only use of syscall().
-echo 'extern "C" long __wrap_syscall() { return 0; }' | compile -c -x c++ - -o granted.o
 compile -static -s {compare_kernels,self_check,usable,portable,avx2,avx_vnni,avx512,avx512_vnni,amx}.o \
-  granted.o -Wl,--wrap=syscall -o compare_kernels
+  -o compare_kernels
 
 # Linux panics when init exits, which would cut the output short: this one drains it first.
 compile -static -s -x c++ - -o init <<'END'
@@ -54,7 +55,7 @@ printf '%s\n' init compare_kernels | cpio --quiet -o -H newc >iso/initrd
 cp "$kernel" iso/linux
 cp /usr/lib/ISOLINUX/isolinux.bin /usr/lib/syslinux/modules/bios/ldlinux.c32 iso
 cat >iso/isolinux.cfg <<'END'
-default linux initrd=initrd console=ttyS0,115200 quiet mitigations=off cryptomgr.notests clearcpuid=xsaves,xsavec,pku,fsrm
+default linux initrd=initrd console=ttyS0,115200 quiet mitigations=off cryptomgr.notests clearcpuid=pku,fsrm
 END
 xorriso -report_about sorry -as mkisofs -b isolinux.bin -no-emul-boot -boot-load-size 4 \
   -boot-info-table -o boot.iso iso 2>xorriso.log
