@@ -23,12 +23,7 @@ struct QuadDot : Quads {
     UNROLL for (int r = 0; r < Rows; r++) {
       UNROLL for (int c = 0; c < Panels; c++) sums[r][c] = start(r);
     }
-    add_quads<Bits, 0, Count>(sums, codes, inputs);
-  }
-
-  template <int Bits, int First, int End, int Rows, int Panels>
-  static INLINE void add_quads(Ints (&sums)[Rows][Panels], auto codes, auto inputs) {
-    UNROLL for (int quad = First; quad < End; quad++) {
+    UNROLL for (int quad = 0; quad < Count; quad++) {
       Ints weights[Panels];
       UNROLL for (int c = 0; c < Panels; c++) weights[c] = codes(c, quad);
       UNROLL for (int r = 0; r < Rows; r++) {

@@ -83,20 +83,20 @@ struct Tiles {
   }
 };
 
-// Rows that make one or two tiles of PackedRows by one panel read the packed codes. More are cut
-// into tiles of Rows x Panels.
+// A few rows make one or two tiles of PackedRows by one panel, which read the packed codes. More
+// are cut into tiles of Rows x Panels, which read unpacked ones unless `on_nibbles` serves.
 template <class Dot, int PackedRows, int Rows, int Panels>
 void block_gemm(const Gemm& p) {
   static_assert(Panels <= 2);
   const BlockFormat& f = *p.matrix.blocks;
-  const TileKernel *narrow = nullptr, *packed = nullptr;
+  const TileKernel *one_panel = nullptr, *packed = nullptr;
   if constexpr (Rows >= kRowsThatHideUnpacking)
     if (p.rows > PackedRows) packed = Tiles<Dot, Rows, Panels>::on_nibbles(f);
   if constexpr (PackedRows > 0)
     if (!packed && p.rows <= 2 * PackedRows)
-      packed = narrow = Tiles<Dot, PackedRows, 1>::on_packed_codes(f);
+      packed = one_panel = Tiles<Dot, PackedRows, 1>::on_packed_codes(f);
   const TileKernel* kernels = packed ? packed : Tiles<Dot, Rows, Panels>::on_bytes(f);
-  const int width = narrow ? 1 : Panels, tiles = ceil_div(p.rows, narrow ? PackedRows : Rows);
+  const int width = one_panel ? 1 : Panels, tiles = ceil_div(p.rows, one_panel ? PackedRows : Rows);
   const int height = p.rows / tiles, taller = p.rows % tiles;
   const size_t panel_bytes = p.matrix.panel_bytes(), block_bytes = f.superblock_bytes();
   const int inputs = p.matrix.inputs, rest = inputs % kSuperblock;
@@ -107,6 +107,9 @@ void block_gemm(const Gemm& p) {
   Floats totals[kMostGemmRows * Panels];
   // The tiles share the prefetching of the next panels.
   const int pace = ceil_div(width * panel_bytes, tiles * (inputs / 32));
+  // One or two rows use up whole bytes so fast that prefetching every line only gets in the way of
+  // the processor's own prefetcher.
+  const int lines = f.bits == 8 && p.rows <= 2 ? 1 : ceil_div(pace, 64);
   BlockTile tile{.format = &f, .weights = weights, .x_stride = p.x_stride};
 
   for (int panel = 0; panel < p.panels(); panel += width) {
@@ -115,8 +118,7 @@ void block_gemm(const Gemm& p) {
     // A tile that overhangs the matrix repeats its panel.
     const size_t apart = count == width ? panel_bytes : 0;
     tile.codes_stride = reads_in_place ? apart : sizeof(UnpackedBlock);
-    tile.prefetcher = {block + (width == 1 ? kPrefetchBytes : width * panel_bytes),
-                       ceil_div(pace, 64), pace};
+    tile.prefetcher = {block + (width == 1 ? kPrefetchBytes : width * panel_bytes), lines, pace};
     std::fill_n(totals, p.rows * width, splat(0.f));
     for (int first = 0; first < inputs; first += kSuperblock, block += block_bytes) {
       const int n = tile.inputs = std::min(kSuperblock, inputs - first);
