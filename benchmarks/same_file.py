@@ -79,7 +79,7 @@ def print_speed(
         matchups = [Matchup("Warmline", stack.enter_context(LLM(file, **options)), peers)]
         if dtype:
             its_peers: list[Peer] = [*peers]
-            if checkpoint:
+            if checkpoint and loads == STANDARD_LOADS:  # its worker prefills in one step
                 openvino = OpenVino(WORKSPACE, checkpoint, checkpoint.name, threads, dtype)
                 its_peers.append(stack.enter_context(closing(openvino)))
             llm = stack.enter_context(LLM(checkpoint or file, dtype=dtype, **options))
@@ -109,7 +109,7 @@ def print_accuracy(
     exact, options = replace(peers[0], file=floats), for_scoring(Options(threads=peers[0].threads))
     ours = {"Warmline": (peers[0].file, options)}
     if dtype:
-        ours[f"Warmline {dtype}"] = (checkpoint or floats, replace(options, dtype=dtype))
+        ours[f"Warmline {dtype}"] = (checkpoint or peers[0].file, replace(options, dtype=dtype))
     print_row("KL divergence", *ours, *(peer.name for peer in peers), is_header=True)
     with ExitStack() as stack:
         models = [stack.enter_context(closing(LoadedModel(*each))) for each in ours.values()]
