@@ -107,9 +107,7 @@ void block_gemm(const Gemm& p) {
   Floats totals[kMostGemmRows * Panels];
   // The tiles share the prefetching of the next panels.
   const int pace = ceil_div(width * panel_bytes, tiles * (inputs / 32));
-  // One or two rows use up whole bytes so fast that prefetching every line only gets in the way of
-  // the processor's own prefetcher.
-  const int lines = f.bits == 8 && p.rows <= 2 ? 1 : ceil_div(pace, 64);
+  const int lines = f.bits == 8 && leaves_prefetching_to_hardware(p.rows) ? 1 : ceil_div(pace, 64);
   BlockTile tile{.format = &f, .weights = weights, .x_stride = p.x_stride};
 
   for (int panel = 0; panel < p.panels(); panel += width) {

@@ -154,6 +154,16 @@ inline void unpack(const Matrix& matrix, uint8_t* y) {
   }
 }
 
+// One or two rows use up 8-bit weights as fast as memory gives them. AMD's hardware prefetcher then
+// does best on a single stream, with only a line in eight prefetched for it.
+INLINE bool leaves_prefetching_to_hardware(int rows) {
+#ifdef __x86_64__
+  return rows <= 2 && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 // Where a tile starts to prefetch. Tiles share the fetching of the next panels, so that memory is
 // busy all the time and not only during the first. If one tile has all the rows and only one panel,
 // it prefetches the weights kPrefetchBytes after those that it reads.

@@ -19,6 +19,9 @@ void vnni_tile(const Gemm& p, int row, int panel) {
   const uint8_t* ahead = prefetch_start<Rows, Panels>(p, w, row);
   const size_t pace = ceil_div(64 * Rows, p.rows);
   constexpr int kQuads = 64 / kQuadBytes<F>;  // in a cache line
+  const bool is_sparse =
+      F == Format::int8 && Rows <= 2 && Panels == 1 && leaves_prefetching_to_hardware(p.rows);
+  const uintptr_t skipped_lines = is_sparse ? 7 * 64 : 0;  // as bits of an address
 
   UNROLL for (int r = 0; r < Rows; r++) {
     UNROLL for (int c = 0; c < Panels; c++)
@@ -30,7 +33,8 @@ void vnni_tile(const Gemm& p, int row, int panel) {
       Ints weights[Panels];
       UNROLL for (int c = 0; c < Panels; c++) {
         weights[c] = load_quad<F>(w + c * panel_bytes, quad);
-        if (!quad) __builtin_prefetch(ahead + c * panel_bytes, 0, 2);
+        if (!quad && !(uintptr_t(w) & skipped_lines))
+          __builtin_prefetch(ahead + c * panel_bytes, 0, 2);
       }
       UNROLL for (int r = 0; r < Rows; r++) {
         const Ints inputs = splat(read<int32_t>(x + r * x_stride + 4 * quad));
@@ -44,10 +48,11 @@ void vnni_tile(const Gemm& p, int row, int panel) {
 
 template <int MostRows, int MostPanels>
 void vnni_gemm(const Gemm& p) {
-  for_quantized_tiles<MostRows, MostPanels>(
-      p, [&](auto format, auto rows, auto panels, int row, int panel) {
-        vnni_tile<format, rows, panels>(p, row, panel);
-      });
+  const auto tile = [&](auto format, auto rows, auto panels, int row, int panel) {
+    vnni_tile<format, rows, panels>(p, row, panel);
+  };
+  if (leaves_prefetching_to_hardware(p.rows)) return for_quantized_tiles<2, 1>(p, tile);
+  for_quantized_tiles<MostRows, MostPanels>(p, tile);
 }
 
 }  // namespace
