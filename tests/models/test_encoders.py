@@ -162,6 +162,11 @@ def test_a_server_answers_both_kinds_of_request_with_such_a_decoder(folder):
     with serving(folder) as host, ThreadPoolExecutor(4) as clients:
         http = host.http
         answers = list(clients.map(ask, range(8)))
+        ask(1)
+        chat = {"messages": [{"role": "user", "content": "Hi"}]}
+        assert http.post("/tokenize", json=chat).json()["count"] > 0
+        shown = http.post("/api/show", json={"model": "base"}).json()
+        assert shown["capabilities"] == ["completion", "embedding"]
     assert answers[::2] == [text] * 4
     assert np.array_equal(np.float32(answers[1::2]), np.float32([vector] * 4))
 

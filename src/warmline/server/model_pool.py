@@ -70,26 +70,30 @@ class ModelPool:
         return self._install(resident, LoadedModel(plan, model.options, host=self._host))
 
     async def acquire(
-        self, model: ServedModel, pools: bool | None = None
+        self, model: ServedModel, wants_vectors: bool | None = None
     ) -> tuple[Resident, LoadedModel]:
         """Waits until the model is loaded. Follow it with `release`.
 
-        `pools` says whether the caller needs vectors or text, if it needs either.
+        `wants_vectors` is False if the caller needs text, and None if it needs neither.
         """
         while True:
-            resident, loaded = await self._acquire(model)
-            if not model.does_both or pools in (None, loaded.plan.pools):
+            resident, loaded = await self._acquire(model, wants_vectors)
+            if not model.does_both or wants_vectors in (None, loaded.plan.pools):
                 return resident, loaded
-            model.options = replace(model.options, runner="auto" if pools else "generate")
             resident.is_superseded = True
             self.release(resident)
 
-    async def _acquire(self, model: ServedModel) -> tuple[Resident, LoadedModel]:
+    async def _acquire(
+        self, model: ServedModel, wants_vectors: bool | None
+    ) -> tuple[Resident, LoadedModel]:
         while (resident := self.residents.get(model)) and (
             resident.is_draining or resident.is_superseded
         ):
             await self._wait()
         if not resident:
+            if model.does_both:
+                runner = "generate" if wants_vectors is False else "auto"
+                model.options = replace(model.options, runner=runner)
             resident = self._new_resident(model)
             self._keep(asyncio.create_task(self._load(resident)))
         self.hold(resident)

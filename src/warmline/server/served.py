@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, field
 from functools import partial
@@ -58,7 +58,7 @@ class Caller:
         self._leases = leases
 
     async def lease(
-        self, name: str | None, keep_alive: object = None, pools: bool | None = None
+        self, name: str | None, keep_alive: object = None, wants_vectors: bool | None = None
     ) -> "Served":
         """Waits for the model, which then stays loaded until the reply has been sent."""
         seconds = None if keep_alive is None else parse_duration("keep_alive", keep_alive)
@@ -69,7 +69,7 @@ class Caller:
             time.monotonic(),
         )
         self.service.metrics.add_model(choice.base)
-        resident, loaded = await pool.acquire(choice.base, pools)
+        resident, loaded = await pool.acquire(choice.base, wants_vectors)
         self._leases.callback(pool.release, resident)
         self.record.load_seconds = time.monotonic() - asked
         if seconds is not None and self.user.is_admin:
@@ -149,22 +149,28 @@ async def _caller(request: fastapi.Request) -> AsyncGenerator[Caller, None]:
 Calling = Annotated[Caller, fastapi.Depends(_caller)]
 
 
-async def _served(pools: bool | None, request: fastapi.Request, caller: Calling) -> Served:
-    fields = await _fields(request)
-    name, id = fields.get("model") or request.query_params.get("model"), fields.get("session_id")
-    if not name and isinstance(id, str) and request.scope["path"] == "/v1/chat/completions":
-        session = await asyncio.to_thread(caller.sessions.transcripts.get, id)
-        is_served = session.model and caller.service.catalog.get(session.model)
-        name = session.adapter or (session.model if is_served else None)
-    # A name of another type is refused with the rest of the body.
-    return await caller.lease(
-        name if isinstance(name, str) else None, fields.get("keep_alive"), pools
-    )
+def _leasing(wants_vectors: bool | None) -> Callable[[fastapi.Request, Caller], Awaitable[Served]]:
+    async def lease(request: fastapi.Request, caller: Calling) -> Served:
+        fields = await _fields(request)
+        name = fields.get("model") or request.query_params.get("model")
+        id = fields.get("session_id")
+        if not name and isinstance(id, str) and request.scope["path"] == "/v1/chat/completions":
+            session = await asyncio.to_thread(caller.sessions.transcripts.get, id)
+            is_served = session.model and caller.service.catalog.get(session.model)
+            name = session.adapter or (session.model if is_served else None)
+        renders_chat = wants_vectors is None and "messages" in fields  # as /tokenize may
+        return await caller.lease(
+            name if isinstance(name, str) else None,  # others are refused with the rest of the body
+            fields.get("keep_alive"),
+            False if renders_chat else wants_vectors,
+        )
+
+    return lease
 
 
-Server = Annotated[Served, fastapi.Depends(partial(_served, None))]
-TextServer = Annotated[Served, fastapi.Depends(partial(_served, False))]
-PoolingServer = Annotated[Served, fastapi.Depends(partial(_served, True))]
+Server = Annotated[Served, fastapi.Depends(_leasing(None))]
+TextServer = Annotated[Served, fastapi.Depends(_leasing(wants_vectors=False))]
+PoolingServer = Annotated[Served, fastapi.Depends(_leasing(wants_vectors=True))]
 
 
 async def _fields(request: fastapi.Request) -> Json:

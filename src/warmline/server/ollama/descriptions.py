@@ -75,12 +75,14 @@ def shown(choice: Choice, plan: ModelPlan, stored: list[StoredModel]) -> Json:
             f"{family}.embedding_length": plan.hf_config.get("hidden_size"),
             f"{family}.block_count": plan.hf_config.get("num_hidden_layers"),
         },
-        "capabilities": _capabilities(plan),
+        "capabilities": _capabilities(plan, choice.base.does_both or plan.could_generate),
         "modified_at": entry["modified_at"],
     }
 
 
-def _capabilities(plan: ModelPlan) -> list[str]:
+def _capabilities(plan: ModelPlan, does_both: bool) -> list[str]:
+    if does_both:
+        return ["completion", "embedding"]
     if plan.pools:
         return ["embedding"]
     found = ["completion", "vision"] if plan.sees_images else ["completion"]

@@ -42,7 +42,7 @@ async def generate(body: GenerateBody, caller: Calling, request: Request) -> Res
 
 
 async def _answer(caller: Caller, body: ChatBody | GenerateBody, request: Request) -> Response:
-    served = await caller.lease(body.model, body.keep_alive, pools=False)
+    served = await caller.lease(body.model, body.keep_alive, wants_vectors=False)
     generation = await prepare(request, partial(_Generation, served, body))
     if body.stream:
         return JsonLines(generation.chunks())
