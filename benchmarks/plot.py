@@ -1,11 +1,11 @@
-"""Draws docs/speed.svg from the first table of docs/performance.md."""
+"""Draws docs/speed.svg from the Q4_K_M rates in docs/performance.md."""
 
 import re
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
-ENGINES = {"Warmline": "#d9480f", "llama.cpp": "#495057", "OpenVINO": "#adb5bd"}
-LEFT, TOP, COLUMN, ROW, BAR, LONGEST = 110, 62, 180, 62, 15, 135  # pixels
+ENGINES = {"Warmline": "#d9480f", "llama.cpp": "#adb5bd", "ik_llama.cpp": "#495057"}
+LEFT, TOP, COLUMN, ROW, BAR, LONGEST = 130, 62, 180, 62, 15, 135  # pixels
 
 
 def text(x: float, y: float, words: str, weight: str = "normal") -> str:
@@ -18,9 +18,10 @@ def bar(x: float, y: float, width: float, engine: str) -> str:
 
 
 def main() -> None:
-    table = re.findall(r"(?:^\|.*\n)+", (DOCS / "performance.md").read_text(), re.MULTILINE)[0]
-    header, _, *rows = (line.strip("| ").split(" | ") for line in table.splitlines())
-    starts = [at for at, row in enumerate(rows) if row[0].startswith("**")]
+    page = (DOCS / "performance.md").read_text()
+    table = re.findall(r"^\| Ratio.*\n(?:\|.*\n)+", page, re.MULTILINE)[0]
+    header, _, *rows = (line.strip("| ").split(" | ")[:5] for line in table.splitlines())
+    starts = [at for at, row in enumerate(rows) if row[0].endswith("Q4_K_M**")]
     parts = [text(10, 20, "Tokens a second on two cores", "bold")]
     for index, engine in enumerate(ENGINES):
         x = LEFT + COLUMN + 110 * index
@@ -30,7 +31,7 @@ def main() -> None:
     for group, start in enumerate(starts):
         top = TOP + group * ROW
         parts.append(text(10, top + 26, rows[start][0].split("**")[1], "bold"))
-        by_load = zip(*(row[1:] for row in rows[start : start + len(ENGINES)]), strict=True)
+        by_load = (cell.split(", ") for cell in rows[start + 1][1:])
         for column, rates in enumerate(by_load):
             for index, (engine, rate) in enumerate(zip(ENGINES, rates, strict=True)):
                 x, y = LEFT + column * COLUMN, top + index * BAR
