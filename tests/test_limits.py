@@ -19,8 +19,8 @@ from warmline.lora.peft_config import MAX_RANK
 from warmline.models.family import MAX_LAYERS
 from warmline.runtime.loaded_model import MAX_CHARACTERS_PER_TOKEN
 from warmline.sampling_params import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOP_STRINGS, MAX_STOP_TOKENS
-from warmline.server import guard
-from warmline.server.guard import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_NESTING, MAX_VALUES
+from warmline.server import body_limits
+from warmline.server.body_limits import MAX_CONTAINERS, MAX_NESTING, MAX_TEXT_BYTES, MAX_VALUES
 from warmline.server.served import MAX_LOGPROBS, MAX_SEQUENCES
 from warmline.storage.transcripts import MAX_ID_LENGTH
 
@@ -121,12 +121,12 @@ def test_an_adapters_rank(llm, roomy, tmp_path):
             llm.load_adapter("a", tmp_path)
 
 
-def filled(name, item, most=MAX_BODY_BYTES, **fields):
+def filled(name, item, most=MAX_TEXT_BYTES, **fields):
     """Makes a body whose field lists that item as often as there is room for."""
 
     def make():
         start = json.dumps(fields | {name: []}).removesuffix("]}")
-        count = min(most, (MAX_BODY_BYTES - len(start) - 1) // (len(item) + 1))
+        count = min(most, (MAX_TEXT_BYTES - len(start) - 1) // (len(item) + 1))
         return f"{start}{','.join([item] * count)}]}}"
 
     return make
@@ -173,6 +173,6 @@ def test_a_body_that_is_too_slow(server, monkeypatch):
         yield b"{"
         time.sleep(0.3)
 
-    monkeypatch.setattr(guard, "BODY_SECONDS", 0.01)
+    monkeypatch.setattr(body_limits, "BODY_SECONDS", 0.01)
     with cheaply():
         assert server.http.post(CHAT, content=halting()).status_code == 408

@@ -37,7 +37,7 @@ from warmline.models.family import MAX_LAYERS
 from warmline.runtime import loaded_model
 from warmline.runtime.loader import ModelPlan
 from warmline.runtime.options import Options
-from warmline.server import background, guard, pooling, served
+from warmline.server import background, body_limits, guard, pooling, served
 from warmline.spec_decode.draft_state import DRAFT_STATE_BUFFERS
 from warmline.spec_decode.speculator import MAX_DRAFT_TOKENS
 from warmline.storage import block_files, database, transcripts
@@ -263,11 +263,12 @@ def test_limits_are_the_codes(llama, adapter, family_folder, tmp_path):
         "Fetching an image": [media.FETCH_SECONDS],
         "Tools": [MAX_TOOLS],
         "A session's id": [transcripts.MAX_ID_LENGTH],
-        "A body's size": [guard.MAX_BODY_BYTES],
-        "A body's nesting": [guard.MAX_NESTING],
-        "A body's objects and arrays": [guard.MAX_CONTAINERS],
-        "A body's values": [guard.MAX_VALUES],
-        "A body's arrival": [guard.BODY_SECONDS],
+        "A body's size": [body_limits.MAX_BODY_BYTES],
+        "A body's size, besides base64": [body_limits.MAX_TEXT_BYTES],
+        "A body's nesting": [body_limits.MAX_NESTING],
+        "A body's objects and arrays": [body_limits.MAX_CONTAINERS],
+        "A body's values": [body_limits.MAX_VALUES],
+        "A body's arrival": [body_limits.BODY_SECONDS],
         "Requests, running and waiting": [
             p.default for p in COMMANDS.commands["serve"].params if p.name == "max_requests"
         ],

@@ -1,11 +1,14 @@
 """Images on each chat API."""
 
+import json
+
 import anthropic
 import openai
 import pytest
 
 from serving import MODEL, serving
 from vision import asked, file_of, picture, url_of
+from warmline.server.body_limits import MAX_TEXT_BYTES
 
 URL = url_of(picture(1))
 SOURCE = {"type": "base64", "media_type": "image/png", "data": URL.partition(",")[2]}
@@ -55,6 +58,17 @@ def test_each_api_shows_the_model_the_same_image(server):
         "/api/chat", json=body | {"options": {"num_predict": 6, "temperature": 0}}
     )
     assert reply.json()["message"]["content"] == expected[1]
+
+
+@pytest.mark.parametrize("escapes", [{}, {"/": r"\/"}, {"+": r"\u002B"}])
+def test_photos_may_fill_a_larger_body_than_text_may(server, escapes):
+    photos = [picture(seed, 1500, 1000) for seed in (1, 2)]
+    expected = by_chat(server, [asked(*photos, QUESTION)])[1]
+    message = asked(*(file_of(photo, "BMP") for photo in photos), QUESTION)
+    body = json.dumps({"messages": [message], "max_tokens": 6, "temperature": 0})
+    assert len(body) > MAX_TEXT_BYTES
+    reply = server.http.post("/v1/chat/completions", content=body.translate(str.maketrans(escapes)))
+    assert reply.json()["choices"][0]["message"]["content"] == expected
 
 
 def test_a_placeholder_in_text_stays_text(server):

@@ -4,7 +4,7 @@ import json
 import random
 import signal
 import socket
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
 import httpx
@@ -14,7 +14,8 @@ import tiny
 from checks import SMOLLM, assert_idle, wait_until
 from serving import serving, serving_process
 from warmline.server import guard, wire
-from warmline.server.guard import MAX_BODY_BYTES, Access
+from warmline.server.body_limits import MAX_BODY_BYTES, MAX_TEXT_BYTES
+from warmline.server.guard import Access
 from warmline.server.users import OPERATOR
 
 CHAT = "/v1/chat/completions"
@@ -130,7 +131,8 @@ def test_a_clients_mistake_is_never_a_5xx(path, folder, state):
         ({"messages": [{"role": "user", "text": "Hi"}]}, 400, "a user message has no content"),
         (b"\xff", 400, "body"),
         (b"[" * 10**6, 400, "nested"),
-        (b" " * (MAX_BODY_BYTES + 1), 413, "larger"),
+        (b" " * (MAX_TEXT_BYTES + 1), 413, "besides its images"),
+        (b'["' + b"A" * MAX_TEXT_BYTES + b'",' + b"[" * 100, 400, "nested"),
         ({"messages": ASKED, "n": 10**6}, 400, "n: "),
         ({"messages": ASKED, "logprobs": True, "top_logprobs": 21}, 400, "top_logprobs"),
         ({"messages": ASKED, "audio": {}}, 400, "audio is not supported"),
@@ -207,6 +209,24 @@ def test_a_full_queue_and_hanging_up_while_running_or_queued(server, stream):
         wait_until(lambda: not scheduler.waiting)
         assert scheduler.running
     assert_idle(server)
+
+
+def test_a_large_body_takes_more_of_the_queue_or_is_refused_unread(server):
+    def announcing(size):
+        connection = HTTPConnection(server.url.removeprefix("http://"))
+        connection.request("POST", CHAT, headers={"content-length": size})
+        return closing(connection)
+
+    def status():
+        return server.http.post(
+            "/v1/completions", json={"prompt": "a", "max_tokens": 1}
+        ).status_code
+
+    with announcing(MAX_BODY_BYTES + 1) as connection:
+        assert connection.getresponse().status == 413
+    with announcing(MAX_TEXT_BYTES):
+        wait_until(lambda: status() == 429)
+    wait_until(lambda: status() == 200)
 
 
 def test_keep_alives_in_a_long_prompt_and_a_retry_that_resumes(server, monkeypatch):

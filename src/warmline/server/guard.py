@@ -8,21 +8,16 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-import numpy as np
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from warmline.server.body_limits import MAX_TEXT_BYTES, read_body
 from warmline.server.failures import Failure
 from warmline.server.request_log import record_of
 from warmline.server.users import OPERATOR, User
 from warmline.server.wire import failure_response
 
-MAX_BODY_BYTES = 8 * 2**20
-MAX_NESTING = 64
-# Bodies are parsed on the event loop, and these counts bound that time better than the size does.
-MAX_CONTAINERS, MAX_VALUES = 2**15, 2**21
-BODY_SECONDS = 60
 UNREAD_SECONDS = 60  # that a client may leave its reply unread, once the buffers are full
 
 # These hold nothing private. The page asks for the key itself.
@@ -71,20 +66,24 @@ class _Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        headers = Headers(scope=scope)
         is_queued = scope["method"] == "POST" and not _UNQUEUED_PATHS.fullmatch(scope["path"])
+        declared_bytes = int(headers.get("content-length", 0))
+        # A body of many images counts as several requests, so that the queue bounds their memory.
+        places = is_queued + declared_bytes // MAX_TEXT_BYTES
         try:
-            user = scope["user"] = self._identify(scope["path"], Headers(scope=scope))
+            user = scope["user"] = self._identify(scope["path"], headers)
             record_of(scope).user = user.name or None
             # However full others have made the queue, a user may have a fair share of it.
             is_full = self._requests.total() >= self._access.max_requests
-            if is_queued and is_full and self._requests[user.name] >= max(1, self._fair_share):
+            if places and is_full and self._requests[user.name] >= max(1, self._fair_share):
                 raise Failure(429, "the queue is full; try again shortly", "queue_full")
-            self._requests[user.name] += is_queued
+            self._requests[user.name] += places
             try:
-                if (body := await _read_body(scope, receive)) is not None:
+                if (body := await read_body(receive, declared_bytes)) is not None:
                     await self._run_until_hang_up(scope, body, receive, send)
             finally:
-                self._requests[user.name] -= is_queued
+                self._requests[user.name] -= places
         except Failure as failure:
             await failure_response(failure, scope)(scope, receive, send)
 
@@ -138,39 +137,3 @@ class _Guard:
             hang_up.cancel()
         if not route.cancelled():
             route.result()
-
-
-async def _read_body(scope: Scope, receive: Receive) -> bytes | None:
-    """None if the client left."""
-    body, declared = bytearray(), int(Headers(scope=scope).get("content-length", 0))
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            while max(declared, len(body)) <= MAX_BODY_BYTES:
-                message = await receive()
-                if message["type"] == "http.disconnect":
-                    return None
-                body += message.get("body", b"")
-                if not message.get("more_body") and len(body) <= MAX_BODY_BYTES:
-                    _check_structure(body)
-                    return bytes(body)
-    except TimeoutError:
-        raise Failure(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
-    raise Failure(413, f"the body is larger than {MAX_BODY_BYTES:,} bytes")
-
-
-def _check_structure(body: bytearray) -> None:
-    if b"\0" in body:  # UTF-16 or 32, which `json` would read, and this would miscount
-        raise Failure(400, "the body has NUL bytes; send it as UTF-8")
-    if body.count(b"[") + body.count(b"{") <= MAX_NESTING and len(body) < MAX_VALUES:
-        return
-    unescaped = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
-    outside_strings = unescaped[~np.logical_xor.accumulate(unescaped == ord('"'))]
-    steps = np.zeros(256, np.int8)
-    steps[list(b"[{")], steps[list(b"]}")] = 1, -1
-    changes = steps[outside_strings]
-    if changes.cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:
-        raise Failure(400, f"the body is nested more than {MAX_NESTING} deep")
-    if np.count_nonzero(changes > 0) > MAX_CONTAINERS:
-        raise Failure(400, f"the body has more than {MAX_CONTAINERS:,} objects and arrays")
-    if np.count_nonzero(outside_strings == ord(",")) >= MAX_VALUES:
-        raise Failure(400, f"the body has more than {MAX_VALUES:,} values")
