@@ -41,7 +41,7 @@ def measure_ceilings(llm: LLM) -> Ceilings:
     replay = _backend(llm).replay
 
     def rate(outputs: int, rows: int, repeats: int) -> float:
-        panels = allocate(outputs * WIDTH).reshape(-1, WIDTH * _native.PANEL)
+        panels = allocate(outputs * WIDTH, huge_pages=True).reshape(-1, WIDTH * _native.PANEL)
         panels[:] = 129
         weights = _native.Weights(
             _native.Format.int8, WIDTH, outputs, panels, np.ones(outputs, "f"), None
