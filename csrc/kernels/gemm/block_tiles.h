@@ -10,6 +10,7 @@
 
 #include "kernels/gemm/block_dots.h"
 #include "kernels/gemm/block_unpack.h"
+#include "kernels/gemm/prefetch.h"
 
 namespace warmline {
 namespace {
@@ -18,9 +19,10 @@ namespace {
 struct Prefetcher {
   const uint8_t* ahead;
   int lines, pace;
+  bool to_l1 = prefetches_to_l1();
 
   INLINE void advance() {
-    NO_UNROLL for (int line = 0; line < lines; line++) __builtin_prefetch(ahead + 64 * line, 0, 2);
+    NO_UNROLL for (int line = 0; line < lines; line++) prefetch_line(ahead + 64 * line, to_l1);
     ahead += pace;
   }
 };

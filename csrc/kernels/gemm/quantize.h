@@ -4,6 +4,7 @@
 // Layout: Matrix and QuantizedHeader, in kernels.h. Tiles: in vnni_gemm.h and maddubs_gemm.h.
 #pragma once
 
+#include "kernels/gemm/prefetch.h"
 #include "kernels/vector_math.h"
 
 namespace warmline {
@@ -15,10 +16,6 @@ namespace {
 // bits, where AVX2 sums twice as fast as in 32. Rotated rows are near normal, so the bound costs
 // them almost no precision.
 constexpr float kInt16LaneNorm = 179;
-
-// How far ahead of its reads a kernel prefetches one run of weights. On a server, 2 or 4 KB is too
-// little to cover the memory's latency.
-constexpr int kPrefetchBytes = 8192;
 
 template <int Distance>
 INLINE Floats butterfly(Floats v) {
@@ -152,28 +149,6 @@ inline void unpack(const Matrix& matrix, uint8_t* y) {
     store(y + 2 * at, load_quad<Format::int4>(matrix.panels + at, 0));
     store(y + 2 * at + 64, load_quad<Format::int4>(matrix.panels + at, 1));
   }
-}
-
-// One or two rows use up 8-bit weights as fast as memory gives them. AMD's hardware prefetcher then
-// does best on a single stream, with only a line in eight prefetched for it.
-INLINE bool leaves_prefetching_to_hardware(int rows) {
-#ifdef __x86_64__
-  return rows <= 2 && __builtin_cpu_is("amd");
-#else
-  return false;
-#endif
-}
-
-// Where a tile starts to prefetch. Tiles share the fetching of the next panels, so that memory is
-// busy all the time and not only during the first. If one tile has all the rows and only one panel,
-// it prefetches the weights kPrefetchBytes after those that it reads.
-template <int Rows, int Panels>
-INLINE const uint8_t* prefetch_start(const Gemm& p, const uint8_t* w, int row) {
-  const size_t bytes = p.matrix.panel_bytes();
-  if (p.origin)
-    return p.origin + p.panels() * bytes / 2 + (w - p.matrix.panels) + row * bytes / p.rows;
-  if (Panels == 1 && Rows == p.rows) return w + kPrefetchBytes;
-  return w + Panels * bytes + row * bytes / p.rows;
 }
 
 // Calls f(format, rows, panels, row, panel), with the first three as compile-time constants.

@@ -16,8 +16,10 @@ void vnni_tile(const Gemm& p, int row, int panel) {
   const size_t panel_bytes = p.matrix.panel_bytes(), x_stride = p.x_stride;
   const uint8_t* w = p.matrix.panels + panel * panel_bytes;
   const uint8_t* x = p.x + row * x_stride + kHeaderBytes;
-  const uint8_t* ahead = prefetch_start<Rows, Panels>(p, w, row);
-  const size_t pace = ceil_div(64 * Rows, p.rows);
+  const bool to_l1 = prefetches_to_l1();
+  const int run_panels = to_l1 ? Panels : 1;
+  const uint8_t* ahead = prefetch_start<Rows, Panels>(p, w, row, run_panels);
+  const size_t pace = ceil_div(64 * Rows * run_panels, p.rows);
   constexpr int kQuads = 64 / kQuadBytes<F>;  // in a cache line
   const bool is_sparse =
       F == Format::int8 && Rows <= 2 && Panels == 1 && leaves_prefetching_to_hardware(p.rows);
@@ -29,13 +31,13 @@ void vnni_tile(const Gemm& p, int row, int panel) {
   }
   Ints sums[Rows][Panels] = {};
   for (const uint8_t* end = w + panel_bytes; w < end; w += 64, x += 4 * kQuads, ahead += pace) {
+    if (!(uintptr_t(w) & skipped_lines)) {
+      UNROLL for (int c = 0; c < Panels; c++)
+          prefetch_line(ahead + c * (to_l1 ? 64 : panel_bytes), to_l1);
+    }
     UNROLL for (int quad = 0; quad < kQuads; quad++) {
       Ints weights[Panels];
-      UNROLL for (int c = 0; c < Panels; c++) {
-        weights[c] = load_quad<F>(w + c * panel_bytes, quad);
-        if (!quad && !(uintptr_t(w) & skipped_lines))
-          __builtin_prefetch(ahead + c * panel_bytes, 0, 2);
-      }
+      UNROLL for (int c = 0; c < Panels; c++) weights[c] = load_quad<F>(w + c * panel_bytes, quad);
       UNROLL for (int r = 0; r < Rows; r++) {
         const Ints inputs = splat(read<int32_t>(x + r * x_stride + 4 * quad));
         UNROLL for (int c = 0; c < Panels; c++) sums[r][c] =
@@ -51,7 +53,7 @@ void vnni_gemm(const Gemm& p) {
   const auto tile = [&](auto format, auto rows, auto panels, int row, int panel) {
     vnni_tile<format, rows, panels>(p, row, panel);
   };
-  if (leaves_prefetching_to_hardware(p.rows)) return for_quantized_tiles<2, 1>(p, tile);
+  if (streams_one_panel(p.rows)) return for_quantized_tiles<2, 1>(p, tile);
   for_quantized_tiles<MostRows, MostPanels>(p, tile);
 }
 
