@@ -79,7 +79,7 @@ bool pack(Context& context, Format format, const FloatRows& x, View<const float>
       kernels.hadamard_rotate(values, factors.data, x.width, rotated);
       auto* integers = reinterpret_cast<int8_t*>(lanes + lane * lane_stride);
       const float scale = is_int4 ? kernels.round_to_int4(rotated, padded, integers)
-                                  : kernels.round_to_int8(rotated, padded, integers);
+                                  : kernels.round_to_int8(rotated, padded, false, integers);
       // The two rotations, of weights and of activations, together multiply by their width.
       scales.data[row] = scale / hadamard_width(padded);
     }

@@ -251,9 +251,9 @@ struct Kernels {
   // alike. Returns whether a few outliers hold nearly all of the row's energy, so that one int8
   // rounding would lose the other values.
   bool (*hadamard_rotate)(const float* x, const float* factors, int n, float* y);
-  // Both return the row's scale. The first leaves the rounding error in x; the second writes
+  // Both return the row's scale. The first can leave the rounding error in x; the second writes
   // indices of kLevels.
-  float (*round_to_int8)(float* x, int padded, int8_t* y);
+  float (*round_to_int8)(float* x, int padded, bool keeps_error, int8_t* y);
   float (*round_to_int4)(const float* x, int padded, int8_t* y);
   // Lays a quantised activation row out for int8_gemm.
   void (*arrange)(const int8_t* x, int padded, float scale, uint8_t* row);

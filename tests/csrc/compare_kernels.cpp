@@ -128,7 +128,7 @@ struct Trial {
       keep("has outliers", {float(k.hadamard_rotate(x.data(), a.data(), n, scratch.data()))});
       keep("int4 scale", {k.round_to_int4(scratch.data(), scratch.size(), integers.data())});
       keep("int4", integers.data(), integers.size());
-      keep("int8 scale", {k.round_to_int8(scratch.data(), scratch.size(), integers.data())});
+      keep("int8 scale", {k.round_to_int8(scratch.data(), scratch.size(), true, integers.data())});
       keep("int8", integers.data(), integers.size());
       keep("remainder", scratch);
       x[random() % n] = bound == 1 ? NAN : -INFINITY;
@@ -142,7 +142,7 @@ struct Trial {
     // An outlier rotates to a flat row, which puts every int16 lane at its bound.
     if (random() % 4 == 0) x[random() % n] = 1000;
     k.hadamard_rotate(x.data(), factors.data(), n, scratch.data());
-    return k.round_to_int8(scratch.data(), y.size(), y.data());
+    return k.round_to_int8(scratch.data(), y.size(), false, y.data());
   }
 
   void linear(Format format, int rows, int panels, int n) {

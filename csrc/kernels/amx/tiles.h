@@ -39,8 +39,6 @@ struct RowTiles {
   int first(int index) const { return std::min(index * height, rows - height); }
 };
 
-INLINE Ints operator+(Ints a, Ints b) { return a - (splat(0) - b); }
-
 // AMX has no int16 product, so an int16 is 256 * its signed high byte + its unsigned low byte.
 // Each lane of a plane gets a byte of a's first int16, b's first, a's second and b's second.
 INLINE void split_bytes(Ints a, Ints b, uint8_t* low, uint8_t* high) {

@@ -83,13 +83,15 @@ class EncoderAttention {
         values_(keys_ + kEncoderKeys * size_) {}
 
   void run() {
-    for (int vector = 0; vector < vectors_; vector++) pack_queries(vector);
     const int begin = std::max(0, h_.first_query - h_.before) / kEncoderKeys * kEncoderKeys;
     const int end = h_.end_query + std::min(h_.after, h_.length - h_.end_query);
+    prefetch_keys_and_values(begin, end);
+    for (int vector = 0; vector < vectors_; vector++) pack_queries(vector);
     for (first_key_ = begin; first_key_ < end; first_key_ += kEncoderKeys) {
       key_count_ = std::min(kEncoderKeys, h_.length - first_key_);
       pack_keys_and_values();
       if (has_bias()) fill_bias();
+      prefetch_keys_and_values(first_key_ + kEncoderKeys, end);
       for_tiles<kTileColumns>(vectors_, [&](int vector, auto columns) {
         if (sees_keys(vector, columns)) attend<columns>(vector);
       });
@@ -107,6 +109,11 @@ class EncoderAttention {
   bool sees_keys(int vector, int columns) const {
     const int first = h_.first_query + vector * kLanes, last = first + columns * kLanes - 1;
     return first - (first_key_ + key_count_ - 1) <= h_.before && first_key_ - last <= h_.after;
+  }
+
+  void prefetch_keys_and_values(int first, int end) const {
+    for (int key = first; key < std::min(end, first + kEncoderKeys); key++)
+      prefetch_floats(h_.keys[key], h_.head_size), prefetch_floats(h_.values[key], h_.head_size);
   }
 
   // Lanes after the last query repeat it.

@@ -10,7 +10,7 @@
 // their starts are the int16 values that `find_starts` has found for the row.
 #pragma once
 
-#include "kernels/isa/prelude.h"
+#include "kernels/gemm/quantize.h"
 
 namespace warmline {
 namespace {
@@ -23,15 +23,19 @@ struct QuadDot : Quads {
     UNROLL for (int r = 0; r < Rows; r++) {
       UNROLL for (int c = 0; c < Panels; c++) sums[r][c] = start(r);
     }
+    constexpr bool kTakesTurns = Count > 4 && Rows * Panels <= kMostSumsThatStall;
+    Ints odd_sums[Rows][Panels] = {};
     UNROLL for (int quad = 0; quad < Count; quad++) {
+      auto& own = kTakesTurns && quad % 2 ? odd_sums : sums;
       Ints weights[Panels];
       UNROLL for (int c = 0; c < Panels; c++) weights[c] = codes(c, quad);
       UNROLL for (int r = 0; r < Rows; r++) {
         const Ints x = splat(read<int32_t>(inputs(r, quad)));
-        UNROLL for (int c = 0; c < Panels; c++) sums[r][c] =
-            Quads::template add<Bits>(sums[r][c], weights[c], x);
+        UNROLL for (int c = 0; c < Panels; c++) own[r][c] =
+            Quads::template add<Bits>(own[r][c], weights[c], x);
       }
     }
+    if constexpr (kTakesTurns) add_tile(sums, odd_sums);
   }
 };
 

@@ -21,10 +21,17 @@ struct Prefetcher {
   int lines, pace;
   bool to_l1 = prefetches_to_l1();
 
+  // In a short tile a loop's own cost shows, so a line more than the packed codes take is fetched.
+  template <class Codes, int Rows, int Panels>
   INLINE void advance() {
-    NO_UNROLL for (int line = 0; line < lines; line++) prefetch_line(ahead + 64 * line, to_l1);
+    if constexpr (Codes::kLines < 8 && Rows <= 4 && Panels == 1) {
+      UNROLL for (int line = 0; line <= Codes::kLines; line++) fetch(line);
+    } else {
+      NO_UNROLL for (int line = 0; line < lines; line++) fetch(line);
+    }
     ahead += pace;
   }
+  INLINE void fetch(int line) const { prefetch_line(ahead + 64 * line, to_l1); }
 };
 
 struct BlockTile {
@@ -77,7 +84,7 @@ void one_level_tile(BlockTile& shared) {
 
   const uint8_t* table = tile.format->table.data();
   NO_UNROLL for (size_t at = 0; at < steps; tile.codes += Codes::kLines * 64) {
-    tile.prefetcher.advance();
+    tile.prefetcher.advance<Codes, Rows, Panels>();
     UNROLL for (int half = 0; half < 32 / Step; half++, at++) {
       Ints sums[Rows][Panels];
       Dot::template sum<Bits, Step / 4>(
@@ -117,7 +124,7 @@ INLINE void sum_superblock(BlockTile& tile, Ints (&totals)[Rows][Panels]) {
 
   const uint8_t* table = tile.format->table.data();
   NO_UNROLL for (size_t at = 0; at < kSuperblock / Step; tile.codes += Codes::kLines * 64) {
-    tile.prefetcher.advance();
+    tile.prefetcher.advance<Codes, Rows, Panels>();
     UNROLL for (int half = 0; half < 32 / Step; half++, at++) {
       const auto codes = [&](int c, int quad) INLINED {
         return Codes::load(tile.codes + c * tile.codes_stride, 4 * half + quad, table);

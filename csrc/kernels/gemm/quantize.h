@@ -83,22 +83,33 @@ inline bool hadamard_rotate(const float* x, const float* factors, int n, float* 
   return sum_of(inlier_energy) < 2 * share;
 }
 
-inline float round_to_int8(float* x, int padded, int8_t* y) {
+// Adds lanes that are Distance apart, in two vectors at once: where a lane's index has that bit
+// clear it gets a's sum, and elsewhere b's.
+template <int Distance>
+INLINE Floats add_partners(Floats a, Floats b) {
+  float bits[kLanes];
+  UNROLL for (int lane = 0; lane < kLanes; lane++) bits[lane] = lane & Distance;
+  return if_less(load(bits), splat(.5f), a, b) +
+         partner<Distance>(if_less(load(bits), splat(.5f), b, a));
+}
+
+inline float round_to_int8(float* x, int padded, bool keeps_error, int8_t* y) {
   Floats largest = splat(0.f), max_lane_energy = splat(0.f), faults = splat(0.f);
-  for (int i = 0; i < padded; i += kLanes) {
-    const Floats v = load(x + i), square = v * v;
-    Floats lane = square + partner<8>(square);
-    lane = lane + partner<4>(lane);
-    largest = max(largest, square);
-    max_lane_energy = max(max_lane_energy, lane + partner<1>(lane));
-    faults = track_faults(faults, v);
+  for (int i = 0; i < padded; i += 4 * kLanes) {
+    Floats s[4];
+    UNROLL for (int j = 0; j < 4; j++) s[j] = load(x + i + j * kLanes) * load(x + i + j * kLanes);
+    const Floats lanes = add_partners<4>(add_partners<8>(s[0], s[1]), add_partners<8>(s[2], s[3]));
+    largest = max(largest, max(max(s[0], s[1]), max(s[2], s[3])));
+    max_lane_energy = max(max_lane_energy, lanes + partner<1>(lanes));
+    faults = track_faults(faults, lanes);
   }
   const float scale = std::max({std::sqrt(max_of(largest)) / 127,
                                 std::sqrt(max_of(max_lane_energy)) / kInt16LaneNorm, 1e-18f});
   for (int i = 0; i < padded; i += kLanes) {
-    const Ints integers = round_to_ints(load(x + i) * splat(1 / scale));
+    const Floats v = load(x + i);
+    const Ints integers = round_to_ints(v * splat(1 / scale));
     store(y + i, integers);
-    store(x + i, fma(to_floats(integers), splat(-scale), load(x + i)));
+    if (keeps_error) store(x + i, fma(to_floats(integers), splat(-scale), v));
   }
   return scale + sum_of(faults);
 }
@@ -151,18 +162,30 @@ inline void unpack(const Matrix& matrix, uint8_t* y) {
   }
 }
 
+// With so few accumulators in a tile, each dot product waits for the one before. Even and odd quads
+// then take turns with a second tile of them, which is added at the end.
+constexpr int kMostSumsThatStall = 2;
+
+template <int Rows, int Panels>
+INLINE void add_tile(Ints (&sums)[Rows][Panels], const Ints (&more)[Rows][Panels]) {
+  UNROLL for (int r = 0; r < Rows; r++) {
+    UNROLL for (int c = 0; c < Panels; c++) sums[r][c] = sums[r][c] + more[r][c];
+  }
+}
+
 // Calls f(format, rows, panels, row, panel), with the first three as compile-time constants.
 template <int MostRows, int MostPanels, class F>
 INLINE void for_quantized_tiles(const Gemm& p, F&& f) {
   const auto all = [&](auto format) {
-    for (int panel = 0; panel < p.panels();) {
-      const bool is_whole = panel + MostPanels <= p.panels();
-      for_tiles<MostRows>(p.rows, [&](int row, auto rows) {
-        if (is_whole) return f(format, rows, std::integral_constant<int, MostPanels>{}, row, panel);
-        f(format, rows, std::integral_constant<int, 1>{}, row, panel);
-      });
-      panel += is_whole ? MostPanels : 1;
-    }
+    int panel = 0;
+    const auto while_they_fit = [&](auto panels) {
+      for (; panel + panels <= p.panels(); panel += panels)
+        for_tiles<MostRows>(p.rows,
+                            [&](int row, auto rows) { f(format, rows, panels, row, panel); });
+    };
+    while_they_fit(std::integral_constant<int, MostPanels>{});
+    if constexpr (MostPanels > 2) while_they_fit(std::integral_constant<int, 2>{});
+    if constexpr (MostPanels > 1) while_they_fit(std::integral_constant<int, 1>{});
   };
   if (p.matrix.format == Format::int4) return all(std::integral_constant<Format, Format::int4>{});
   all(std::integral_constant<Format, Format::int8>{});

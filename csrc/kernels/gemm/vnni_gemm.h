@@ -29,22 +29,25 @@ void vnni_tile(const Gemm& p, int row, int panel) {
     UNROLL for (int c = 0; c < Panels; c++)
         __builtin_prefetch(p.y + (row + r) * p.y_stride + (panel + c) * kPanel, 1);
   }
-  Ints sums[Rows][Panels] = {};
+  constexpr bool kTakesTurns = kQuads > 1 && Rows * Panels <= kMostSumsThatStall;
+  Ints sums[Rows][Panels] = {}, odd_sums[Rows][Panels] = {};
   for (const uint8_t* end = w + panel_bytes; w < end; w += 64, x += 4 * kQuads, ahead += pace) {
     if (!(uintptr_t(w) & skipped_lines)) {
       UNROLL for (int c = 0; c < Panels; c++)
           prefetch_line(ahead + c * (to_l1 ? 64 : panel_bytes), to_l1);
     }
     UNROLL for (int quad = 0; quad < kQuads; quad++) {
+      auto& own = kTakesTurns && quad % 2 ? odd_sums : sums;
       Ints weights[Panels];
       UNROLL for (int c = 0; c < Panels; c++) weights[c] = load_quad<F>(w + c * panel_bytes, quad);
       UNROLL for (int r = 0; r < Rows; r++) {
         const Ints inputs = splat(read<int32_t>(x + r * x_stride + 4 * quad));
-        UNROLL for (int c = 0; c < Panels; c++) sums[r][c] =
-            dot4_accumulate(sums[r][c], weights[c], inputs);
+        UNROLL for (int c = 0; c < Panels; c++) own[r][c] =
+            dot4_accumulate(own[r][c], weights[c], inputs);
       }
     }
   }
+  if constexpr (kTakesTurns) add_tile(sums, odd_sums);
   store_sums(p, row, panel, sums);
 }
 

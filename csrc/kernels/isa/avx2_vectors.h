@@ -64,6 +64,7 @@ template <int Distance> INLINE Floats partner(Floats v) {
   return {v.high, v.low};
 }
 
+INLINE Ints operator+(Ints a, Ints b) { return {_mm256_add_epi32(a.low, b.low), _mm256_add_epi32(a.high, b.high)}; }
 INLINE Ints operator-(Ints a, Ints b) { return {_mm256_sub_epi32(a.low, b.low), _mm256_sub_epi32(a.high, b.high)}; }
 INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
   return {pinned(_mm256_add_epi32(sum.low, _mm256_madd_epi16(a.low, b.low))),

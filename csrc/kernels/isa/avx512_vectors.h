@@ -49,6 +49,7 @@ template <int Distance> INLINE Floats partner(Floats v) {
   return {_mm512_shuffle_f32x4(v.all, v.all, 0x4E)};
 }
 
+INLINE Ints operator+(Ints a, Ints b) { return {_mm512_add_epi32(a.all, b.all)}; }
 INLINE Ints operator-(Ints a, Ints b) { return {_mm512_sub_epi32(a.all, b.all)}; }
 INLINE Ints operator&(Ints a, Ints b) { return {a.all & b.all}; }
 INLINE Ints operator|(Ints a, Ints b) { return {a.all | b.all}; }

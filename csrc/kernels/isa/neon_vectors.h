@@ -64,6 +64,7 @@ INLINE Floats max(Floats a, Floats b) { return if_less(b, a, a, b); }
 INLINE Floats min(Floats a, Floats b) { return if_less(a, b, a, b); }
 template <int Distance> INLINE Floats partner(Floats v) PARTWISE(Floats, Distance == 1 ? vrev64q_f32(v.part[i]) : Distance == 2 ? vextq_f32(v.part[i], v.part[i], 2) : v.part[i ^ Distance / 4])
 
+INLINE Ints operator+(Ints a, Ints b) PARTWISE(Ints, vaddq_s32(a.part[i], b.part[i]))
 INLINE Ints operator-(Ints a, Ints b) PARTWISE(Ints, vsubq_s32(a.part[i], b.part[i]))
 INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) PARTWISE(Ints, vaddq_s32(sum.part[i], pair_products(a.part[i], b.part[i])))
 INLINE Ints operator&(Ints a, Ints b) PARTWISE(Ints, a.part[i] & b.part[i])

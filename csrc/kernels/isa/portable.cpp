@@ -67,6 +67,7 @@ inline Floats min(Floats a, Floats b) LANEWISE(Floats, a.lane[i] < b.lane[i] ? a
 inline Floats if_less(Floats a, Floats b, Floats yes, Floats no) LANEWISE(Floats, a.lane[i] < b.lane[i] ? yes.lane[i] : no.lane[i])
 template <int Distance> inline Floats partner(Floats v) LANEWISE(Floats, v.lane[i ^ Distance])
 
+inline Ints operator+(Ints a, Ints b) LANEWISE(Ints, uint32_t(a.lane[i]) + uint32_t(b.lane[i]))
 inline Ints operator-(Ints a, Ints b) LANEWISE(Ints, uint32_t(a.lane[i]) - uint32_t(b.lane[i]))
 inline Ints add_pair_products(Ints sum, Ints a, Ints b) LANEWISE(Ints, sum.lane[i] + pair_product(a.lane[i], b.lane[i]))
 inline Ints operator&(Ints a, Ints b) LANEWISE(Ints, a.lane[i] & b.lane[i])
