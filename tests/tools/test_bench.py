@@ -1,6 +1,7 @@
 """`warmline bench`'s sweep and its table."""
 
 import json
+import math
 import re
 
 import pytest
@@ -9,8 +10,11 @@ import prequantized
 import tiny
 from commands import warmline
 from gguf_files import Contents
+from warmline import LLM
 from warmline.cli import bench
 from warmline.runtime.options import Options
+from warmline.tools.bench.profile import Ceilings, ceiling_rate
+from warmline.tools.bench.speed import Load
 
 QUICK = ("--prompt-tokens", "32", "--streams", "2", "--new-tokens", "2", "--repeats", "1")
 
@@ -49,3 +53,15 @@ def test_a_gguf_is_named_with_its_formats_and_can_be_profiled(tmp_path):
     printed = warmline("bench", file, *QUICK, "--threads", "1", "--profile")
     assert re.search(r"- model\.gguf: .* MB, \d+% q8_0", printed)
     assert re.search(r"head +[\d.]+% +\d+%", printed)
+
+
+def test_a_prompts_ceiling_counts_one_row_for_what_follows_the_last_attention(llama):
+    config = json.loads((llama / "config.json").read_text())
+    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    before = hidden * (heads + 2 * kv_heads) * config["head_dim"]
+    after = hidden * (heads * config["head_dim"] + 3 * config["intermediate_size"])
+    products = 32 * (layers * (before + after) - after) + after + hidden * config["vocab_size"]
+    with LLM(llama) as llm:
+        rate = ceiling_rate(llm, Load(1, 32, 0), Ceilings(math.inf, products_a_second=1))
+    assert rate == pytest.approx(32 / products)

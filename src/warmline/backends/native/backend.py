@@ -13,6 +13,7 @@ from warmline.backends.native.loaded import LoadedNetwork, NetworkPlan
 from warmline.backends.native.lowering import fused
 from warmline.backends.native.packer import Packer
 from warmline.backends.native.placement import place
+from warmline.backends.native.schedule import Schedule
 from warmline.backends.native.tower import NativeTower
 from warmline.backends.packed_file import Store
 from warmline.backends.plan import LoadContext
@@ -49,6 +50,10 @@ class NativeBackend(Backend):
     @property
     def fingerprint(self) -> bytes:
         return self._target.fingerprint
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._plan.schedules[0]
 
     @property
     def progress(self) -> int:
@@ -90,8 +95,7 @@ class NativeBackend(Backend):
         return list(zip([*self._stages(), []], self._graphs[0].seconds, strict=True))
 
     def _stages(self) -> list[list[Op]]:
-        schedule = self._plan.schedules[0]
-        return [*fused(schedule.body.ops), *fused(schedule.tail.ops)]
+        return [*fused(self.schedule.body.ops), *fused(self.schedule.tail.ops)]
 
     def load_tower(self) -> None:
         self._tower.load()

@@ -18,7 +18,6 @@ from warmline.backends.native.expert_fusion import ExpertMlps
 from warmline.engine.step import Entry, Step
 from warmline.errors import InputError
 from warmline.program.ops import Attention, Experts, Linear, Op, Stateful
-from warmline.runtime.loader import ModelPlan
 from warmline.sampling_params import SamplingParams
 from warmline.tools.bench.speed import Load
 
@@ -83,7 +82,7 @@ def profile(
     for ops, taken in zip(stages, measured, strict=False):
         kind = stage_kind(ops, plan.program.head.name)
         spent[kind] += taken
-        least[kind] += _least_seconds(plan, ops, load, ceilings)
+        least[kind] += _least_seconds(llm, ops, load, ceilings)
     spent["Python"] = max(0, measured[-1])
     return {
         kind: Share(taken / sum(spent.values()), least[kind] / taken if least[kind] else None)
@@ -93,16 +92,21 @@ def profile(
 
 def ceiling_rate(llm: LLM, load: Load, ceilings: Ceilings) -> float:
     """Tokens a second, if the linears ran at the ceilings and nothing else took any time."""
-    plan = llm._loaded.plan
     tokens = load.streams * (load.new_tokens or load.prompt_tokens)
-    return tokens / _least_seconds(plan, plan.program.ops, load, ceilings)
+    return tokens / _least_seconds(llm, llm._loaded.plan.program.ops, load, ceilings)
 
 
-def _least_seconds(plan: ModelPlan, ops: Iterable[Op], load: Load, ceilings: Ceilings) -> float:
-    seconds = 0.0
+def _matmuls(ops: Iterable[Op]) -> list[Linear | Experts]:
     unfused = ((*op.projections, op.down) if isinstance(op, ExpertMlps) else (op,) for op in ops)
-    for op in (op for op in chain(*unfused) if isinstance(op, Linear | Experts)):
-        is_one_each = load.new_tokens or op.name == plan.program.head.name
+    return [op for op in chain(*unfused) if isinstance(op, Linear | Experts)]
+
+
+def _least_seconds(llm: LLM, ops: Iterable[Op], load: Load, ceilings: Ceilings) -> float:
+    plan, seconds = llm._loaded.plan, 0.0
+    # The last layer's MLP, like the head, runs on only the last row of a prompt.
+    tail = {op.name for op in _matmuls(_backend(llm).schedule.tail.ops)}
+    for op in _matmuls(ops):
+        is_one_each = load.new_tokens or op.name in tail
         rows = load.streams * (1 if is_one_each else load.prompt_tokens)
         dtype, size = plan.precision[op.name], math.prod(op.weight.shape)
         if (format := plan.checkpoint.format(op.weight)) and format.name == dtype:
