@@ -1,5 +1,6 @@
 """Bad requests, limits, access, hang-ups and shutting down."""
 
+import asyncio
 import json
 import random
 import signal
@@ -14,7 +15,8 @@ import tiny
 from checks import SMOLLM, assert_idle, wait_until
 from serving import serving, serving_process
 from warmline.server import guard, wire
-from warmline.server.body_limits import MAX_BODY_BYTES, MAX_TEXT_BYTES
+from warmline.server.body_limits import MAX_BODY_BYTES, MAX_TEXT_BYTES, read_body
+from warmline.server.failures import Failure
 from warmline.server.guard import Access
 from warmline.server.users import OPERATOR
 
@@ -131,7 +133,8 @@ def test_a_clients_mistake_is_never_a_5xx(path, folder, state):
         ({"messages": [{"role": "user", "text": "Hi"}]}, 400, "a user message has no content"),
         (b"\xff", 400, "body"),
         (b"[" * 10**6, 400, "nested"),
-        (b" " * (MAX_TEXT_BYTES + 1), 413, "besides its images"),
+        (b" " * (MAX_TEXT_BYTES + 1), 413, "besides base64"),
+        (json.dumps("語" * (MAX_TEXT_BYTES // 5)).encode(), 413, "besides base64"),
         (b'["' + b"A" * MAX_TEXT_BYTES + b'",' + b"[" * 100, 400, "nested"),
         ({"messages": ASKED, "n": 10**6}, 400, "n: "),
         ({"messages": ASKED, "logprobs": True, "top_logprobs": 21}, 400, "top_logprobs"),
@@ -227,6 +230,14 @@ def test_a_large_body_takes_more_of_the_queue_or_is_refused_unread(server):
     with announcing(MAX_TEXT_BYTES):
         wait_until(lambda: status() == 429)
     wait_until(lambda: status() == 200)
+
+
+def test_a_body_may_not_outgrow_the_size_that_it_declared():
+    async def receive():
+        return {"type": "http.request", "body": b"A" * 2**20, "more_body": True}
+
+    with pytest.raises(Failure, match=f"larger than {MAX_TEXT_BYTES:,} bytes, and its Content"):
+        asyncio.run(read_body(receive, declared_bytes=1))
 
 
 def test_keep_alives_in_a_long_prompt_and_a_retry_that_resumes(server, monkeypatch):

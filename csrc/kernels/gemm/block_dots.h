@@ -23,6 +23,7 @@ struct QuadDot : Quads {
     UNROLL for (int r = 0; r < Rows; r++) {
       UNROLL for (int c = 0; c < Panels; c++) sums[r][c] = start(r);
     }
+    // Groups of four quads are short enough to overlap one another.
     constexpr bool kTakesTurns = Count > 4 && Rows * Panels <= kMostSumsThatStall;
     Ints odd_sums[Rows][Panels] = {};
     UNROLL for (int quad = 0; quad < Count; quad++) {

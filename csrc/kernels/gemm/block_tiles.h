@@ -21,7 +21,8 @@ struct Prefetcher {
   int lines, pace;
   bool to_l1 = prefetches_to_l1();
 
-  // In a short tile a loop's own cost shows, so a line more than the packed codes take is fetched.
+  // In a short tile, a loop over `lines` costs too much. The count is then fixed, at the packed
+  // codes' lines and one more for their scales.
   template <class Codes, int Rows, int Panels>
   INLINE void advance() {
     if constexpr (Codes::kLines < 8 && Rows <= 4 && Panels == 1) {

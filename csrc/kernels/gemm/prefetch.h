@@ -15,7 +15,10 @@ enum class Processor { other, up_to_zen4, from_zen5 };
 
 INLINE Processor this_processor() {
 #ifdef __x86_64__
-  if (__builtin_cpu_is("amdfam17h") || __builtin_cpu_is("amdfam19h")) return Processor::up_to_zen4;
+  // Compilers that are older than Zen 5 have no name for its family.
+  if (__builtin_cpu_is("amdfam15h") || __builtin_cpu_is("amdfam17h") ||
+      __builtin_cpu_is("amdfam19h"))
+    return Processor::up_to_zen4;
   if (__builtin_cpu_is("amd")) return Processor::from_zen5;
 #endif
   return Processor::other;
@@ -42,15 +45,16 @@ INLINE void prefetch_line(const uint8_t* at, bool to_l1) {
 
 // Where a tile starts to prefetch. Tiles share the fetching of the next panels, so that memory is
 // busy all the time and not only during the first. If one tile has all the rows and only one panel,
-// it prefetches the weights kPrefetchBytes after those that it reads. Each of the runs that are
-// fetched side by side is `run_panels` long.
+// it prefetches the weights kPrefetchBytes after those that it reads. The next panels are fetched
+// side by side, or `in_order` as one run of addresses.
 template <int Rows, int Panels>
-INLINE const uint8_t* prefetch_start(const Gemm& p, const uint8_t* w, int row, int run_panels = 1) {
+INLINE const uint8_t* prefetch_start(const Gemm& p, const uint8_t* w, int row,
+                                     bool in_order = false) {
   const size_t bytes = p.matrix.panel_bytes();
   if (p.origin)
     return p.origin + p.panels() * bytes / 2 + (w - p.matrix.panels) + row * bytes / p.rows;
   if (Panels == 1 && Rows == p.rows) return w + kPrefetchBytes;
-  return w + Panels * bytes + row * run_panels * bytes / p.rows;
+  return w + Panels * bytes + row * (in_order ? Panels : 1) * bytes / p.rows;
 }
 
 }  // namespace

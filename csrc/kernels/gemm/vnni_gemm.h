@@ -17,9 +17,8 @@ void vnni_tile(const Gemm& p, int row, int panel) {
   const uint8_t* w = p.matrix.panels + panel * panel_bytes;
   const uint8_t* x = p.x + row * x_stride + kHeaderBytes;
   const bool to_l1 = prefetches_to_l1();
-  const int run_panels = to_l1 ? Panels : 1;
-  const uint8_t* ahead = prefetch_start<Rows, Panels>(p, w, row, run_panels);
-  const size_t pace = ceil_div(64 * Rows * run_panels, p.rows);
+  const uint8_t* ahead = prefetch_start<Rows, Panels>(p, w, row, /*in_order=*/to_l1);
+  const size_t pace = ceil_div(64 * Rows * (to_l1 ? Panels : 1), p.rows);
   constexpr int kQuads = 64 / kQuadBytes<F>;  // in a cache line
   const bool is_sparse =
       F == Format::int8 && Rows <= 2 && Panels == 1 && leaves_prefetching_to_hardware(p.rows);

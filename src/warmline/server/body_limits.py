@@ -10,20 +10,20 @@ from warmline.server.failures import Failure
 from warmline.server.wire import off_loop
 
 MAX_BODY_BYTES = 64 * 2**20
-MAX_TEXT_BYTES = 8 * 2**20  # which is all but the base64 of images
+MAX_TEXT_BYTES = 8 * 2**20  # of what is not a long stretch of base64, as an image is
 MAX_NESTING = 64
 # Bodies are parsed on the event loop, and these counts bound that time better than the size does.
 MAX_CONTAINERS, MAX_VALUES = 2**15, 2**21
 BODY_SECONDS = 60
 
-# With the backslash of escapes, such as \/ and \n, that some encoders put in it.
-_BASE64 = f"{string.ascii_letters}{string.digits}+/-_=%\\".encode()
-_RUN_BYTES = 8192  # longer than any integer that Python will parse, which takes quadratic time
+_BASE64 = f"{string.ascii_letters}{string.digits}+/-_=%".encode()
+# Bodies are judged in slices. None fits inside an integer, which takes quadratic time to parse.
+_SLICE_BYTES = 8192
 
 
 async def read_body(receive: Receive, declared_bytes: int) -> bytes | None:
-    """None if the client left. Only a body that declares its size may be larger than text may."""
-    body, most = bytearray(), MAX_BODY_BYTES if declared_bytes else MAX_TEXT_BYTES
+    """None if the client left. Only a body that declares so may be larger than text may."""
+    body, most = bytearray(), min(max(declared_bytes, MAX_TEXT_BYTES), MAX_BODY_BYTES)
     try:
         async with asyncio.timeout(BODY_SECONDS):
             while max(declared_bytes, len(body)) <= most:
@@ -35,7 +35,7 @@ async def read_body(receive: Receive, declared_bytes: int) -> bytes | None:
                     return await off_loop(len(body) > MAX_TEXT_BYTES, _checked, body)
     except TimeoutError:
         raise Failure(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
-    unless = "" if declared_bytes else ", and has no Content-Length"
+    unless = "" if declared_bytes > most else ", and its Content-Length does not say so"
     raise Failure(413, f"the body is larger than {most:,} bytes{unless}")
 
 
@@ -43,17 +43,21 @@ def _checked(received: bytearray) -> bytes:
     body = bytes(received)
     text = _without_base64(body) if len(body) > MAX_TEXT_BYTES else body
     if len(text) > MAX_TEXT_BYTES:
-        raise Failure(413, f"the body is larger than {MAX_TEXT_BYTES:,} bytes, besides its images")
+        raise Failure(413, f"the body is larger than {MAX_TEXT_BYTES:,} bytes, besides base64")
     _check_structure(text)
     return body
 
 
 def _without_base64(body: bytes) -> bytes:
-    """Each run shrinks to a letter, but for one whose last backslash may escape what follows."""
-    runs = (body[at : at + _RUN_BYTES] for at in range(0, len(body), _RUN_BYTES))
-    return b"".join(
-        run if run.endswith(b"\\") or run.translate(None, _BASE64) else b"A" for run in runs
-    )
+    """A letter stands for each slice of base64, which leaves the structure as it is."""
+    slices = (body[at : at + _SLICE_BYTES] for at in range(0, len(body), _SLICE_BYTES))
+    return b"".join(b"A" if _is_base64(each) else each for each in slices)
+
+
+def _is_base64(piece: bytes) -> bool:
+    """Some encoders escape a few of its characters. A last backslash may escape a quote."""
+    others = piece.translate(None, _BASE64)
+    return others.count(b"\\") == len(others) < len(piece) // 16 and not piece.endswith(b"\\")
 
 
 def _check_structure(body: bytes) -> None:
