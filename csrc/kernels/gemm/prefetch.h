@@ -24,14 +24,15 @@ INLINE Processor this_processor() {
   return Processor::other;
 }
 
-// One or two rows use up weights as fast as memory gives them. AMD's processors then read one run
-// of addresses faster than several.
-INLINE bool streams_one_panel(int rows) {
-  return rows <= 2 && this_processor() != Processor::other;
+// A few rows use up weights as fast as memory gives them. AMD's processors then read one run of
+// addresses faster than several. Zen 5 multiplies fast enough for that to hold on more rows.
+INLINE bool streams_one_panel(const Gemm& p) {
+  const bool is_quick = this_processor() == Processor::from_zen5 && p.matrix.format == Format::int8;
+  return p.rows <= (is_quick ? 6 : 2) && this_processor() != Processor::other;
 }
 
-// On such a run of 8-bit weights, Zen 4's hardware prefetcher does best with only a line in eight
-// prefetched for it. That costs Zen 5 up to a third of its rate.
+// For one or two rows of 8-bit weights, Zen 4's hardware prefetcher does best with only a line in
+// eight prefetched for it. That costs Zen 5 up to a third of its rate.
 INLINE bool leaves_prefetching_to_hardware(int rows) {
   return rows <= 2 && this_processor() == Processor::up_to_zen4;
 }

@@ -55,7 +55,7 @@ void vnni_gemm(const Gemm& p) {
   const auto tile = [&](auto format, auto rows, auto panels, int row, int panel) {
     vnni_tile<format, rows, panels>(p, row, panel);
   };
-  if (streams_one_panel(p.rows)) return for_quantized_tiles<2, 1>(p, tile);
+  if (streams_one_panel(p)) return for_quantized_tiles<MostRows, 1>(p, tile);
   for_quantized_tiles<MostRows, MostPanels>(p, tile);
 }
 

@@ -47,6 +47,10 @@ def allocate(size: int, huge_pages: bool = False) -> NDArray[np.uint8]:
     """
     memory = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
     if huge_pages:
-        with suppress(AttributeError, OSError):  # where the system has none
-            memory.madvise(mmap.MADV_HUGEPAGE)
+        ask_for_huge_pages(memory)
     return np.frombuffer(memory, np.uint8, size)
+
+
+def ask_for_huge_pages(memory: mmap.mmap) -> None:
+    with suppress(AttributeError, OSError):  # where the system has none
+        memory.madvise(mmap.MADV_HUGEPAGE)

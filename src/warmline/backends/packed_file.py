@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from warmline.backends.arena import Array
+from warmline.backends.arena import Array, ask_for_huge_pages
 from warmline.weights.checkpoint import stamp_of
 from warmline.weights.network import Network
 
@@ -111,6 +111,7 @@ def delete_stale(folder: Path) -> None:
 def _map(file: Path, digest: bytes, size: int) -> tuple[Array, bytes] | None:
     with suppress(OSError, ValueError), file.open("rb") as opened:
         mapped = mmap.mmap(opened.fileno(), 0, prot=mmap.PROT_READ)
+        ask_for_huge_pages(mapped)  # or what is read back from disk comes in small ones
         if len(mapped) == size + 48 and mapped[size:-16] == digest:
             memory = np.frombuffer(mapped, np.uint8, size)
             if xxh3_128_digest(memory.data) == mapped[-16:]:
