@@ -1,9 +1,9 @@
 """Fuses the ops of a layer's experts into one, which needs no buffers between them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from warmline.program.ops import Activate, Experts, Op
+from warmline.program.ops import Activate, Experts, Linear, Op
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,15 @@ def fuse_experts(ops: Sequence[Op]) -> Iterator[Op]:
             yield fused
             at = ops.index(fused.down, at)
         at += 1
+
+
+def matmuls(ops: Iterable[Op]) -> Iterator[Linear | Experts]:
+    """Those that are fused into an `ExpertMlps` too."""
+    for op in ops:
+        if isinstance(op, ExpertMlps):
+            yield from (*op.projections, op.down)
+        elif isinstance(op, Linear | Experts):
+            yield op
 
 
 def _expert_mlps(ops: Sequence[Op]) -> ExpertMlps | None:

@@ -10,7 +10,7 @@ from itertools import accumulate, chain
 
 from warmline.backends.arena import Array
 from warmline.backends.native import _native
-from warmline.backends.native.expert_fusion import ExpertMlps
+from warmline.backends.native.expert_fusion import matmuls
 from warmline.backends.native.formats import PackedWeights
 from warmline.program.ops import Experts, Linear, Op
 
@@ -41,11 +41,10 @@ def divide(
     stage: list[Op], weights: PackedWeights, threads: Mapping[int, int]
 ) -> Iterator[tuple[Array, list[int]]]:
     """Runs of panels, each with its nodes. Any thread may get any expert, so those have all."""
-    for op in stage:
-        for module in (*op.projections, op.down) if isinstance(op, ExpertMlps) else (op,):
-            if isinstance(module, Experts):
-                panels = weights.weight(module)
-                yield panels.reshape(-1, panels.shape[-1]), list(threads)
+    for op in matmuls(stage):
+        if isinstance(op, Experts):
+            panels = weights.weight(op)
+            yield panels.reshape(-1, panels.shape[-1]), list(threads)
     matrices = [weights.weight(op)[0] for op in stage if isinstance(op, Linear)]
     total, first = sum(map(len, matrices)), 0
     cuts = [

@@ -5,7 +5,6 @@ import time
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from warmline.api.llm import LLM
 from warmline.backends.arena import allocate
 from warmline.backends.native import _native
 from warmline.backends.native.backend import NativeBackend
-from warmline.backends.native.expert_fusion import ExpertMlps
+from warmline.backends.native.expert_fusion import ExpertMlps, matmuls
 from warmline.engine.step import Entry, Step
 from warmline.errors import InputError
 from warmline.program.ops import Attention, Experts, Linear, Op, Stateful
@@ -96,16 +95,11 @@ def ceiling_rate(llm: LLM, load: Load, ceilings: Ceilings) -> float:
     return tokens / _least_seconds(llm, llm._loaded.plan.program.ops, load, ceilings)
 
 
-def _matmuls(ops: Iterable[Op]) -> list[Linear | Experts]:
-    unfused = ((*op.projections, op.down) if isinstance(op, ExpertMlps) else (op,) for op in ops)
-    return [op for op in chain(*unfused) if isinstance(op, Linear | Experts)]
-
-
 def _least_seconds(llm: LLM, ops: Iterable[Op], load: Load, ceilings: Ceilings) -> float:
     plan, seconds = llm._loaded.plan, 0.0
     # The last layer's MLP, like the head, runs on only the last row of a prompt.
-    tail = {op.name for op in _matmuls(_backend(llm).schedule.tail.ops)}
-    for op in _matmuls(ops):
+    tail = {op.name for op in matmuls(_backend(llm).schedule.tail.ops)}
+    for op in matmuls(ops):
         is_one_each = load.new_tokens or op.name in tail
         rows = load.streams * (1 if is_one_each else load.prompt_tokens)
         dtype, size = plan.precision[op.name], math.prod(op.weight.shape)
