@@ -40,7 +40,8 @@ struct Quantizer {
     const float* own = factors[expert < factors.rows ? expert : 0];
     const bool has_outliers = kernels.hadamard_rotate(x, own, n, scratch);
     for (int part = 0; part <= has_outliers; part++) {
-      const float scale = kernels.round_to_int8(scratch, padded, has_outliers, integers);
+      const bool keeps_error = part < has_outliers;  // for the next part to round
+      const float scale = kernels.round_to_int8(scratch, padded, keeps_error, integers);
       kernels.arrange(integers, padded, scale, y + part * layout_bytes(n));
     }
     reinterpret_cast<QuantizedHeader*>(y)->has_remainder = has_outliers;
